@@ -1,0 +1,3 @@
+from convfy.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,106 @@
+"""The back-end interface, with NumPy's behaviour as its default."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy, torch or JAX array."""
+
+State = TypeVar("State", bound=tuple[Any, ...])
+"""A named tuple of arrays that share their first axis, the rows."""
+
+HessianProduct: TypeAlias = Callable[[Array, Array, Array], Array]
+"""(scores, mean, vector) -> the Hessian of the conjugate times the vector."""
+
+
+class Backend:
+    """Conversions, loops and derivative rules for one array library."""
+
+    xp: Any = np
+    static_shapes = False
+    """Whether shapes must be known before values are."""
+
+    def asarray(self, values: object, like: Array = None) -> Array:
+        """Convert `values` to this library's array, on the device of `like`."""
+        return np.asarray(values)
+
+    def constant(self, values: np.ndarray, like: Array) -> Array:
+        """Return a float64 table that never changes on the device of `like`, in `widest`."""
+        return values
+
+    def widest(self, like: Array) -> Any:
+        """Return the most precise float type that the device of `like` computes in."""
+        return self.xp.float64
+
+    def device(self, array: Array) -> Any:
+        """Return the `device` argument that creates arrays beside `array`."""
+        return None
+
+    def detach(self, array: Array) -> Array:
+        """Return `array` as a constant for automatic differentiation."""
+        return array
+
+    def readable(self, array: Array) -> bool:
+        """Tell whether Python can look at the values without stalling a device."""
+        return True
+
+    def is_differentiated(self, array: Array) -> bool:
+        """Tell whether automatic differentiation may be following `array`."""
+        return False
+
+    def on_host(self, array: Array) -> bool:
+        """Tell whether the CPU kernels should take `array`."""
+        return True
+
+    def to_host(self, array: Array) -> np.ndarray:
+        """Return NumPy's view of an array that is on the host."""
+        return np.asarray(array)
+
+    def threads(self) -> int:
+        """Return how many threads the CPU kernels may use."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        # OpenMP allows a list, with one count for each level of nesting.
+        limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+        return int(limit) if limit.isdecimal() and int(limit) > 0 else cores or 1
+
+    def uniform(self, rng: Any, like: Array) -> Array:
+        """Draw numbers in [0, 1) with the shape of `like`, from a NumPy generator or seed."""
+        return self.asarray(np.random.default_rng(rng).random(tuple(like.shape)), like)
+
+    def opaque(self, function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
+        """Call a row-wise `function` where automatic differentiation cannot see it.
+
+        All arguments and results have the rows on their first axis.
+        """
+        return function(*arrays)
+
+    def with_derivatives(
+        self, scores: Array, conjugate: Array, mean: Array, hvp: HessianProduct
+    ) -> tuple[Array, Array]:
+        """Make the results of an opaque solve differentiable in `scores`, to any order."""
+        return conjugate, mean
+
+    def iterate(
+        self,
+        step: Callable[[State], State],
+        state: State,
+        is_active: Callable[[State], Array],
+        rows_at_once: int,
+    ) -> State:
+        """Apply `step` to each row of `state` until `is_active` is false for it."""
+        xp = self.xp
+        rebuild: Any = type(state)
+        pending = xp.nonzero(is_active(state))[0]
+        if pending.shape[0]:
+            state = rebuild(*(xp.asarray(field, copy=True) for field in state))
+        for start in range(0, pending.shape[0], rows_at_once):
+            rows = pending[start : start + rows_at_once]
+            while rows.shape[0]:
+                part = step(rebuild(*(field[rows] for field in state)))
+                for field, update in zip(state, part, strict=True):
+                    field[rows] = update
+                rows = rows[is_active(part)]
+        return state

@@ -1,0 +1,113 @@
+"""The JAX back end."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from convfy.backends.base import Array, Backend, HessianProduct, State
+
+
+class JaxBackend(Backend):
+    xp = jnp
+    static_shapes = True
+
+    def asarray(self, values: object, like: Array = None) -> Array:
+        return jnp.asarray(values)
+
+    def constant(self, values: np.ndarray, like: Array) -> Array:
+        return jnp.asarray(values)
+
+    def widest(self, like: Array) -> Any:
+        return jax.dtypes.canonicalize_dtype(jnp.float64)
+
+    def detach(self, array: Array) -> Array:
+        return jax.lax.stop_gradient(array)
+
+    def readable(self, array: Array) -> bool:
+        return not isinstance(array, jax.core.Tracer) and all(
+            device.platform == "cpu" for device in array.devices()
+        )
+
+    def is_differentiated(self, array: Array) -> bool:
+        return isinstance(array, jax.core.Tracer)
+
+    def on_host(self, array: Array) -> bool:
+        # XLA compiles the array code, and gives the same numbers with and without `jit`.
+        return False
+
+    def uniform(self, rng: Any, like: Array) -> Array:
+        if isinstance(rng, jax.Array):
+            return jax.random.uniform(rng, like.shape, like.dtype)
+        if isinstance(like, jax.core.Tracer):
+            raise TypeError(f"rng must be a JAX key in a traced function, got {rng!r}")
+        return super().uniform(rng, like)
+
+    def opaque(self, function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
+        return _compiled(function, *map(self.detach, arrays))
+
+    def with_derivatives(
+        self, scores: Array, conjugate: Array, mean: Array, hvp: HessianProduct
+    ) -> tuple[Array, Array]:
+        return _conjugate(hvp, scores, conjugate, mean), _mean(hvp, scores, mean)
+
+    def iterate(
+        self,
+        step: Callable[[State], State],
+        state: State,
+        is_active: Callable[[State], Array],
+        rows_at_once: int,
+    ) -> State:
+        def masked_step(old: State) -> Any:
+            active = is_active(old)
+            return jax.tree.map(
+                lambda new, kept: jnp.where(active.reshape(-1, *[1] * (new.ndim - 1)), new, kept),
+                step(old),
+                old,
+            )
+
+        def run(part: State) -> State:
+            return jax.lax.while_loop(lambda old: jnp.any(is_active(old)), masked_step, part)
+
+        rows = state[0].shape[0]
+        if rows <= rows_at_once:
+            return run(state)
+        # The last part is filled up with copies of the last row.
+        parts = jnp.minimum(jnp.arange(rows + -rows % rows_at_once), rows - 1)
+        parts = parts.reshape(-1, rows_at_once)
+        done = jax.lax.map(run, jax.tree.map(lambda field: field[parts], state))
+        joined: State = jax.tree.map(lambda field: field.reshape(-1, *field.shape[2:])[:rows], done)
+        return joined
+
+
+@partial(jax.jit, static_argnums=0)
+def _compiled(function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
+    # Accelerators round products to 10 bits by default, far above the solver's tolerance.
+    with jax.default_matmul_precision("highest"):
+        return tuple(function(*arrays))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _mean(hvp: HessianProduct, scores: Array, mean: Array) -> Array:
+    return mean
+
+
+@_mean.defjvp
+def _mean_jvp(hvp: HessianProduct, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # The Jacobian is written in terms of this same function, which makes every order right.
+    mean = _mean(hvp, *primals)
+    return mean, hvp(primals[0], mean, tangents[0])
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _conjugate(hvp: HessianProduct, scores: Array, conjugate: Array, mean: Array) -> Array:
+    return conjugate
+
+
+@_conjugate.defjvp
+def _conjugate_jvp(hvp: HessianProduct, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    scores, _, mean = primals
+    return _conjugate(hvp, *primals), jnp.sum(_mean(hvp, scores, mean) * tangents[0], axis=-1)

@@ -1,0 +1,34 @@
+"""convfy's own exception, and the checks on arguments that several modules share."""
+
+import math
+from numbers import Real
+
+from convfy.backends import Array, backend_of
+
+
+class ConvergenceError(ArithmeticError):
+    """The general solver could not close the duality gap of a row."""
+
+
+def finite_number(name: str, value: object) -> float:
+    """Return `value` as a float, or raise an error that names the argument."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(value)
+
+
+def refuse(bad: Array, name: str, values: Array, rule: str) -> None:
+    """Raise ValueError for the first entry of `values` where `bad` is set.
+
+    Nothing is raised where values cannot be read (under `jit`, or on a GPU, where reading would
+    stall the device). Callers therefore also turn those rows into NaN.
+    """
+    backend = backend_of(bad)
+    xp = backend.xp
+    if not backend.readable(bad) or not xp.any(bad):
+        return
+    index = tuple(int(axis[0]) for axis in xp.nonzero(bad)) if bad.ndim else ()
+    place = f"{name}[{', '.join(map(str, index))}]" if index else name
+    raise ValueError(f"{place} is {backend.detach(values)[index].tolist()}, but {rule}")

@@ -1,0 +1,1 @@
+"""Compiled accelerators for the array code in `convfy.solvers`, which they are tested against."""

@@ -1,0 +1,62 @@
+"""Compiling kernels on first use, with a cache on disk."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import FunctionType
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Kernels allocate nothing, so they can do without reference counts (_nrt).
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+
+# A child process would inherit Numba's lock, held for ever, from a fork during compilation.
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+def inlined(function: Function) -> Function:
+    """Mark a function that kernels call."""
+    wrapped: Function = numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+    return wrapped
+
+
+def reads(dtype: Any, axes: int) -> Any:
+    """Return the type of an array that a kernel only reads, so that it may be read-only."""
+    return numba.types.Array(numba.from_dtype(np.dtype(dtype)), axes, "C", readonly=True)
+
+
+def writes(dtype: Any, axes: int) -> Any:
+    """Return the type of an array that a kernel writes."""
+    return numba.types.Array(numba.from_dtype(np.dtype(dtype)), axes, "C")
+
+
+def compiled(function: Any, *arguments: Any) -> Any:
+    """Compile `function` for these argument types, or load it from the cache."""
+    # Numba's cache sees only the function's own file, and two processes that store different
+    # signatures under one name can mix them up. A name for each version and signature cures both.
+    version = hashlib.sha256(_sources() + repr(arguments).encode()).hexdigest()[:16]
+    copy = FunctionType(function.__code__, function.__globals__, function.__name__)
+    copy.__qualname__ = f"{function.__name__}_{version}"
+    with _lock:
+        try:
+            return numba.njit(arguments, cache=True, **_OPTIONS)(copy)
+        except (RuntimeError, OSError):  # no folder can take the cache
+            return numba.njit(arguments, **_OPTIONS)(copy)
+
+
+@cache
+def _sources() -> bytes:
+    folder = Path(__file__).parent
+    files = [*sorted(folder.glob("*.py")), folder.parent / "tuning.py"]
+    return b"".join(file.read_bytes() for file in files)

@@ -1,0 +1,111 @@
+"""The linear classifier."""
+
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import _fit_context
+from sklearn.utils._param_validation import Interval
+from sklearn.utils.validation import validate_data
+
+from convfy.entropies import Entropy
+from convfy.loss import ConvFY
+from convfy.sklearn.base import TaskClassifier
+from convfy.sklearn.linear import Linear, LinearFit, scores_from_outputs
+from convfy.tasks import Task
+
+_INPUT = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
+
+
+class ConvFYClassifier(TaskClassifier):
+    """A linear classifier with an L2 penalty, trained for a task's loss.
+
+    Args:
+        task: the discrete loss; `ZeroOne()` by default. The rows of a cost matrix without names
+            are the classes in sorted order.
+        strength: how far the task shapes the loss. At 0 this is LogisticRegression followed by
+            the Bayes decision.
+        entropy: "shannon", "squared" or an `Entropy`.
+        C: the inverse weight of the penalty, as in LogisticRegression.
+        fit_intercept: whether to fit intercepts, which are not penalised.
+        tol: the fit stops when no entry of the gradient, on standardised features, is larger.
+        max_iter: the limit on L-BFGS iterations. Reaching it gives a ConvergenceWarning.
+        warm_start: start from the last fit's model.
+        reject_label: what `predict` returns for a rejected row. By default this is "reject" among
+            text classes and -1 among numbers, or else the nearest such value that is no class.
+
+    Attributes:
+        classes_: the sorted classes, with those that the task names and `y` lacks.
+        decisions_: the values that `predict` can return.
+        coef_: the weights, as (classes, features), or (1, features) for two classes.
+        intercept_: the intercepts.
+        task_: the task, with its classes in the order of `classes_`.
+        loss_: the `ConvFY` that was minimised.
+        n_iter_: the number of iterations, in an array of length 1.
+
+    >>> from convfy.tasks import Reject
+    >>> X, y = [[-2], [-1], [1], [2]], ["low", "low", "high", "high"]
+    >>> ConvFYClassifier(Reject(0.3), C=10).fit(X, y).predict([[-2], [0], [2]]).tolist()
+    ['low', 'reject', 'high']
+    """
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        "task": [Task, None],
+        "strength": [Interval(Real, 0, None, closed="left")],
+        "entropy": [str, Entropy],
+        "C": [Interval(Real, 0, None, closed="right")],
+        "fit_intercept": ["boolean"],
+        "tol": [Interval(Real, 0, None, closed="left")],
+        "max_iter": [Interval(Integral, 1, None, closed="left")],
+        "warm_start": ["boolean"],
+        "reject_label": [str, Real, None],
+    }
+
+    def __init__(
+        self,
+        task: Task | None = None,
+        *,
+        strength: float = 1.0,
+        entropy: str | Entropy = "shannon",
+        C: float = 1.0,
+        fit_intercept: bool = True,
+        tol: float = 1e-4,
+        max_iter: int = 1000,
+        warm_start: bool = False,
+        reject_label: Any = None,
+    ) -> None:
+        self.task = task
+        self.strength = strength
+        self.entropy = entropy
+        self.C = C
+        self.fit_intercept = fit_intercept
+        self.tol = tol
+        self.max_iter = max_iter
+        self.warm_start = warm_start
+        self.reject_label = reject_label
+
+    @_fit_context(prefer_skip_nested_validation=True)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the model to dense, sparse or DataFrame features and one class for each row."""
+        X, y = validate_data(self, X, y, **_INPUT)
+        names, labels, weights = self._read_targets(y, sample_weight)
+        loss = ConvFY(names.task, self.strength, self.entropy)
+        problem = LinearFit(X, labels, weights, len(names.classes), self.fit_intercept)
+        start = problem.start(loss)
+        resumes = self.warm_start and self.__sklearn_is_fitted__()
+        if resumes and self.coef_.shape == start.coef.shape:
+            start = Linear(self.coef_, self.intercept_)
+        model, iterations = problem.run(loss, self.C, start, self.tol, self.max_iter)
+        self.coef_: np.ndarray = model.coef
+        self.intercept_: np.ndarray = model.intercept
+        self._names, self.loss_, self.n_iter_ = names, loss, np.array([iterations])
+        return self
+
+    def _scores(self, X: Any) -> np.ndarray:
+        X = validate_data(self, X, reset=False, **_INPUT)
+        return scores_from_outputs(X @ self.coef_.T + self.intercept_)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags

@@ -1,0 +1,206 @@
+"""The interface of a solver, and the work that all solvers share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from typing import Any, Protocol
+
+import numpy as np
+
+from convfy.arrays import at_least, cast, dot, fill_rows
+from convfy.backends import Array, backend_of, namespace
+from convfy.problem import Problem
+from convfy.tasks import NO_DECISION
+
+
+class Kernel(Protocol):
+    """Compiled CPU code that stands in for a solver's array code.
+
+    Scores are (rows, size), float32 or float64, and need not be centred or valid.
+    """
+
+    def search(self, scores: np.ndarray, threads: int) -> tuple[np.ndarray, ...]:
+        """Do what `Solver.search` does."""
+
+    def optimum(self, scores: np.ndarray, threads: int) -> tuple[np.ndarray, np.ndarray]:
+        """Do what `Solver.optimum` does."""
+
+    def value_and_grad(
+        self, scores: np.ndarray, labels: np.ndarray, with_grad: bool, threads: int
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return rows of losses and gradients, or None to leave these labels to the array code.
+
+        Here scores and labels keep their batch axes.
+        """
+
+
+@dataclass(frozen=True)
+class Solver(ABC):
+    """Finds the mixture of decisions that minimises the base conjugate of the shifted scores.
+
+    A subclass writes `search` and the methods that read its result, as array code. Those see
+    (rows, size) scores that are centred and valid, and are never differentiated. The public
+    methods take any (rows, size) scores, and answer for the scores less the domain's origin.
+    """
+
+    problem: Problem
+    kernel_module: str | None = None
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        """The CPU kernel. Importing it loads Numba, so that waits until it is needed."""
+        kernel: Kernel = import_module(f"convfy.kernels.{self.kernel_module}").build(self.problem)
+        return kernel
+
+    @abstractmethod
+    def search(self, scores: Array) -> tuple[Array, ...]:
+        """Solve each row, and describe its solution in whatever way suits the other methods."""
+
+    @abstractmethod
+    def shift(self, scores: Array, found: Any) -> tuple[Array, Array]:
+        """Return the shifted scores, and what to add to their base conjugate."""
+
+    @abstractmethod
+    def support(self, scores: Array, found: Any) -> tuple[Array, Array]:
+        """Return an optimal mixture as (decisions, weights), heaviest first along axis 1."""
+
+    @abstractmethod
+    def face(self, scores: Array, found: Any, mean: Array) -> tuple[Array, ...]:
+        """Describe the decisions that can carry weight, for `face_hvp`."""
+
+    @abstractmethod
+    def face_hvp(self, face: Any, mean: Array, vector: Array) -> Array:
+        """Multiply `vector` by the Hessian, in code that is differentiable in `mean`."""
+
+    def link(self, scores: Array) -> Array:
+        """Return the heaviest decision if that takes no search, and otherwise None."""
+        return None
+
+    def heaviest(self, scores: Array, found: Any) -> Array:
+        """Return the heaviest decision."""
+        return self.support(scores, found)[0][:, 0]
+
+    def mixture_risk(self, scores: Array, found: Any, mean: Array) -> Array:
+        """Return the risk under `mean` of a decision drawn from the mixture."""
+        decisions, weights = self.support(scores, found)
+        return dot(weights, self.problem.task.risk(decisions, mean[:, None]))
+
+    def optimum(self, scores: Array) -> tuple[Array, Array]:
+        """Return the convolved conjugate and the mean, which can be differentiated."""
+        backend = backend_of(scores)
+        if self.has_kernel_for(scores):
+            conjugate, mean = backend.opaque(self._kernel_optimum, scores)
+        else:
+            conjugate, mean = self._after_search(self._optimum, scores)
+        return backend.with_derivatives(scores, conjugate, mean, self.hvp)
+
+    def has_kernel_for(self, scores: Array) -> bool:
+        """Tell whether a CPU kernel can take these scores."""
+        return self.kernel_module is not None and backend_of(scores).on_host(scores)
+
+    def fused(self, scores: Array, labels: Array, with_grad: bool) -> tuple[Array, Array] | None:
+        """Return rows of losses and gradients from one pass of the kernel, if it can give them."""
+        backend = backend_of(scores)
+        if not self.has_kernel_for(scores) or backend.is_differentiated(scores):
+            return None
+        views = backend.to_host(scores), backend.to_host(labels)
+        results = self.kernel.value_and_grad(*views, with_grad, backend.threads())
+        return results and (backend.asarray(results[0]), backend.asarray(results[1]))
+
+    def decide(self, scores: Array) -> Array:
+        """Return the link's decision."""
+        direct = backend_of(scores).opaque(self._link, scores)
+        return (direct or self._after_search(self._heaviest, scores))[0]
+
+    def mixture(self, scores: Array) -> tuple[Array, Array]:
+        """Return the optimal mixture as (decisions, weights)."""
+        decisions, weights = self._after_search(self._mixture, scores)
+        return decisions, weights
+
+    def solution(self, scores: Array) -> tuple[Array, Array, Array, Array]:
+        """Return the conjugate, the mean, the decision and the duality gap, from one search."""
+        conjugate, mean, decision, gap = self._after_search(self._solution, scores)
+        conjugate, mean = backend_of(scores).with_derivatives(scores, conjugate, mean, self.hvp)
+        return conjugate, mean, decision, gap
+
+    def hvp(self, scores: Array, mean: Array, vector: Array) -> Array:
+        """Multiply `vector` by the Hessian of the conjugate at `scores`, whose mean is given."""
+        face = self._after_search(self._face, scores)
+        return cast(self.face_hvp(face, mean, vector), mean.dtype)
+
+    def _after_search(self, read: Callable[..., tuple[Array, ...]], scores: Array) -> Any:
+        # Two calls, so that JAX compiles the search once for all the methods that read it.
+        backend = backend_of(scores)
+        return backend.opaque(read, *backend.opaque(self._search, scores))
+
+    def _centre(self, scores: Array) -> tuple[Array, Array]:
+        """Subtract the origin, and put zeros in the rows that have no solution."""
+        xp = namespace(scores)
+        centred = scores - self.problem.task.domain.origin(scores)
+        invalid = ~xp.all(centred < xp.inf, axis=-1)
+        return fill_rows(invalid, 0.0, centred), invalid
+
+    def _search(self, scores: Array) -> tuple[Array, ...]:
+        scores, invalid = self._centre(scores)
+        if self.has_kernel_for(scores) and self.problem.strength > 0:
+            return scores, invalid, *_call_on_host(self.kernel.search, scores)
+        return scores, invalid, *self.search(scores)
+
+    def _kernel_optimum(self, scores: Array) -> tuple[Array, ...]:
+        return _call_on_host(self.kernel.optimum, scores)
+
+    def _evaluate(self, scores: Array, found: Any) -> tuple[Array, Array]:
+        shifted, offset = self.shift(scores, found)
+        conjugate, mean = self.problem.conjugate(shifted)
+        return conjugate + offset, mean
+
+    def _optimum(self, scores: Array, invalid: Array, *found: Array) -> tuple[Array, ...]:
+        return _reported(scores, invalid, *self._evaluate(scores, found))
+
+    def _link(self, scores: Array) -> tuple[Array, ...]:
+        scores, invalid = self._centre(scores)
+        decision = self.link(scores)
+        return () if decision is None else (fill_rows(invalid, NO_DECISION, decision),)
+
+    def _heaviest(self, scores: Array, invalid: Array, *found: Array) -> tuple[Array, ...]:
+        return (fill_rows(invalid, NO_DECISION, self.heaviest(scores, found)),)
+
+    def _mixture(self, scores: Array, invalid: Array, *found: Array) -> tuple[Array, ...]:
+        decisions, weights = self.support(scores, found)
+        return fill_rows(invalid, NO_DECISION, decisions), *_reported(scores, invalid, weights)
+
+    def _solution(self, scores: Array, invalid: Array, *found: Array) -> tuple[Array, ...]:
+        task = self.problem.task
+        conjugate, mean = self._evaluate(scores, found)
+        gap = self.mixture_risk(scores, found, mean) - task.risk(task.best_decision(mean), mean)
+        conjugate, mean, gap = _reported(scores, invalid, conjugate, mean, at_least(gap, 0.0))
+        return conjugate, mean, *self._heaviest(scores, invalid, *found), gap
+
+    def _face(self, scores: Array, invalid: Array, *found: Array) -> tuple[Array, ...]:
+        return self.face(scores, found, self._evaluate(scores, found)[1])
+
+
+def _call_on_host(method: Callable[[np.ndarray, int], Any], scores: Array) -> tuple[Array, ...]:
+    backend = backend_of(scores)
+    return tuple(map(backend.asarray, method(backend.to_host(scores), backend.threads())))
+
+
+def _reported(scores: Array, invalid: Array, *results: Array) -> tuple[Array, ...]:
+    """Give results the scores' type, and NaN in the rows that have no solution."""
+    return tuple(fill_rows(invalid, np.nan, cast(result, scores.dtype)) for result in results)
+
+
+def heaviest_first(decisions: Array, weights: Array, order: Array) -> tuple[Array, Array]:
+    """Put the slots of a mixture in `order`, and cut the slots that no row uses.
+
+    Slots of weight 0 repeat the heaviest decision, so that every slot is a valid decision.
+    """
+    backend = backend_of(weights)
+    xp = backend.xp
+    if not backend.static_shapes and weights.shape[0]:
+        order = order[:, : max(1, int(xp.max(xp.sum(weights > 0, axis=1))))]
+    rows = xp.arange(weights.shape[0], device=backend.device(weights))[:, None]
+    decisions, weights = decisions[rows, order], weights[rows, order]
+    return fill_rows(weights == 0, decisions[:, :1], decisions), weights

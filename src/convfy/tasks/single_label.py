@@ -1,0 +1,99 @@
+"""What the tasks with one class per row have in common."""
+
+from abc import abstractmethod
+
+from convfy.arrays import cast, fill_rows, one_hot, widen
+from convfy.backends import Array, backend_of
+from convfy.domains import Domain, Simplex
+from convfy.errors import refuse
+from convfy.tasks.base import NO_DECISION, Task
+
+
+def read_indices(name: str, values: Array, count: int | None) -> tuple[Array, Array]:
+    """Check that `values` are whole numbers from 0 to below `count`.
+
+    Returns them as integers, and a mask of the bad ones (set to 0) where raising is impossible.
+    """
+    backend = backend_of(values)
+    xp = backend.xp
+    if not xp.isdtype(values.dtype, ("bool", "integral", "real floating")):
+        raise TypeError(
+            f"{name} must be indices, got values of type {values.dtype}; "
+            "encode names as 0, 1, ... or use convfy.sklearn, which takes names"
+        )
+    numbers = widen(backend.detach(values))
+    good = (numbers >= 0) & (numbers < (count or xp.inf)) & (numbers == xp.floor(numbers))
+    limit = "up" if count is None else f"to {count - 1}"
+    refuse(~good, name, values, f"{name} must be whole numbers from 0 {limit}")
+    return cast(xp.where(good, numbers, 0.0), xp.arange(0).dtype), ~good
+
+
+class SingleLabelTask(Task):
+    """A task with one score per class. A label is a class index or a row of probabilities."""
+
+    @property
+    def domain(self) -> Domain:
+        return Simplex()
+
+    @property
+    def size(self) -> int | None:
+        """The number of classes, or None if the task takes it from the scores."""
+        return None
+
+    @abstractmethod
+    def class_loss(self, decisions: Array, classes: Array, size: int | None) -> Array:
+        """Return the loss of each decision for a class index; both have been checked."""
+
+    def check_size(self, size: int) -> None:
+        if self.size is not None and size != self.size:
+            raise ValueError(
+                f"the task has {self.size} classes, but the last axis has length {size}"
+            )
+        if size < 2:
+            raise ValueError(
+                f"scores need one value for each of at least 2 classes on the last axis, got {size}"
+            )
+
+    def label_encoding(self, labels: Array, size: int) -> Array:
+        return one_hot(labels, size)
+
+    def read_labels(self, labels: Array, scores: Array) -> Array:
+        if labels.shape == scores.shape:
+            return self.read_mean(cast(labels, scores.dtype), "labels")
+        if labels.shape != scores.shape[:-1]:
+            raise ValueError(
+                f"labels must have shape {tuple(scores.shape[:-1])} (class indices) or "
+                f"{tuple(scores.shape)} (probabilities), got {tuple(labels.shape)}"
+            )
+        classes, bad = read_indices("labels", labels, scores.shape[-1])
+        encoded = cast(self.label_encoding(classes, scores.shape[-1]), scores.dtype)
+        return fill_rows(bad, float("nan"), encoded)
+
+    def loss(self, decisions: Array, labels: Array, n_classes: int | None = None) -> Array:
+        """Return the loss of each decision, or its expected loss for a row of probabilities.
+
+        `NO_DECISION` gives NaN. With `n_classes`, indices are checked against it.
+        """
+        backend = backend_of(decisions)
+        decisions = backend.asarray(decisions)
+        labels = backend.asarray(labels, decisions)
+        soft = labels.ndim == decisions.ndim + 1
+        if labels.shape[: labels.ndim - soft] != decisions.shape:
+            raise ValueError(
+                f"labels of shape {tuple(labels.shape)} do not fit decisions of shape "
+                f"{tuple(decisions.shape)}"
+            )
+        size = labels.shape[-1] if soft else n_classes or self.size
+        if size is not None:
+            self.check_size(size)
+        missing = decisions == NO_DECISION
+        count = None if size is None else self.count_decisions(size)
+        decisions, bad = read_indices("decisions", fill_rows(missing, 0, decisions), count)
+        if soft:
+            mean = self.read_mean(widen(labels), "labels")
+            classes = backend.xp.arange(size, device=backend.device(mean))
+            losses = widen(self.class_loss(decisions[..., None], classes, size))
+            return fill_rows(missing | bad, float("nan"), backend.xp.sum(losses * mean, axis=-1))
+        classes, bad_class = read_indices("labels", labels, size)
+        losses = widen(self.class_loss(decisions, classes, size))
+        return fill_rows(missing | bad | bad_class, float("nan"), losses)

@@ -1,0 +1,122 @@
+"""The CPU kernels against the array code, and under threads, forks and read-only installs."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numba
+import numpy as np
+import pytest
+from cases import ENTROPIES, rng_for
+from numpy.testing import assert_allclose, assert_array_equal
+
+import convfy
+from convfy import ConvFY, tasks
+from convfy.kernels import elementary, memory
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["exp", "log"])
+def test_vector_functions_are_accurate(name, dtype):
+    function = getattr(elementary, name)
+
+    @numba.njit
+    def apply(values):
+        for start in range(0, len(values), 8):
+            memory.store(values, start, 8, function(memory.load(values, start, 8, 1.0)))
+        return values
+
+    limits = np.finfo(dtype)
+    powers = np.r_[np.linspace(np.log(limits.tiny) + 1.01, 0, 40000), np.linspace(-1, 0, 40000)]
+    values = (powers if name == "exp" else np.exp(np.r_[powers, -powers])).astype(dtype)
+    exact = getattr(np, name)(values.astype(np.longdouble))
+    assert_allclose(apply(values.copy()), exact, rtol=3 * limits.eps)
+    if name == "exp":
+        special = np.array([0, -np.inf, -1e30, np.nan] * 2, dtype)
+        assert_array_equal(apply(special), [1, 0, 0, np.nan] * 2)
+
+
+@pytest.mark.parametrize("size", [2, 7, 8, 9, 16, 17, 100, 400, 401, 1000, 5003])
+@pytest.mark.parametrize("task", [None, tasks.Reject(0.1), tasks.Reject(0.97)], ids=repr)
+@pytest.mark.parametrize("entropy", ENTROPIES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float64, 1e-12)])
+def test_the_level_kernel_equals_the_array_code(size, task, entropy, dtype, tolerance):
+    rng = rng_for(size)
+    scores = (rng.normal(size=(37, size)) * rng.choice([0, 0.1, 3, 200], (37, 1))).astype(dtype)
+    scores[rng.random(scores.shape) < 0.1] = -np.inf
+    scores[3, -1] = np.nan
+    labels = rng.integers(size, size=37)
+    for strength in (0, 1, 300):
+        kernel, array = (ConvFY(task, strength, entropy, kernels=k) for k in (True, False))
+        value, grad = kernel.value_and_grad(scores, labels)
+        exact_value, exact_grad = array.value_and_grad(scores.astype(float), labels)
+        assert_allclose(value, exact_value, rtol=tolerance, atol=tolerance * (1 + strength))
+        assert_allclose(grad, exact_grad, atol=tolerance * (1 + strength / 10))
+
+
+@pytest.mark.parametrize("task", [None, tasks.CostMatrix(rng_for().random((30, 30)))], ids=type)
+def test_threads_and_batch_change_no_bit(task, monkeypatch):
+    rng = rng_for("threads")
+    scores, labels = rng.normal(size=(40001, 30)), rng.integers(30, size=40001)
+    loss = ConvFY(task)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    expected = loss.grad(scores, labels)
+    assert_array_equal(loss.grad(scores[77:90], labels[77:90]), expected[77:90])
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    with ThreadPoolExecutor(4) as callers:
+        for result in callers.map(lambda _: loss.grad(scores, labels), range(6)):
+            assert_array_equal(result, expected)
+
+
+WORK = """
+import os, sys, threading, numpy as np, convfy
+def work():
+    values = convfy.ConvFY()(np.zeros((200_000, 3)), np.zeros(200_000, int))
+    assert abs(values - 1.765279).max() < 1e-6
+    assert "numba" in sys.modules
+    return sum(thread.name.startswith("convfy") for thread in threading.enumerate())
+"""
+
+
+def run(code, **environment):
+    command = [sys.executable, "-c", WORK + code]
+    subprocess.run(command, env=os.environ | environment, check=True, timeout=120)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_gets_threads_of_its_own():
+    code = "work()\nif os.fork() == 0: os._exit(work() != 1)\nassert os.wait()[1] == 0"
+    run(code, OMP_NUM_THREADS="2")
+
+
+def test_thread_limits_are_honoured():
+    run("assert work() == 0", OMP_NUM_THREADS="1")
+    code = (
+        "import torch; torch.set_num_threads(1)\n"
+        "convfy.ConvFY()(torch.zeros(200_000, 3).double(), torch.zeros(200_000).long())\n"
+        "assert not any(t.name.startswith('convfy') for t in threading.enumerate())"
+    )
+    run(code, OMP_NUM_THREADS="2")
+
+
+def test_it_runs_where_no_cache_can_be_written(tmp_path):
+    # A file in place of each cache folder blocks writing, even for root.
+    package = tmp_path / "convfy"
+    skipped = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(convfy.__file__).parent, package, ignore=skipped)
+    blocker = package / "kernels" / "__pycache__"
+    blocker.touch()
+    folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocker / "x"))
+    code = f"work(); assert convfy.__file__.startswith({str(tmp_path)!r})"
+    run(code, PYTHONPATH=str(tmp_path), **folders)
+
+
+def test_a_second_process_loads_the_cache():
+    run("work()")
+    run(
+        "work(); from convfy.kernels.level import _summarize\n"
+        "assert _summarize(np.dtype(float)).stats.cache_hits"
+    )
