@@ -4,11 +4,14 @@ import itertools
 import zlib
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 
 from convfy import ConvFY, tasks
+from convfy.jax import conv_fy_loss as jax_loss
+from convfy.torch import ConvFYLoss
 
 ROWS = 48
 ENTROPIES = ["shannon", "squared"]
@@ -87,11 +90,46 @@ def draw_scores(rng, size, ties=True):
     return scores
 
 
+class TorchFrontEnd(ConvFY):
+    """Values and derivatives come from `ConvFYLoss` and autograd."""
+
+    def _module(self):
+        kernel = "auto" if self.kernels else "array"
+        options = {"strength": self.strength, "entropy": self.entropy, "kernel": kernel}
+        return ConvFYLoss(self.task, reduction="none", dim=-1, **options)
+
+    def _value_and_grad(self, scores, labels, with_grad):
+        value = self._module()(scores.requires_grad_(), labels)
+        return value.detach(), torch.autograd.grad(value.sum(), scores)[0]
+
+    def hvp(self, scores, vector):
+        mean = self._module().predict_proba(scores.requires_grad_())
+        return torch.autograd.grad(mean, scores, vector)[0]
+
+    def predict(self, scores):
+        return self._module().predict(scores)
+
+
+class JaxFrontEnd(ConvFY):
+    """Values and derivatives come from `conv_fy_loss` and JAX's transforms."""
+
+    def _value_and_grad(self, scores, labels, with_grad):
+        options = {"strength": self.strength, "entropy": self.entropy}
+        value, back = jax.vjp(lambda s: jax_loss(s, labels, self.task, **options), scores)
+        return value, back(jnp.ones_like(value))[0]
+
+    def hvp(self, scores, vector):
+        return jax.jvp(self.predict_proba, (scores,), (vector,))[1]
+
+
 class Runner:
     """A `ConvFY` on one back end, called with NumPy arrays."""
 
     def __init__(self, backend, task=None, strength=1.0, entropy="shannon"):
-        self.loss = ConvFY(task, strength, entropy, kernels=backend.endswith("kernel"))
+        kind = {"torch-autograd": TorchFrontEnd, "jax-autodiff": JaxFrontEnd}.get(
+            backend.removesuffix("-kernel"), ConvFY
+        )
+        self.loss = kind(task, strength, entropy, kernels=backend.endswith("kernel"))
         self.convert = {"torch": torch.as_tensor, "jax": jnp.asarray}.get(
             backend.partition("-")[0], np.asarray
         )
@@ -114,3 +152,4 @@ class Runner:
 
 
 BACKENDS = ["numpy-kernel", "numpy", "torch-kernel", "torch", "jax"]
+FRONT_ENDS = ["torch-autograd-kernel", "torch-autograd", "jax-autodiff"]

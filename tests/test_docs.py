@@ -1,6 +1,7 @@
 """Every Python block of the README and the docs runs; a page's blocks share their names."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -24,3 +25,10 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
 def test_relative_links_lead_somewhere(page):
     for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
         assert (page.parent / link).exists(), link
+
+
+@pytest.mark.parametrize("example", ["torch_costs.py", "jax_costs.py"])
+def test_examples_that_need_no_download(example, capsys):
+    runpy.run_path(str(ROOT / "examples" / example))
+    bayes, ours = map(float, re.findall(r"\d\.\d{4}", capsys.readouterr().out))
+    assert 0 < ours < 2 * bayes

@@ -117,6 +117,6 @@ def test_it_runs_where_no_cache_can_be_written(tmp_path):
 def test_a_second_process_loads_the_cache():
     run("work()")
     run(
-        "work(); from convfy.kernels.level import _summarize\n"
-        "assert _summarize(np.dtype(float)).stats.cache_hits"
+        "work(); from convfy.kernels.level import _compiled\n"
+        "assert _compiled(np.dtype(float)).run.entry.stats.cache_hits"
     )

@@ -5,18 +5,24 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from cases import BACKENDS, CASES, ENTROPIES, ROWS, Case, Runner, draw_scores, rng_for
+from cases import BACKENDS, CASES, ENTROPIES, FRONT_ENDS, ROWS, Case, Runner, draw_scores, rng_for
 from numpy.testing import assert_allclose, assert_array_equal
 
 from convfy import ConvFY, tasks
 
+# A front end runs the core's code for its arrays, and its own derivatives on top.
+LAW_BACKENDS = ["numpy-kernel", "numpy", "torch", *FRONT_ENDS]
 # JAX compiles each strength anew, so it takes one.
-STRENGTHS = {"numpy-kernel": [0, 0.3, 1, 12], "numpy": [0, 1, 12], "torch": [0, 2.5]}
+STRENGTHS = {
+    "numpy-kernel": [0, 0.3, 1, 12],
+    "numpy": [0, 1, 12],
+    "torch-autograd-kernel": [0, 2.5],
+}
 SETTINGS = [
     (name, entropy, backend, strength)
-    for name, entropy, backend in itertools.product(CASES, ENTROPIES, BACKENDS)
+    for name, entropy, backend in itertools.product(CASES, ENTROPIES, LAW_BACKENDS)
     for strength in STRENGTHS.get(backend, [2.5])
-] + [("reject-0.2", "shannon", "jax", 0)]
+] + [("reject-0.2", "shannon", "jax-autodiff", 0)]
 
 
 @dataclass

@@ -201,15 +201,18 @@ class ConvFY:
 
     def solver(self, scores: Array) -> Solver:
         """Return the solver for scores of this width and type. For front ends."""
-        key = (scores.shape[-1], scores.dtype)
+        return self.solver_by_width(scores.shape[-1], scores.dtype.itemsize)
+
+    def solver_by_width(self, size: int, itemsize: int) -> Solver:
+        """Return the solver for rows of `size` floats of `itemsize` bytes. For front ends."""
         solvers: dict[Any, Solver] = vars(self)["_solvers"]
-        if key not in solvers:
+        if (size, itemsize) not in solvers:
             # A strength that vanishes in the scores' type would make the weights 0 / 0.
-            tiny = float(namespace(scores).finfo(scores.dtype).smallest_normal) ** 0.75
+            tiny = float(np.finfo(f"f{itemsize}").smallest_normal) ** 0.75
             strength = self.strength if self.strength > tiny else 0.0
-            problem = Problem(self.task, self.entropy, strength, scores.shape[-1])
-            solvers[key] = solver_for(problem, self.kernels)
-        return solvers[key]
+            problem = Problem(self.task, self.entropy, strength, size)
+            solvers[size, itemsize] = solver_for(problem, self.kernels)
+        return solvers[size, itemsize]
 
     @_quiet
     def against_mean(self, rows: Array, target: Array) -> tuple[Array, Array]:

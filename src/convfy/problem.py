@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from convfy.backends import Array
 from convfy.entropies import Entropy
-from convfy.tasks import Task
+from convfy.tasks import SingleLabelTask, Task
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,14 @@ class Problem:
     def scale(self) -> float:
         """The paper's lambda: what one unit of cost is worth in scores."""
         return self.strength / self.spread
+
+    @cached_property
+    def class_entropies(self) -> np.ndarray:
+        """`convolved_entropy` at each class, for a task with one class per row."""
+        assert isinstance(self.task, SingleLabelTask)
+        term = self.entropy.term(np.array([0.0, 1.0]))
+        base = term[1] + (self.size - 1) * term[0]
+        return np.asarray(base - self.scale * self.task.least_losses(self.size))
 
     def conjugate(self, shifted: Array) -> tuple[Array, Array]:
         """Return the base entropy's conjugate and its gradient, the mean."""

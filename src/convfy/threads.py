@@ -1,4 +1,4 @@
-"""Running row-wise work on several cores.
+"""Running work on several cores.
 
 Kernels release the GIL and run on a plain pool. Numba's `parallel=True` is not used, because it
 does not promise to survive a fork or calls from several threads.
@@ -8,11 +8,6 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-
-# Waking a thread takes about 50 microseconds; a part must last a few times as long to gain.
-_NANOSECONDS_IN_PART = 150_000
-_PARTS_PER_THREAD = 4
-_ROWS_IN_BLOCK = 16
 
 
 @cache
@@ -24,25 +19,30 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def over_rows(
-    work: Callable[[int, int], int], rows: int, nanoseconds_per_row: float, threads: int
-) -> int:
-    """Call `work(first, last)` on parts that cover all rows, and add up what it returns."""
-    count = min(int(rows * nanoseconds_per_row / _NANOSECONDS_IN_PART), threads * _PARTS_PER_THREAD)
-    if threads < 2 or count < 2:
-        return work(0, rows)
-    step = -(-rows // count)
-    if step > _ROWS_IN_BLOCK:
-        step += -step % _ROWS_IN_BLOCK
-    # Threads take parts as they come free, so a helper that wakes late delays nobody.
-    starts = iter(range(0, rows, step))
+class Threads:
+    """The threads that work may use: the caller's, and helpers from convfy's own pool."""
 
-    def take_parts() -> int:
-        return sum(work(first, min(first + step, rows)) for first in starts)
+    team = 0
+    """The address of an OpenMP runtime's `GOMP_parallel`, if kernels should run on its threads."""
 
-    try:
-        helpers = [_pool().submit(take_parts) for _ in range(min(threads, count) - 1)]
-    except RuntimeError:  # the pool takes no work once the main thread has ended
-        helpers = []
-    total = take_parts()
-    return total + sum(helper.result() for helper in helpers if not helper.cancel())
+    def limit(self) -> int:
+        """Return how many threads may run at once."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        # OpenMP allows a list, with one count for each level of nesting.
+        limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+        return int(limit) if limit.isdecimal() and int(limit) > 0 else cores or 1
+
+    def share(self, job: Callable[[], object], count: int) -> None:
+        """Run `job` on this thread and at most `count - 1` others.
+
+        The job takes parts of the work until none is left, so a helper that wakes late is not
+        waited for.
+        """
+        try:
+            helpers = [_pool().submit(job) for _ in range(count - 1)]
+        except RuntimeError:  # the pool takes no work once the main thread has ended
+            helpers = []
+        job()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()

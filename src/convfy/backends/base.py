@@ -1,10 +1,11 @@
 """The back-end interface, with NumPy's behaviour as its default."""
 
-import os
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+
+from convfy.threads import Threads
 
 Array: TypeAlias = Any
 """A NumPy, torch or JAX array."""
@@ -20,6 +21,8 @@ class Backend:
     """Conversions, loops and derivative rules for one array library."""
 
     xp: Any = np
+    threads = Threads()
+    """Where the CPU kernels run."""
     static_shapes = False
     """Whether shapes must be known before values are."""
 
@@ -58,13 +61,6 @@ class Backend:
     def to_host(self, array: Array) -> np.ndarray:
         """Return NumPy's view of an array that is on the host."""
         return np.asarray(array)
-
-    def threads(self) -> int:
-        """Return how many threads the CPU kernels may use."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        # OpenMP allows a list, with one count for each level of nesting.
-        limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-        return int(limit) if limit.isdecimal() and int(limit) > 0 else cores or 1
 
     def uniform(self, rng: Any, like: Array) -> Array:
         """Draw numbers in [0, 1) with the shape of `like`, from a NumPy generator or seed."""

@@ -83,6 +83,9 @@ class JaxBackend(Backend):
         return joined
 
 
+JAX = JaxBackend()
+
+
 @partial(jax.jit, static_argnums=0)
 def _compiled(function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
     # Accelerators round products to 10 bits by default, far above the solver's tolerance.

@@ -1,7 +1,10 @@
 """The torch back end."""
 
+import ctypes
+import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import array_api_compat.torch
@@ -12,10 +15,29 @@ from torch._C._functorch import get_unwrapped, is_batchedtensor, is_functorch_wr
 from torch.autograd import forward_ad
 
 from convfy.backends.base import Array, Backend, HessianProduct
+from convfy.threads import Threads
+
+
+class _TorchThreads(Threads):
+    """As many threads as `torch.set_num_threads` allows, and torch's own where possible.
+
+    After each operation torch's OpenMP workers spin for milliseconds, so a second pool would find
+    the cores taken.
+    """
+
+    def __init__(self) -> None:
+        if parallel := getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None):
+            self.team = ctypes.cast(parallel, ctypes.c_void_p).value or 0
+            # A forked child would wait for ever on its parent's workers.
+            os.register_at_fork(after_in_child=lambda: setattr(self, "team", 0))
+
+    def limit(self) -> int:
+        return torch.get_num_threads()
 
 
 class TorchBackend(Backend):
     xp = array_api_compat.torch
+    threads = _TorchThreads()
 
     def __init__(self) -> None:
         self._constants: dict[tuple[int, torch.device], Tensor] = {}
@@ -65,9 +87,6 @@ class TorchBackend(Backend):
         )
         return view
 
-    def threads(self) -> int:
-        return torch.get_num_threads()
-
     def uniform(self, rng: Any, like: Array) -> Array:
         if rng is None or isinstance(rng, torch.Generator):
             device = like.device if rng is None else rng.device
@@ -83,6 +102,9 @@ class TorchBackend(Backend):
         if not self.is_differentiated(scores):
             return conjugate, mean
         return _Conjugate.apply(scores, conjugate, mean, hvp), _Mean.apply(scores, mean, hvp)
+
+
+TORCH = TorchBackend()
 
 
 def is_transformed() -> bool:
@@ -112,6 +134,16 @@ class _Opaque(torch.autograd.Function):
         return tuple(result.unflatten(0, batched[0].shape[:2]) for result in results), 0
 
 
+@contextmanager
+def _outer_forward_mode(ctx: Any) -> Iterator[list[Tensor]]:
+    """Let an enclosing `jvp` follow a `jvp` rule, and yield the saved tensors without tangents.
+
+    torch runs these rules with forward mode off, which makes a `jvp` of a `jvp` silently zero.
+    """
+    with forward_ad._set_fwd_grad_enabled(True):
+        yield [forward_ad.unpack_dual(saved).primal for saved in ctx.saved_tensors]
+
+
 class _Mean(torch.autograd.Function):
     """The mean as a function of the scores.
 
@@ -122,7 +154,7 @@ class _Mean(torch.autograd.Function):
 
     @staticmethod
     def forward(scores: Tensor, mean: Tensor, hvp: HessianProduct) -> Tensor:
-        return mean.view_as(mean)
+        return mean.clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -137,8 +169,8 @@ class _Mean(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, vector: Tensor, *_: Any) -> Any:
-        scores, mean = ctx.saved_tensors
-        return ctx.hvp(scores, _Mean.apply(scores, mean, ctx.hvp), vector)
+        with _outer_forward_mode(ctx) as (scores, mean):
+            return ctx.hvp(scores, _Mean.apply(scores, mean, ctx.hvp), vector)
 
 
 class _Conjugate(torch.autograd.Function):
@@ -163,5 +195,5 @@ class _Conjugate(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, vector: Tensor, *_: Any) -> Any:
-        scores, mean = ctx.saved_tensors
-        return (_Mean.apply(scores, mean, ctx.hvp) * vector).sum(-1)
+        with _outer_forward_mode(ctx) as (scores, mean):
+            return (_Mean.apply(scores, mean, ctx.hvp) * vector).sum(-1)

@@ -15,7 +15,7 @@ import numpy as np
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels allocate nothing, so they can do without reference counts (_nrt).
-_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 # A child process would inherit Numba's lock, held for ever, from a fork during compilation.
 _lock = threading.RLock()
@@ -27,7 +27,17 @@ if hasattr(os, "register_at_fork"):
 
 def inlined(function: Function) -> Function:
     """Mark a function that kernels call."""
-    wrapped: Function = numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+    wrapped: Function = numba.njit(function, forceinline=True, no_cpython_wrapper=True, **OPTIONS)
+    return wrapped
+
+
+def merged(function: Function) -> Function:
+    """Mark a long function that one kernel calls once.
+
+    Numba pastes it into the caller. With `inlined`, LLVM would optimise it once alone and once more
+    inside each caller, which adds a second to the first call.
+    """
+    wrapped: Function = numba.njit(function, inline="always", **OPTIONS)
     return wrapped
 
 
@@ -41,18 +51,21 @@ def writes(dtype: Any, axes: int) -> Any:
     return numba.types.Array(numba.from_dtype(np.dtype(dtype)), axes, "C")
 
 
-def compiled(function: Any, *arguments: Any) -> Any:
-    """Compile `function` for these argument types, or load it from the cache."""
+def compiled(function: Any, arguments: tuple[Any, ...], name: Any, **names: Any) -> Any:
+    """Compile `function` with these global `names`, or load it from the cache.
+
+    It is cached under the module and name of `name`, another function.
+    """
     # Numba's cache sees only the function's own file, and two processes that store different
     # signatures under one name can mix them up. A name for each version and signature cures both.
     version = hashlib.sha256(_sources() + repr(arguments).encode()).hexdigest()[:16]
-    copy = FunctionType(function.__code__, function.__globals__, function.__name__)
-    copy.__qualname__ = f"{function.__name__}_{version}"
+    copy = FunctionType(function.__code__, function.__globals__ | names, function.__name__)
+    copy.__qualname__ = f"{name.__module__.rpartition('.')[2]}_{name.__name__}_{version}"
     with _lock:
         try:
-            return numba.njit(arguments, cache=True, **_OPTIONS)(copy)
+            return numba.njit(arguments, cache=True, **OPTIONS)(copy)
         except (RuntimeError, OSError):  # no folder can take the cache
-            return numba.njit(arguments, **_OPTIONS)(copy)
+            return numba.njit(arguments, **OPTIONS)(copy)
 
 
 @cache

@@ -28,12 +28,12 @@ class _Lanes(NamedTuple):
     used: Any
     steps: Any
     odd: Any
+    top: Any
     base: Any
     # One vector for each class
     shifted: Any
     shift: Any
     mean: Any
-    weighted: Any
     # One vector for each slot
     decisions: Any
     weights: Any
@@ -44,30 +44,32 @@ class _Lanes(NamedTuple):
     # [slot, class] and [slot, slot]
     columns: Any
     factor: Any
+    # One vector for each decision
+    prices: Any
 
 
-def scratch_vectors(size: int, slots: int) -> int:
-    """Return the room that `solve` needs. Slots are read four at a time, past the last."""
-    return 6 + 4 * size + (slots + 3) * (6 + size + slots + 3)
+def scratch_vectors(size: int, slots: int, count: int) -> int:
+    """Return the room that `solve` needs. Slots are read in blocks, past the last."""
+    return 6 + 3 * size + (slots + 3) * (6 + size + slots + 3) + count
 
 
 @inlined
 def _lay_out(scratch: Any, size: int, slots: int) -> _Lanes:
     start, room = vectors(scratch), slots + 3
-    classes = skip(start, 5)
-    each = skip(classes, 4 * size)
+    classes = skip(start, 6)
+    each = skip(classes, 3 * size)
     return _Lanes(
-        start, skip(start, 1), skip(start, 2), skip(start, 3), skip(start, 4),
-        classes, skip(classes, size), skip(classes, 2 * size), skip(classes, 3 * size),
+        start, skip(start, 1), skip(start, 2), skip(start, 3), skip(start, 4), skip(start, 5),
+        classes, skip(classes, size), skip(classes, 2 * size),
         each, skip(each, room), skip(each, 2 * room), skip(each, 3 * room),
         skip(each, 4 * room), skip(each, 5 * room),
-        skip(each, 6 * room), skip(each, (6 + size) * room),
+        skip(each, 6 * room), skip(each, (6 + size) * room), skip(each, (6 + size + room) * room),
     )  # fmt: skip
 
 
 @inlined
-def _best_decision(table: Any, mean: Any) -> Any:
-    """Return the first decision of least risk, and that risk."""
+def _best_decision(table: Any, mean: Any, prices: Any) -> Any:
+    """Write every decision's risk to `prices`; return the first of least risk, and that risk."""
     count, size = table.shape
     zero = full(mean, 0.0)
     best, least = zero, full(mean, math.inf)
@@ -83,22 +85,30 @@ def _best_decision(table: Any, mean: Any) -> Any:
             a3, b3 = fma(even, table[t3, j], a3), fma(odd, table[t3, j + 1], b3)
         last = mean[size - 1] if size % 2 else zero
         for decision, partial in ((t0, a0 + b0), (t1, a1 + b1), (t2, a2 + b2), (t3, a3 + b3)):
-            risk = fma(last, table[decision, size - 1], partial)
+            prices[decision] = risk = fma(last, table[decision, size - 1], partial)
             best, least = where(risk < least, decision, best), minimum(risk, least)
     return best, least
 
 
 @inlined
-def _products(vector: Any, columns: Any, count: int, size: int, result: Any) -> None:
-    """Write the inner products of `vector` with the first `count` columns, and up to 3 more."""
-    for slot in range(0, count, 4):
-        block = skip(columns, slot * size)
-        a0 = a1 = a2 = a3 = full(vector, 0.0)
-        for j in range(size):
-            a0, a1 = fma(vector[j], block[j], a0), fma(vector[j], block[size + j], a1)
-            a2 = fma(vector[j], block[2 * size + j], a2)
-            a3 = fma(vector[j], block[3 * size + j], a3)
-        result[slot], result[slot + 1], result[slot + 2], result[slot + 3] = a0, a1, a2, a3
+def _set_moments(at: _Lanes, curvature: Any, size: int, width: int, height: int) -> None:
+    """Write the columns' inner products under `curvature` to `factor`, in blocks of 3 by 3."""
+    for slot in range(0, height, 3):
+        left = skip(at.columns, slot * size)
+        for other in range(0, slot + 1, 3):
+            right = skip(at.columns, other * size)
+            a0 = a1 = a2 = b0 = b1 = b2 = c0 = c1 = c2 = full(curvature, 0.0)
+            for j in range(size):
+                x0, x1, x2 = right[j], right[size + j], right[2 * size + j]
+                a, b, c = left[j], left[size + j], left[2 * size + j]
+                a, b, c = a * curvature[j], b * curvature[j], c * curvature[j]
+                a0, a1, a2 = fma(a, x0, a0), fma(a, x1, a1), fma(a, x2, a2)
+                b0, b1, b2 = fma(b, x0, b0), fma(b, x1, b1), fma(b, x2, b2)
+                c0, c1, c2 = fma(c, x0, c0), fma(c, x1, c1), fma(c, x2, c2)
+            block = skip(at.factor, slot * width + other)
+            block[0], block[1], block[2] = a0, a1, a2
+            block[width], block[width + 1], block[width + 2] = b0, b1, b2
+            block[2 * width], block[2 * width + 1], block[2 * width + 2] = c0, c1, c2
 
 
 @inlined
@@ -145,23 +155,21 @@ def _set_hessian(
     at: _Lanes, size: int, width: int, height: int, strength: float, squared: bool
 ) -> None:
     """Fill the lower triangle of `factor` with the Hessian in the weights of slots 1 and up."""
-    zero, curvature, inverse = full(at.mean, 0.0), at.mean, full(at.mean, 1.0)
+    curvature, sums, inverse = at.mean, at.risks, full(at.mean, 1.0)
     if squared:
-        curvature = at.shift  # free until the line search
+        curvature, sums = at.shift, at.sums  # both are free until the line search
         inverse = 1.0 / _sparse_curvature(at, size, curvature)
-    for slot in range(1, height):
-        column, row = skip(at.columns, slot * size), skip(at.factor, slot * width)
-        average = at.risks[slot] - at.risks[0]
-        if squared:
-            average = zero
+        for slot in range(height):
+            total = full(curvature, 0.0)
             for j in range(size):
-                average = fma(curvature[j], column[j] - at.columns[j], average)
-            average *= inverse
-        for j in range(size):
-            at.weighted[j] = strength * curvature[j] * (column[j] - at.columns[j] - average)
-        _products(at.weighted, at.columns, slot + 1, size, row)
+                total = fma(curvature[j], at.columns[slot * size + j], total)
+            sums[slot] = total
+    _set_moments(at, curvature, size, width, height if height > 1 else 0)
+    for slot in range(1, height):
+        row, average = skip(at.factor, slot * width), (sums[slot] - sums[0]) * inverse
         for other in range(1, slot + 1):
-            row[other] -= row[0]
+            moment = (row[other] - row[0]) - (at.factor[other * width] - at.factor[0])
+            row[other] = strength * fma(-average, sums[other] - sums[0], moment)
 
 
 @inlined
@@ -197,6 +205,7 @@ def _set_direction(
                 -at.factor[slot * width + other], direction[slot], direction[other]
             )
     direction[0] = total
+    direction[height] = direction[height + 1] = full(direction, 0.0)
 
 
 @inlined
@@ -218,10 +227,14 @@ def _line_search(
         at.sums[slot] = where(change < 0.0, at.weights[slot] / -change, math.inf)
         limit = minimum(at.sums[slot], limit)
     for j in range(size):
-        shift = zero
-        for slot in range(height):
-            shift = fma(at.direction[slot], at.columns[slot * size + j], shift)
-        at.shift[j] = shift
+        at.shift[j] = at.direction[0] * at.columns[j]
+    for slot in range(1, height, 3):
+        # Past the last slot the direction is 0.
+        a, b, c = at.direction[slot], at.direction[slot + 1], at.direction[slot + 2]
+        block = skip(at.columns, slot * size)
+        for j in range(size):
+            partial = fma(b, block[size + j], fma(a, block[j], at.shift[j]))
+            at.shift[j] = fma(c, block[2 * size + j], partial)
     length, low, high = minimum(limit, 1.0), zero, zero + math.inf
     exact = at.steps[0] >= tuning.PATIENCE
     reduction = where(exact, tuning.EXACT_SLOPE_REDUCTION, tuning.SLOPE_REDUCTION)
@@ -278,7 +291,7 @@ def _close_holes(at: _Lanes, table: Any, index: int) -> None:
 def _start_row(at: _Lanes, index: int, scores: Any, row: int, head_start: Any) -> bool:
     """Load a row into one lane, unless it has no solution."""
     size, shifted = scores.shape[1], numbers(at.shifted)
-    top = base = -math.inf
+    top = base = float(-math.inf)
     for j in range(size):
         if not scores[row, j] < math.inf:
             return False
@@ -289,44 +302,53 @@ def _start_row(at: _Lanes, index: int, scores: Any, row: int, head_start: Any) -
         base = max(base, scores[row, j] - top + head_start[j])
     for j in range(size):
         shifted[j * LANES + index] = scores[row, j] - top + head_start[j] - base
-    numbers(at.row)[index], numbers(at.base)[index], numbers(at.steps)[index] = row, base, 0
+    numbers(at.row)[index], numbers(at.steps)[index] = row, 0
+    numbers(at.top)[index], numbers(at.base)[index] = top, base
     return True
 
 
 @inlined
-def _finish_row(at: _Lanes, index: int, row: int, means: Any, decisions: Any, weights: Any) -> None:
-    """Write one lane's mean and mixture to whichever of these arrays have rows."""
-    if means.shape[0]:
-        for j in range(means.shape[1]):
-            means[row, j] = numbers(at.mean)[j * LANES + index]
-    if weights.shape[0]:
-        for slot in range(int(numbers(at.used)[index])):
-            decisions[row, slot] = numbers(at.decisions)[slot * LANES + index]
-            weights[row, slot] = numbers(at.weights)[slot * LANES + index]
+def _finish_row(at: _Lanes, index: int, conjugate: float, inputs: Any, outputs: Any) -> None:
+    """Write one lane's results to whichever of the outputs have rows."""
+    scores, labels, _, head_start, constant = inputs
+    values, means, decisions, weights, _ = outputs
+    row = int(numbers(at.row)[index])
+    value, label = conjugate + numbers(at.base)[index] + constant, -1
+    if labels.size:
+        label = labels[row]
+        value = max(value - (scores[row, label] - numbers(at.top)[index] + head_start[label]), 0.0)
+    values[row] = value
+    for j in range(means.shape[1]):
+        means[row, j] = numbers(at.mean)[j * LANES + index] - (j == label)
+    for slot in range(int(numbers(at.used)[index]) if weights.size else 0):
+        decisions[row, slot] = numbers(at.decisions)[slot * LANES + index]
+        weights[row, slot] = numbers(at.weights)[slot * LANES + index]
 
 
 def solve(
-    scores: Any,
-    table: Any,
-    head_start: Any,
-    conjugates: Any,
-    means: Any,
-    decisions: Any,
-    weights: Any,
-    outcomes: Any,
-    scratch: Any,
+    inputs: Any,
+    outputs: Any,
     slots: int,
     settings: tuple[float, bool, tuning.Tolerances, int],
-) -> None:
-    """Solve every row. `head_start` is added to the scores, after their top is subtracted.
+    scratch: Any,
+    thread: int,
+    next_row: int,
+    last: int,
+) -> int:
+    """Solve rows `next_row` to `last`, and return how many of them are not `SOLVED`.
 
-    `scratch` holds zeros. A row without a solution gets a conjugate of NaN and nothing else.
+    `inputs` is (scores, labels, table, head_start, constant): `head_start` is added to the scores
+    after their top is subtracted, and `constant` to the values. `outputs` is (values, means,
+    decisions, weights, outcomes). With labels, the first two are losses and gradients.
     """
+    scores, _, table, head_start, _ = inputs
+    values, means, _, _, outcomes = outputs
     strength, squared, limits, max_steps = settings
-    rows, size = scores.shape
-    at = _lay_out(scratch, size, slots)
+    size = scores.shape[1]
+    at = _lay_out(scratch[thread], size, slots)
     zero = full(at.mean, 0.0)
-    value, blocked, next_row = zero, zero > 0.0, 0
+    value, blocked, unsolved = zero, zero > 0.0, 0
+    at.used[0] = zero
     at.row[0] = zero - 1.0
     # A full lane asks for more slots, unless no independent support could use them.
     too_many = slots if slots <= min(table.shape[0], size + 1) else slots + 1
@@ -335,8 +357,10 @@ def solve(
         for index in range(LANES):
             height = max(height, int(numbers(at.used)[index]))
         count = at.used[0]
-        best, best_risk = _best_decision(table, at.mean)
-        _products(at.mean, at.columns, height, size, at.risks)
+        best, best_risk = _best_decision(table, at.mean, at.prices)
+        for place in range(height * LANES):
+            decision = int(numbers(at.decisions)[place])
+            numbers(at.risks)[place] = numbers(at.prices)[decision * LANES + place % LANES]
         highest, lowest = zero - math.inf, zero + math.inf
         for slot in range(height):
             highest = where(count > slot, maximum(at.risks[slot], highest), highest)
@@ -352,17 +376,21 @@ def solve(
             if ending >> index & 1:
                 row = int(numbers(at.row)[index])
                 if row >= 0:
-                    conjugates[row] = lane(value, index) + numbers(at.base)[index]
-                    _finish_row(at, index, row, means, decisions, weights)
-                    outcome = OUT_OF_SLOTS if bits(crowded) >> index & 1 else lane(gap, index)
-                    outcomes[row] = SOLVED if bits(closed) >> index & 1 else outcome
+                    _finish_row(at, index, lane(value, index), inputs, outputs)
+                    if not bits(closed) >> index & 1:
+                        outcomes[row] = (
+                            OUT_OF_SLOTS if bits(crowded) >> index & 1 else lane(gap, index)
+                        )
+                        unsolved += 1
                 numbers(at.row)[index] = -1
-                while next_row < rows and numbers(at.row)[index] < 0:
+                while next_row < last and numbers(at.row)[index] < 0:
                     if not _start_row(at, index, scores, next_row, head_start):
-                        conjugates[next_row], outcomes[next_row] = math.nan, SOLVED
+                        values[next_row] = math.nan
+                        for j in range(means.shape[1]):
+                            means[next_row, j] = math.nan
                     next_row += 1
         if not bits(at.row[0] >= 0.0):
-            return
+            return unsolved
 
         count = where(ends, 0.0, count)
         tries = ~ends & (advantage > limits.noise) & (count < slots)

@@ -17,3 +17,8 @@ def indexed_rows(scores: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np
         return None
     rows = scores if scores.ndim == 2 else scores.reshape(-1, scores.shape[-1])
     return packed(rows), packed(labels.astype(np.int64, copy=False).reshape(-1))
+
+
+def in_range(labels: np.ndarray, scores: np.ndarray) -> bool:
+    """Tell whether each int64 label is the index of a score."""
+    return bool(labels.view(np.uint64).max(initial=0) < scores.shape[-1])

@@ -1,44 +1,37 @@
 """The CPU kernel for 0-1 loss, for rejection, and for any class task at strength 0."""
 
 from functools import cache
-from typing import Any
 
 import numpy as np
-from numba import boolean, float64, int64
+from numba import boolean, float64, int64, types
 
 from convfy.entropies import Squared
 from convfy.kernels import level_rows
-from convfy.kernels.compiling import compiled, reads, writes
+from convfy.kernels.compiling import reads, writes
 from convfy.kernels.inputs import NO_LABELS, indexed_rows, packed
+from convfy.kernels.launch import RowKernel
 from convfy.kernels.level_rows import LEVEL, NO_LABEL, REJECTS
-from convfy.kernels.simd import VECTOR_BYTES
 from convfy.problem import Problem
 from convfy.tasks import Reject
-from convfy.threads import over_rows
+from convfy.threads import Threads
 
 # Up to here a tile with a row in each lane fits a 32 KiB cache.
 _MOST_CLASSES_IN_LANES = 400
-# Rows are expanded while this many bytes of their scores are still in the second-level cache.
-_BYTES_IN_BLOCK = 2**18
 
 
-@cache
-def _summarize(dtype: np.dtype) -> Any:
-    arrays = (
-        reads(dtype, 2),
-        reads(np.int64, 1),
-        writes(dtype, 1),
-        writes(dtype, 2),
-        writes(dtype, 1),
-    )
-    settings = float64, float64, boolean, boolean
-    return compiled(level_rows.summarize, *arrays, *settings, int64, int64, int64)
+class _Compiled:
+    """The kernel for one float type, and the arguments that switch its parts off."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        inputs = reads(dtype, 2), reads(np.int64, 1), int64
+        outputs = writes(dtype, 1), writes(dtype, 2), reads(dtype, 1), writes(dtype, 2)
+        settings = types.Tuple((float64, float64, boolean, boolean))
+        self.run = RowKernel(level_rows.run, dtype, *inputs, *outputs, settings)
+        self.no_values, self.no_result = np.empty(0, dtype), np.empty((0, 0), dtype)
+        self.no_weights = np.ones(1, dtype)
 
 
-@cache
-def _expand(dtype: np.dtype) -> Any:
-    arrays = reads(dtype, 2), reads(np.int64, 1), reads(dtype, 2), reads(dtype, 1), writes(dtype, 2)
-    return compiled(level_rows.expand, *arrays, float64, boolean, int64, int64, int64)
+_compiled = cache(_Compiled)
 
 
 class LevelKernel:
@@ -48,50 +41,64 @@ class LevelKernel:
         task, size = problem.task, problem.size
         cost = task.cost if isinstance(task, Reject) and problem.strength > 0 else 1.0
         wide = size > _MOST_CLASSES_IN_LANES
-        self._squared = isinstance(problem.entropy, Squared)
-        self._settings = (problem.strength, cost, self._squared, wide)
-        # In float32 numbers, with room to round up to a whole tile and to align it.
-        self._scratch = size + 32 if wide else (size + 17) * (VECTOR_BYTES // 4)
-        self._nanoseconds = 5 + 0.3 * size
+        self._settings = (problem.strength, cost, isinstance(problem.entropy, Squared), wide)
+        # A tile is rounded up to whole vectors, of which each holds at least 8 scores.
+        self._room = size // 8 + 1 if wide else size + 16
+        self._nanoseconds = 10 + 0.8 * size
 
-    def search(self, scores: np.ndarray, threads: int) -> tuple[np.ndarray, ...]:
-        _, summary, _, _ = self._run(packed(scores), NO_LABELS, False, threads)
+    def search(self, scores: np.ndarray, threads: Threads) -> tuple[np.ndarray, ...]:
+        _, summary, _ = self.summarize(scores, None, NO_LABEL, threads)
         return summary[LEVEL, :, None], summary[REJECTS, :, None] > 0
 
-    def optimum(self, scores: np.ndarray, threads: int) -> tuple[np.ndarray, np.ndarray]:
-        conjugates, _, means, _ = self._run(packed(scores), NO_LABELS, True, threads)
-        return conjugates, means
+    def optimum(self, scores: np.ndarray, threads: Threads) -> tuple[np.ndarray, np.ndarray]:
+        means = np.empty(scores.shape, scores.dtype)
+        return self.summarize(scores, None, NO_LABEL, threads, means)[0], means
 
     def value_and_grad(
-        self, scores: np.ndarray, labels: np.ndarray, with_grad: bool, threads: int
+        self, scores: np.ndarray, labels: np.ndarray, with_grad: bool, threads: Threads
     ) -> tuple[np.ndarray, np.ndarray] | None:
         if (inputs := indexed_rows(scores, labels)) is None:
             return None
-        values, _, grads, bad_labels = self._run(*inputs, with_grad, threads)
+        grads = np.empty(inputs[0].shape if with_grad else (0, 0), scores.dtype)
+        values, _, bad_labels = self.summarize(*inputs, NO_LABEL, threads, grads)
         return None if bad_labels else (values, grads)
 
-    def _run(
-        self, scores: np.ndarray, labels: np.ndarray, expanded: bool, threads: int
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-        rows, dtype = len(scores), scores.dtype
-        summarize, expand = _summarize(dtype), _expand(dtype)
-        values, summary = np.empty(rows, dtype), np.empty((4, rows), dtype)
-        result = np.empty(scores.shape if expanded else (0, 0), dtype)
-        block = max(_BYTES_IN_BLOCK // (scores.shape[1] * dtype.itemsize) // 16 * 16, 1)
+    def summarize(
+        self,
+        scores: np.ndarray,
+        labels: np.ndarray | None,
+        ignored: int,
+        threads: Threads,
+        result: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, np.ndarray, int]:
+        """Return the rows' values, their summary and the number of labels out of range.
 
-        def work(first: int, last: int) -> int:
-            scratch = np.empty(self._scratch, dtype)
-            bad_labels = 0
-            for start in range(first, last, block):
-                span = NO_LABEL, start, min(start + block, last)
-                bad_labels += summarize(
-                    scores, labels, values, summary, scratch, *self._settings, *span
-                )
-                if expanded:
-                    expand(scores, labels, summary, values[:0], result, 1.0, self._squared, *span)
-            return bad_labels
+        If `result` has room, the gradients are written there in the same pass.
+        """
+        kernel, rows = _compiled(scores.dtype), len(scores)
+        values, summary = np.empty(rows, scores.dtype), np.empty((4, rows), scores.dtype)
+        inputs = packed(scores), NO_LABELS if labels is None else packed(labels), ignored
+        result = kernel.no_result if result is None else result
+        arguments = *inputs, values, summary, kernel.no_weights, result, self._settings
+        return values, summary, kernel.run(arguments, rows, self._nanoseconds, self._room, threads)
 
-        return values, summary, result, over_rows(work, rows, self._nanoseconds, threads)
+    def expand(
+        self,
+        scores: np.ndarray,
+        labels: np.ndarray | None,
+        ignored: int,
+        summary: np.ndarray,
+        weights: np.ndarray,
+        result: np.ndarray,
+        threads: Threads,
+    ) -> None:
+        """Write the gradients of the rows that `summarize` solved, times their weights."""
+        kernel = _compiled(scores.dtype)
+        inputs = packed(scores), NO_LABELS if labels is None else packed(labels), ignored
+        outputs = kernel.no_values, packed(summary), packed(weights), result
+        kernel.run(
+            (*inputs, *outputs, self._settings), len(scores), self._nanoseconds / 3, 0, threads
+        )
 
 
 build = LevelKernel

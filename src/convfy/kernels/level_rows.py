@@ -8,14 +8,13 @@ row, padded with -inf, and sums over classes end with a sum over lanes.
 import math
 from typing import Any
 
-from convfy.kernels.compiling import inlined
+from convfy.kernels.compiling import inlined, merged
 from convfy.kernels.elementary import exp, log
 from convfy.kernels.memory import load, skip, store, transpose, vectors
 from convfy.kernels.simd import (
     bits,
     fma,
     full,
-    lane_numbers,
     lanes,
     max_of_lanes,
     maximum,
@@ -31,20 +30,24 @@ score. The normaliser multiplies the odds (Shannon) or is subtracted from the sc
 NO_LABEL = -(2**63)
 """The value of `ignored` that ignores nothing."""
 
+# Rows are expanded while their scores are still in the second-level cache.
+_SCORES_IN_BLOCK = 2**14
+
 
 @inlined
 def _fill_tile(tile: Any, scores: Any, row: int, height: int, wide: bool) -> Any:
     """Copy `height` rows from `row` on, and return the number of vectors in use."""
     size, width = scores.shape[1], lanes(tile)
     if wide:
-        length = (size + width - 1) // width
-        for index in range(length):
-            tile[index] = load(scores, row * size + index * width, size - index * width, -math.inf)
-        return length
+        whole = size // width
+        for index in range(whole):
+            tile[index] = load(scores, row * size + index * width, width, 0.0)
+        tile[whole] = load(scores, row * size + whole * width, size % width, -math.inf)
+        return (size + width - 1) // width
     for column in range(0, size, width):
         for lane in range(width):
-            count = size - column if lane < height else 0
-            tile[column + lane] = load(scores, (row + lane) * size + column, count, 0.0)
+            start = (row + min(lane, height - 1)) * size + column
+            tile[column + lane] = load(scores, start, size - column, 0.0)
         transpose(skip(tile, column))
     return size
 
@@ -83,8 +86,8 @@ def sparsemax_threshold(
         for index in range(length):
             score = tile[index]
             counts = (score >= threshold) & (score <= ceiling)
-            total += where(counts, score, 0.0)
-            count += where(counts, 1.0, 0.0)
+            total = where(counts, total + score, total)
+            count = where(counts, count + 1.0, count)
         if wide:
             total, count = sum_of_lanes(total), sum_of_lanes(count)
         raised = minimum((total - mass) / count, top)
@@ -160,30 +163,15 @@ def _normalize(tile: Any, length: int, wide: bool, squared: bool, level: Any) ->
     return threshold + 0.5 * (sum_of_lanes(squares) if wide else squares), threshold
 
 
-def summarize(
-    scores: Any,
-    labels: Any,
-    values: Any,
-    summary: Any,
-    scratch: Any,
-    strength: float,
-    cost: float,
-    squared: bool,
-    wide: bool,
-    ignored: int,
-    first: int,
-    last: int,
-) -> int:
-    """Solve rows `first` to `last`, and return how many labels are out of range.
-
-    `values` gets the losses, or with no labels the conjugates less the top scores. A row whose
-    label is `ignored` has loss 0. A `cost` of 1 means no rejection.
-    """
-    rows, size = scores.shape
-    tile = vectors(scratch)
+@merged
+def _summarize(
+    scores: Any, values: Any, summary: Any, tile: Any, settings: Any, first: int, last: int
+) -> None:
+    """Fill `summary`, and `values` with the conjugates of the scores less their top."""
+    strength, cost, squared, wide = settings
+    rows = scores.shape[0]
     zero = full(tile, 0.0)
     height = 1 if wide else lanes(tile)
-    bad_labels = 0
     for row in range(first, last, height):
         count = min(height, last - row)
         length = _fill_tile(tile, scores, row, count, wide)
@@ -201,47 +189,99 @@ def summarize(
         store(summary, LEVEL * rows + row, count, level)
         store(summary, NORMALIZER * rows + row, count, normalizer + (top - top))
         store(summary, REJECTS * rows + row, count, where(level > floor, 1.0, 0.0))
-    if labels.size:
-        entropy_of_label = 0.5 if squared else 0.0
-        for row in range(first, last):
-            label = labels[row]
-            if label == ignored != NO_LABEL:
-                values[row] = 0.0
-            elif 0 <= label < size:
-                value = values[row] + entropy_of_label - (scores[row, label] - summary[TOP, row])
-                values[row] = 0.0 if value < 0 else value
-            else:
-                bad_labels += 1
+
+
+@merged
+def _subtract_labels(
+    scores: Any, labels: Any, values: Any, summary: Any, squared: bool, ignored: int, rows: Any
+) -> int:
+    """Turn conjugates into losses, and return how many labels are out of range."""
+    bad_labels, entropy_of_label = 0, 0.5 if squared else 0.0
+    for row in rows:
+        label = labels[row]
+        if label == ignored != NO_LABEL:
+            values[row] = 0.0
+        elif 0 <= label < scores.shape[1]:
+            value = values[row] + entropy_of_label - (scores[row, label] - summary[TOP, row])
+            values[row] = 0.0 if value < 0 else value
+        else:
+            bad_labels += 1
     return bad_labels
 
 
-def expand(
+@inlined
+def _mean(scores: Any, top: Any, level: Any, normalizer: Any, squared: bool) -> Any:
+    shifted = minimum(scores - top - level, 0.0)
+    return maximum(0.0, shifted - normalizer) if squared else exp(shifted) * normalizer
+
+
+@merged
+def _expand(
     scores: Any,
     labels: Any,
     summary: Any,
     weights: Any,
     result: Any,
-    scale: float,
     squared: bool,
     ignored: int,
+    rows: Any,
+) -> None:
+    """Write the means less any labels, times `weights`: one for each row, or one for all."""
+    size, zero = scores.shape[1], full(vectors(result), 0.0)
+    width = lanes(vectors(result))
+    whole = size - size % width
+    for row in rows:
+        start = row * size
+        if labels.size and labels[row] == ignored:
+            for column in range(0, size, width):
+                store(result, start + column, size - column, zero)
+            continue
+        weight = weights[min(row, weights.size - 1)]
+        top, level, normalizer = summary[TOP, row], summary[LEVEL, row], summary[NORMALIZER, row]
+        for index in range(start, start + whole, width):
+            mean = _mean(load(scores, index, width, top), top, level, normalizer, squared)
+            store(result, index, width, mean * weight)
+        if whole < size:
+            last_scores = load(scores, start + whole, size - whole, top)
+            mean = _mean(last_scores, top, level, normalizer, squared)
+            store(result, start + whole, size - whole, mean * weight)
+    # A loop of its own: reading a number just after a partial store of it stalls the processor.
+    for row in rows:
+        if labels.size and 0 <= labels[row] < size and labels[row] != ignored:
+            result[row, labels[row]] -= weights[min(row, weights.size - 1)]
+
+
+def run(
+    scores: Any,
+    labels: Any,
+    ignored: int,
+    values: Any,
+    summary: Any,
+    weights: Any,
+    result: Any,
+    settings: tuple[float, float, bool, bool],
+    scratch: Any,
+    thread: int,
     first: int,
     last: int,
 ) -> int:
-    """Write the means less any labels, times `scale` and any `weights`, for checked labels."""
-    size = scores.shape[1]
-    width = lanes(vectors(result))
-    for row in range(first, last):
-        label = labels[row] if labels.size else -1
-        start = row * size
-        if labels.size and label == ignored:
-            for column in range(0, size, width):
-                store(result, start + column, size - column, full(vectors(result), 0.0))
-            continue
-        weight = scale * weights[row] if weights.size else scale
-        top, level, normalizer = summary[TOP, row], summary[LEVEL, row], summary[NORMALIZER, row]
-        for column in range(0, size, width):
-            shifted = minimum(load(scores, start + column, size - column, top) - top - level, 0.0)
-            mean = maximum(0.0, shifted - normalizer) if squared else exp(shifted) * normalizer
-            is_label = lane_numbers(mean) == min(max(label - column, -1), width)
-            store(result, start + column, size - column, where(is_label, mean - 1.0, mean) * weight)
-    return 0
+    """Fill `values` and `summary` if `values` has room, then `result` if that has room.
+
+    With labels these are losses and gradients, both 0 where the label is `ignored`; without,
+    conjugates and means. `settings` is (strength, cost, squared, wide), and a cost of 1 means no
+    rejection. Returns the number of labels out of range.
+    """
+    tile, squared, bad_labels = vectors(scratch[thread]), settings[2], 0
+    block = max(_SCORES_IN_BLOCK // scores.shape[1] // 16 * 16, 1)
+    for start in range(first, last, block):
+        stop = min(start + block, last)
+        rows = range(start, stop)
+        if values.size:
+            _summarize(scores, values, summary, tile, settings, start, stop)
+            if labels.size:
+                bad_labels += _subtract_labels(
+                    scores, labels, values, summary, squared, ignored, rows
+                )
+        if result.size:
+            _expand(scores, labels, summary, weights, result, squared, ignored, rows)
+    return bad_labels

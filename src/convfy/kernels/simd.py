@@ -176,13 +176,6 @@ def lanes(_: Any, pointer: Any) -> Any:
 
 
 @intrinsic
-def lane_numbers(_: Any, like: Any) -> Any:
-    """The vector 0, 1, 2, ... of the type of `like`."""
-    numbers = [float(index) for index in range(like.lanes)]
-    return like(like), lambda context, *_: context.get_value_type(like)(numbers)
-
-
-@intrinsic
 def fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
     """`left * right + addend`, in one instruction where the processor has it."""
 

@@ -11,15 +11,13 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.sparsefuncs import mean_variance_axis
 from threadpoolctl import ThreadpoolController
 
-from convfy.backends import backend_of
 from convfy.loss import ConvFY
-from convfy.threads import over_rows
+from convfy.threads import Threads
 
 # A class without rows starts so unlikely that its gradient is below any sensible tolerance.
 _PRIOR_OF_ABSENT_CLASS = 1e-12
 # A block's scores and gradients, 256 KiB each, stay in the cache from one product to the next.
 _SCORES_IN_BLOCK = 2**15
-_NANOSECONDS_IN_BLOCK = 300_000
 
 _thread_pools = cache(ThreadpoolController)
 
@@ -33,7 +31,7 @@ class Linear(NamedTuple):
 
 def scores_from_outputs(outputs: np.ndarray) -> np.ndarray:
     """Give two classes the scores (-output / 2, output / 2); pass other outputs through."""
-    return np.hstack([-outputs, outputs]) / 2 if outputs.shape[1] == 1 else outputs
+    return outputs * np.array([-0.5, 0.5]) if outputs.shape[1] == 1 else outputs
 
 
 def _outputs_from_scores(scores: np.ndarray) -> np.ndarray:
@@ -98,11 +96,13 @@ class LinearFit:
     def _sums(self, loss: ConvFY, coef: np.ndarray, intercept: np.ndarray) -> list[Any]:
         parts: list[Any] = [None] * len(self._blocks)
 
-        def work(first: int, last: int) -> int:
-            parts[first:last] = (b.sums(loss, coef, intercept) for b in self._blocks[first:last])
-            return 0
+        blocks, threads = iter(range(len(parts))), Threads()
 
-        over_rows(work, len(parts), _NANOSECONDS_IN_BLOCK, backend_of(coef).threads())
+        def work() -> None:
+            for index in blocks:
+                parts[index] = self._blocks[index].sums(loss, coef, intercept)
+
+        threads.share(work, min(threads.limit(), len(parts)))
         return [sum(column) for column in zip(*parts, strict=True)]
 
     def start(self, loss: ConvFY) -> Linear:

@@ -13,6 +13,7 @@ from convfy.arrays import at_least, cast, dot, fill_rows
 from convfy.backends import Array, backend_of, namespace
 from convfy.problem import Problem
 from convfy.tasks import NO_DECISION
+from convfy.threads import Threads
 
 
 class Kernel(Protocol):
@@ -21,14 +22,14 @@ class Kernel(Protocol):
     Scores are (rows, size), float32 or float64, and need not be centred or valid.
     """
 
-    def search(self, scores: np.ndarray, threads: int) -> tuple[np.ndarray, ...]:
+    def search(self, scores: np.ndarray, threads: Threads) -> tuple[np.ndarray, ...]:
         """Do what `Solver.search` does."""
 
-    def optimum(self, scores: np.ndarray, threads: int) -> tuple[np.ndarray, np.ndarray]:
+    def optimum(self, scores: np.ndarray, threads: Threads) -> tuple[np.ndarray, np.ndarray]:
         """Do what `Solver.optimum` does."""
 
     def value_and_grad(
-        self, scores: np.ndarray, labels: np.ndarray, with_grad: bool, threads: int
+        self, scores: np.ndarray, labels: np.ndarray, with_grad: bool, threads: Threads
     ) -> tuple[np.ndarray, np.ndarray] | None:
         """Return rows of losses and gradients, or None to leave these labels to the array code.
 
@@ -106,7 +107,7 @@ class Solver(ABC):
         if not self.has_kernel_for(scores) or backend.is_differentiated(scores):
             return None
         views = backend.to_host(scores), backend.to_host(labels)
-        results = self.kernel.value_and_grad(*views, with_grad, backend.threads())
+        results = self.kernel.value_and_grad(*views, with_grad, backend.threads)
         return results and (backend.asarray(results[0]), backend.asarray(results[1]))
 
     def decide(self, scores: Array) -> Array:
@@ -182,9 +183,9 @@ class Solver(ABC):
         return self.face(scores, found, self._evaluate(scores, found)[1])
 
 
-def _call_on_host(method: Callable[[np.ndarray, int], Any], scores: Array) -> tuple[Array, ...]:
+def _call_on_host(method: Callable[[np.ndarray, Threads], Any], scores: Array) -> tuple[Array, ...]:
     backend = backend_of(scores)
-    return tuple(map(backend.asarray, method(backend.to_host(scores), backend.threads())))
+    return tuple(map(backend.asarray, method(backend.to_host(scores), backend.threads)))
 
 
 def _reported(scores: Array, invalid: Array, *results: Array) -> tuple[Array, ...]:

@@ -78,15 +78,13 @@ class CostMatrix(SingleLabelTask):
         matrix.flags.writeable = useful.flags.writeable = False
         vars(self).update(costs=matrix, classes=rows, decisions=columns, useful=useful)
 
-    @cached_property
-    def least_costs(self) -> np.ndarray:
-        """The lowest cost of each class."""
+    def least_losses(self, size: int | None = None) -> np.ndarray:
         return np.asarray(self.costs.min(axis=1))
 
     @cached_property
     def useful_regrets(self) -> np.ndarray:
         """Each cost above its class's lowest, as [decision in `useful`, class]."""
-        return np.ascontiguousarray(self.costs.T[self.useful] - self.least_costs)
+        return np.ascontiguousarray(self.costs.T[self.useful] - self.least_losses())
 
     @cached_property
     def _useful_as_floats(self) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 from abc import abstractmethod
 
+import numpy as np
+
 from convfy.arrays import cast, fill_rows, one_hot, widen
 from convfy.backends import Array, backend_of
 from convfy.domains import Domain, Simplex
@@ -43,6 +45,10 @@ class SingleLabelTask(Task):
     @abstractmethod
     def class_loss(self, decisions: Array, classes: Array, size: int | None) -> Array:
         """Return the loss of each decision for a class index; both have been checked."""
+
+    def least_losses(self, size: int) -> np.ndarray:
+        """Return the least loss that any decision has for each class."""
+        return np.zeros(size)
 
     def check_size(self, size: int) -> None:
         if self.size is not None and size != self.size:

@@ -1,0 +1,133 @@
+"""Time the loss, forward and backward in float32, beside torch's cross-entropy."""
+
+import argparse
+
+import entmax
+import numpy as np
+import torch
+import torch.nn.functional as F
+from timing import (
+    milliseconds,
+    print_header,
+    print_machine,
+    print_row,
+    ratio,
+    side_by_side,
+    with_spread,
+)
+
+from convfy import ConvFY, tasks
+from convfy.torch import ConvFYLoss
+
+SHAPES = [(256, 10), (65536, 10), (4096, 100), (4096, 1000), (512, 32000)]
+SCALES = [0.1, 3]
+
+
+def draw(rows, classes, scale, device="cpu"):
+    generator = torch.Generator().manual_seed(0)
+    scores = scale * torch.randn(rows, classes, generator=generator)
+    labels = torch.randint(classes, (rows,), generator=generator)
+    return scores.to(device).requires_grad_(), labels.to(device)
+
+
+def step(loss, scores, labels):
+    """Return a function that runs `loss` forward and backward."""
+
+    def run():
+        scores.grad = None
+        loss(scores, labels).backward()
+        if scores.is_cuda:
+            torch.cuda.synchronize()
+
+    return run
+
+
+def by_sorting(scores, labels):
+    """The same loss as one would first write it."""
+    with torch.no_grad():
+        sums = scores.sort(descending=True).values.cumsum(1)
+        level = ((sums - 1) / torch.arange(1, scores.shape[1] + 1)).amax(1, keepdim=True)
+        weights = (scores - level).clamp(min=0)
+    shifted = scores + 1 - weights
+    return (shifted.logsumexp(1) - scores.gather(1, labels[:, None])[:, 0]).mean()
+
+
+def zero_one_rivals(scores, labels):
+    torch.compiler.reset()
+    core, arrays = ConvFY(), (scores.detach().numpy(), labels.numpy())
+    copy = torch.empty_like(scores)
+    return {
+        "cross_entropy": step(F.cross_entropy, scores, labels),
+        "`ConvFYLoss`": step(ConvFYLoss(), scores, labels),
+        "`value_and_grad`": lambda: core.value_and_grad(*arrays),
+        "compiled `cross_entropy`": step(torch.compile(F.cross_entropy), scores, labels),
+        "`sparsemax_loss`": step(lambda s, y: entmax.sparsemax_loss(s, y).mean(), scores, labels),
+        "by sorting": step(by_sorting, scores, labels),
+        "one copy": lambda: copy.copy_(scores.detach()),
+    }
+
+
+def zero_one():
+    ratios = []
+    for shape in SHAPES:
+        for scale in SCALES:
+            times = side_by_side(zero_one_rivals(*draw(*shape, scale)))
+            peer, ours, *others = times
+            if not ratios:
+                print_header("shape", "scale", "`cross_entropy`", ours, *others)
+            ratios.append([ratio(times, name, peer) for name in (ours, *others)])
+            cells = milliseconds(times, peer), with_spread(times, ours, peer)
+            print_row(
+                "{} x {}".format(*shape), scale, *cells, *(f"{r:.2f}" for r in ratios[-1][1:])
+            )
+    print_row("geometric mean", "", "", *(f"{r:.2f}" for r in np.exp(np.log(ratios).mean(axis=0))))
+
+
+def cost_matrices():
+    print_header("classes", "scale", "`cross_entropy`", "`ConvFYLoss`")
+    for classes in (10, 26, 100):
+        loss = ConvFYLoss(tasks.CostMatrix(np.random.default_rng(0).random((classes, classes))))
+        for scale in SCALES:
+            inputs = draw(4096, classes, scale)
+            times = side_by_side(
+                {"peer": step(F.cross_entropy, *inputs), "ours": step(loss, *inputs)}
+            )
+            print_row(
+                classes, scale, milliseconds(times, "peer"), with_spread(times, "ours", "peer")
+            )
+
+
+def gpu():
+    print_header("16384 x 32768", "scale", "time", "of `cross_entropy`", "extra memory")
+    losses = {
+        "cross_entropy": F.cross_entropy,
+        "compiled cross_entropy": torch.compile(F.cross_entropy),
+        "Triton kernel": ConvFYLoss(kernel="triton"),
+        "array code": ConvFYLoss(kernel="array"),
+    }
+    for scale in SCALES:
+        scores, labels = draw(16384, 32768, scale, "cuda")
+        steps = {name: step(loss, scores, labels) for name, loss in losses.items()}
+        times = side_by_side(steps)
+        for name, run in steps.items():
+            scores.grad = None
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            run()
+            extra = f"{(torch.cuda.max_memory_allocated() - before) / 2**30:.2f} GiB"
+            print_row(
+                name,
+                scale,
+                milliseconds(times, name),
+                with_spread(times, name, "cross_entropy"),
+                extra,
+            )
+
+
+if __name__ == "__main__":
+    parts = {"zero-one": zero_one, "matrix": cost_matrices, "gpu": gpu}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    part = parts[parser.parse_args().part]
+    print_machine("torch", "entmax")
+    part()

@@ -1,0 +1,66 @@
+"""Timing functions side by side, and printing the results as Markdown."""
+
+import os
+import platform
+import time
+from importlib.metadata import version
+
+import numpy as np
+
+
+def side_by_side(functions, rounds=9, seconds=0.04):
+    """Return each function's seconds per call in each round.
+
+    The functions take turns, so that a slow spell of the machine hits them alike. A turn starts
+    with an untimed call, which warms the caches and the threads.
+    """
+    calls = {}
+    for name, function in functions.items():
+        function()
+        calls[name] = max(1, round(seconds / _seconds(function, 1)))
+    times = {name: [] for name in functions}
+    for _ in range(rounds):
+        for name, function in functions.items():
+            if calls[name] > 1:
+                function()
+            times[name].append(_seconds(function, calls[name]))
+    return {name: np.array(samples) for name, samples in times.items()}
+
+
+def _seconds(function, calls):
+    start = time.perf_counter()
+    for _ in range(calls):
+        function()
+    return (time.perf_counter() - start) / calls
+
+
+def ratio(times, name, peer):
+    """Return the median over rounds of one function's time divided by its peer's."""
+    return float(np.median(times[name] / times[peer]))
+
+
+def with_spread(times, name, peer):
+    """Format `ratio` with its quartiles."""
+    low, middle, high = np.quantile(times[name] / times[peer], [0.25, 0.5, 0.75])
+    return f"{middle:.2f} ({low:.2f}-{high:.2f})"
+
+
+def milliseconds(times, name):
+    return f"{1e3 * np.median(times[name]):.3g} ms"
+
+
+def print_header(*columns):
+    print()
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
+
+
+def print_row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_machine(*packages):
+    versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", *packages))
+    print(
+        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {versions}"
+    )

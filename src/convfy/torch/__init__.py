@@ -1,0 +1,7 @@
+"""The loss for PyTorch, as a replacement for cross-entropy."""
+
+from convfy.torch.functional import conv_fy_loss
+from convfy.torch.module import ConvFYLoss
+from convfy.torch.trainer import trainer_loss
+
+__all__ = ["ConvFYLoss", "conv_fy_loss", "trainer_loss"]

@@ -1,0 +1,122 @@
+"""`ConvFYLoss`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convfy.entropies import Entropy
+from convfy.loss import ConvFY
+from convfy.tasks import CostMatrix, Task
+from convfy.torch.functional import check_options, class_axis, classes_last, conv_fy_loss
+from convfy.torch.passes import passes_for
+
+
+class ConvFYLoss(torch.nn.Module):
+    """A replacement for `torch.nn.CrossEntropyLoss` that trains for a task's discrete loss.
+
+    Inputs, targets, `weight`, `ignore_index`, `reduction` and `label_smoothing` mean what they do
+    there. Use `predict` and `predict_proba` in place of argmax and softmax.
+
+    Args:
+        task: the discrete loss; `ZeroOne()` by default.
+        strength: how far the task shapes the loss. At 0 this is cross-entropy.
+        entropy: "shannon", "squared" or an `Entropy`.
+        weight: a weight for each class. Like smoothing, it moves the best decision.
+        ignore_index: rows with this label have loss 0 and gradient 0, whatever their scores.
+        reduction: "mean", "sum" or "none". The mean of no rows is 0, where torch gives NaN.
+        label_smoothing: the share of each label to spread over the classes that are not masked.
+        dim: the axis of the classes; use -1 for (batch, tokens, vocabulary).
+        kernel: "auto" uses the compiled kernels on the CPU and array code elsewhere. "array"
+            always uses array code, and "triton" the GPU kernel for 0-1 loss.
+
+    >>> criterion = ConvFYLoss(CostMatrix([[0, 1], [10, 0]]))
+    >>> scores = torch.tensor([[1.0, 0.0]])
+    >>> criterion(scores, torch.tensor([1]))
+    tensor(1.3873)
+    >>> criterion.predict(scores)
+    tensor([1])
+    """
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        task: Task | None = None,
+        *,
+        strength: float = 1.0,
+        entropy: str | Entropy = "shannon",
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        dim: int = 1,
+        kernel: str = "auto",
+    ) -> None:
+        super().__init__()
+        check_options(reduction, label_smoothing)
+        self.task = ConvFY(task, strength, entropy).task
+        self.strength = float(strength)
+        self.entropy = entropy
+        self.register_buffer("weight", weight)
+        self.ignore_index = ignore_index
+        self.reduction = reduction
+        self.label_smoothing = label_smoothing
+        self.dim = dim
+        self.kernel = kernel
+        self._core()  # refuses a kernel that does not serve the task
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        """Return the loss, in float32 for half-precision scores."""
+        return conv_fy_loss(
+            input,
+            target,
+            self.task,
+            strength=self.strength,
+            entropy=self.entropy,
+            weight=self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            dim=self.dim,
+            kernel=self.kernel,
+        )
+
+    @torch.compiler.disable
+    def predict(self, input: Tensor) -> Tensor:
+        """Return the decision for each row of scores; `tasks.NO_DECISION` where they are NaN."""
+        decisions: Tensor = self._core().predict(classes_last(input, self.dim))
+        return decisions
+
+    @torch.compiler.disable
+    def predict_proba(self, input: Tensor) -> Tensor:
+        """Return the estimated probabilities, in the shape of the scores."""
+        mean: Tensor = self._core().predict_proba(classes_last(input, self.dim))
+        return mean.movedim(-1, class_axis(input, self.dim))
+
+    def extra_repr(self) -> str:
+        return f"{self.task!r}, strength={self.strength}, entropy={self.entropy!r}"
+
+    def _core(self) -> ConvFY:
+        return passes_for(self.task, self.strength, self.entropy, self.kernel).loss
+
+    # Costs are saved and loaded like a buffer. They are not one, because `.half()` would round
+    # them; the task puts an exact copy on each device that scores arrive on.
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if isinstance(self.task, CostMatrix):
+            destination[prefix + "costs"] = torch.tensor(self.task.costs, device="cpu")
+
+    def _load_from_state_dict(
+        self, state: Any, prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
+    ) -> None:
+        task, key = self.task, prefix + "costs"
+        if isinstance(task, CostMatrix) and key not in state:
+            missing.append(key)
+        elif isinstance(task, CostMatrix):
+            costs = state.pop(key)  # `state` is torch's own copy
+            if costs.shape != task.costs.shape:
+                raise ValueError(f"{key} has shape {tuple(costs.shape)}, not {task.costs.shape}")
+            self.task = CostMatrix(costs, task.classes, task.decisions)
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)

@@ -1,0 +1,88 @@
+"""`convfy.jax` beside optax, and under JAX's transforms."""
+
+import itertools
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from cases import CASES, rng_for
+from numpy.testing import assert_allclose, assert_array_equal
+
+from convfy import ConvFY
+from convfy.jax import conv_fy_loss
+
+MATRIX = CASES["matrix-tall"].task
+each_task = pytest.mark.parametrize("task", [None, MATRIX], ids=["zero-one", "matrix"])
+
+
+@pytest.mark.parametrize("axis", [-1, 1, (1, 2)])
+@pytest.mark.parametrize("mask", [None, "rows", "classes"])
+def test_strength_0_is_optax(axis, mask):
+    rng = rng_for(axis, mask)
+    scores = jnp.asarray(rng.normal(size=(4, 3, 5)))
+    batch = scores.sum(axis).shape
+    labels, shares = jnp.asarray(rng.integers(2, size=batch)), jax.nn.softmax(scores**2, axis)
+    where = {None: None, "rows": rng.random(batch) < 0.6, "classes": np.ones(scores.shape, bool)}[
+        mask
+    ]
+    if mask == "classes":
+        where[:, 2, 2:] = where[0] = False
+    for target, theirs in (
+        (labels, optax.losses.softmax_cross_entropy_with_integer_labels),
+        (shares, optax.losses.softmax_cross_entropy),
+    ):
+        ours = conv_fy_loss(scores, target, strength=0, axis=axis, where=where)
+        assert_allclose(ours, theirs(scores, target, axis=axis, where=where), atol=1e-12)
+
+
+@each_task
+def test_probabilities_mix_the_class_losses(task):
+    rng = rng_for("mix")
+    scores, shares = rng.normal(size=(5, 7)), rng.dirichlet(np.ones(7), 5)
+    by_class = np.stack([ConvFY(task)(scores, np.full(5, y)) for y in range(7)], axis=1)
+    assert_allclose(conv_fy_loss(scores, shares, task), (by_class * shares).sum(1), atol=1e-10)
+
+
+@each_task
+def test_a_row_that_is_left_out_has_no_effect(task):
+    scores = jnp.zeros((3, 7)).at[1].set(jnp.nan).at[2].set(-jnp.inf)
+    loss = partial(conv_fy_loss, task=task, where=jnp.array([True, False, False]))
+    value, grad = jax.value_and_grad(lambda s: loss(s, jnp.array([0, -100, 99])).sum())(scores)
+    assert value == pytest.approx(ConvFY(task)(np.zeros(7), 0))
+    assert_array_equal(grad[1:], 0)
+
+
+def test_transforms_in_float32():
+    with jax.enable_x64(False):
+        scores, expected = jnp.array([0, 0.4, -2]), np.array([-0.541848, 0.458152, 0.083697])
+        grads = jax.jit(jax.vmap(jax.grad(conv_fy_loss)))(
+            jnp.stack([scores] * 2), jnp.zeros(2, int)
+        )
+        assert_allclose(grads, [expected] * 2, atol=1e-6)
+        assert_allclose(jax.jacfwd(conv_fy_loss)(scores, 0), expected, atol=1e-6)
+        assert_array_equal(jax.hessian(conv_fy_loss)(jnp.array([0.1, 0]), 0), 0)
+        assert jnp.isnan(jax.jit(conv_fy_loss)(scores, 3))
+
+
+@each_task
+def test_higher_derivatives_are_right(task):
+    scores = np.array([0.3, 0.1, -0.9, 0.2, -1.2, -0.7, -2])
+    core, loss = ConvFY(task, 2), partial(conv_fy_loss, labels=0, task=task, strength=2)
+
+    def hessian(scores):
+        return core.hvp(np.tile(scores, (7, 1)), np.eye(7))
+
+    both = np.stack([scores, scores[::-1]])
+    assert_allclose(jax.jit(jax.vmap(jax.hessian(loss)))(both), [*map(hessian, both)], atol=1e-10)
+    third = [(hessian(scores + h) - hessian(scores - h)) / 2e-5 for h in 1e-5 * np.eye(7)]
+    for outer, inner in itertools.permutations([jax.jacfwd, jax.jacrev]):
+        assert_allclose(outer(inner(inner(loss)))(jnp.asarray(scores)), third, atol=1e-7)
+
+
+def test_no_call_leaves_the_device():
+    program = jax.jit(jax.grad(partial(conv_fy_loss, task=MATRIX))).trace(jnp.zeros(7), 0).jaxpr
+    assert "while" in str(program)
+    assert "callback" not in str(program)

@@ -1,0 +1,70 @@
+"""The Hugging Face adapter, through real Trainer steps on tiny models with random weights."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+from convfy.tasks import Reject
+from convfy.torch import trainer_loss
+
+
+def _model_and_labels(kind, tokens):
+    torch.manual_seed(0)
+    if kind == "causal":
+        drops = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+        ends = {"bos_token_id": 0, "eos_token_id": 0}
+        config = transformers.GPT2Config(
+            vocab_size=11, n_embd=8, n_layer=1, n_head=1, **drops, **ends
+        )
+        labels = tokens.clone()
+        labels[0, 2:] = -100  # the two halves of the batch count differently
+        return transformers.GPT2LMHeadModel(config), labels
+    sizes = {"vocab_size": 11, "dim": 8, "hidden_dim": 8, "n_layers": 1, "n_heads": 1}
+    drops = dict.fromkeys(["dropout", "attention_dropout", "seq_classif_dropout"], 0.0)
+    config = transformers.DistilBertConfig(num_labels=3, **sizes, **drops)
+    labels = torch.rand(4, 3).softmax(1) if kind == "soft" else torch.tensor([0, 2, -100, 1])
+    return transformers.DistilBertForSequenceClassification(config), labels
+
+
+def _after_one_step(model, tokens, labels, compute_loss, batch, folder):
+    model = copy.deepcopy(model)
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=batch,
+        gradient_accumulation_steps=4 // batch,
+        max_steps=1,
+        optim="sgd",
+        learning_rate=1.0,
+        max_grad_norm=0,
+        save_strategy="no",
+        report_to=[],
+        use_cpu=True,
+        disable_tqdm=True,
+    )
+    rows = [{"input_ids": ids, "labels": label} for ids, label in zip(tokens, labels, strict=True)]
+    transformers.Trainer(
+        model, arguments, train_dataset=rows, compute_loss_func=compute_loss
+    ).train()
+    return list(model.parameters())
+
+
+@pytest.mark.parametrize("kind", ["hard", "soft", "causal"])
+def test_accumulation_changes_nothing_and_strength_0_is_the_models_own_loss(kind, tmp_path):
+    tokens = torch.arange(24).reshape(4, 6) % 10 + 1
+    model, labels = _model_and_labels(kind, tokens)
+
+    def step(compute_loss, batch):
+        return _after_one_step(model, tokens, labels, compute_loss, batch, tmp_path)
+
+    ours = trainer_loss(Reject(0.3))
+    assert_close(step(ours, 2), step(ours, 4))
+    if kind == "soft":  # the model would read these labels as a multilabel problem
+        loss = torch.nn.functional.cross_entropy(model(tokens).logits, labels)
+        grads = torch.autograd.grad(loss, list(model.parameters()))
+        expected = [weight - grad for weight, grad in zip(model.parameters(), grads, strict=True)]
+    else:
+        expected = step(None, 4)
+    assert_close(step(trainer_loss(strength=0), 2), expected)
