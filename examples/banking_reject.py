@@ -27,7 +27,7 @@ table = pd.read_csv(f"{sys.argv[1]}/banking77.csv.gz")
 table = table.sort_values("text", key=lambda text: text.str.len())  # less padding
 texts = table.text.tolist()
 X = torch.cat([embed(texts[start : start + 128]) for start in range(0, len(texts), 128)])
-y, train = torch.tensor(pd.factorize(table.category)[0]), torch.tensor([*table.split == "train"])
+y, train = torch.tensor(pd.factorize(table.category)[0]), torch.tensor(list(table.split == "train"))
 task = Reject(0.2, n_classes=77)
 
 
@@ -44,7 +44,9 @@ def held_out_scores(criterion):
 
 criterion = ConvFYLoss(task)
 for name, decisions in {
-    "cross-entropy, Bayes decision": task.decide(held_out_scores(torch.nn.CrossEntropyLoss()).softmax(1)),
+    "cross-entropy, Bayes decision": task.decide(
+        held_out_scores(torch.nn.CrossEntropyLoss()).softmax(1)
+    ),
     "convfy": criterion.predict(held_out_scores(criterion)),
 }.items():
     loss, rejected = task.loss(decisions, y[~train]).mean(), (decisions == 77).float().mean()

@@ -34,6 +34,7 @@ class RowKernel:
 
     def __init__(self, work: Callable[..., int], scratch: Any, *arguments: Any) -> None:
         self._scratch = np.dtype(scratch)
+        self._lanes = VECTOR_BYTES // self._scratch.itemsize
         packed = types.Tuple((*arguments, writes(scratch, 2)))
         self.entry = compiled(
             _entry,
@@ -49,26 +50,23 @@ class RowKernel:
 
         Returns the sum of what the function returns.
         """
+        progress, length = np.zeros(3, np.int64), (room + 1) * self._lanes  # 1 for alignment
         count = min(
             int(rows * nanoseconds / (_WORK_FOR_TEAM if threads.team else _WORK_FOR_POOL)), rows
         )
-        count = min(count, threads.limit()) if count > 1 else 1
-        progress = np.zeros(3, np.int64)
-        if count == 1:
-            parts, step = 1, max(rows, 1)
-        else:
-            step = -(-rows // (count * _PARTS_PER_THREAD))
-            step += -step % (_ROWS_IN_BLOCK if rows >= count * _ROWS_IN_BLOCK else 1)
-            # OpenMP ends the workers that a smaller team leaves out, so the whole team is called.
-            count = threads.limit() if threads.team else count
-            parts = min(count, -(-rows // step))
-        # One more vector, for alignment.
-        scratch = np.zeros(
-            (parts, (room + 1) * VECTOR_BYTES // self._scratch.itemsize), self._scratch
-        )
+        if count < 2 or (count := min(count, threads.limit())) < 2:
+            self.entry(
+                0, 1, progress, rows, rows, (*arguments, np.zeros((1, length), self._scratch))
+            )
+            return int(progress[_TOTAL])
+        step = -(-rows // (count * _PARTS_PER_THREAD))
+        step += -step % (_ROWS_IN_BLOCK if rows >= count * _ROWS_IN_BLOCK else 1)
+        # OpenMP ends the workers that a smaller team leaves out, so the whole team is called.
+        count = threads.limit() if threads.team else count
+        scratch = np.zeros((min(count, -(-rows // step)), length), self._scratch)
         job = progress, step, rows, (*arguments, scratch)
-        if count == 1 or threads.team:
-            self.entry(threads.team if count > 1 else 0, count, *job)
+        if threads.team:
+            self.entry(threads.team, count, *job)
         else:
             threads.share(partial(self.entry, 0, 1, *job), count)
         return int(progress[_TOTAL])

@@ -89,16 +89,17 @@ class LevelKernel:
         ignored: int,
         summary: np.ndarray,
         weights: np.ndarray,
-        result: np.ndarray,
         threads: Threads,
-    ) -> None:
-        """Write the gradients of the rows that `summarize` solved, times their weights."""
-        kernel = _compiled(scores.dtype)
+    ) -> np.ndarray:
+        """Return the gradients of the rows that `summarize` solved, times their weights."""
+        # NumPy asks for huge pages, which halves the time to fill a large array.
+        kernel, result = _compiled(scores.dtype), np.empty(scores.shape, scores.dtype)
         inputs = packed(scores), NO_LABELS if labels is None else packed(labels), ignored
         outputs = kernel.no_values, packed(summary), packed(weights), result
         kernel.run(
             (*inputs, *outputs, self._settings), len(scores), self._nanoseconds / 3, 0, threads
         )
+        return result
 
 
 build = LevelKernel

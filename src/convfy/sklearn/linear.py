@@ -31,7 +31,7 @@ class Linear(NamedTuple):
 
 def scores_from_outputs(outputs: np.ndarray) -> np.ndarray:
     """Give two classes the scores (-output / 2, output / 2); pass other outputs through."""
-    return outputs * np.array([-0.5, 0.5]) if outputs.shape[1] == 1 else outputs
+    return np.multiply(outputs, [-0.5, 0.5]) if outputs.shape[1] == 1 else outputs
 
 
 def _outputs_from_scores(scores: np.ndarray) -> np.ndarray:

@@ -6,7 +6,6 @@ operators, and transforms and higher derivatives go through the core's different
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch._C._functorch import is_legacy_batchedtensor
@@ -42,21 +41,6 @@ def row_values(
     return passes.forward(scores, labels, ignore_index, False)[0]
 
 
-def reduced_on_host(
-    settings: Settings, scores: Tensor, labels: Tensor, ignore_index: int, mean: bool
-) -> Tensor | None:
-    """Return the sum or mean of `row_values` in one step, if the CPU's level kernel can give it.
-
-    On a small batch, the operations of a separate reduction would take longer than the loss.
-    """
-    if torch.compiler.is_compiling() or is_transformed() or not scores.is_cpu:
-        return None
-    passes = passes_for(*settings)
-    if settings.kernel != "auto" or not passes.saves_summary(scores):
-        return None
-    return _Reduced.apply(scores, labels, ignore_index, passes, mean)
-
-
 def class_entropies(settings: Settings, scores: Tensor) -> Tensor:
     """Return `Problem.class_entropies` on the scores' device."""
     if torch.compiler.is_compiling():
@@ -77,7 +61,7 @@ def _transformable(
     return passes_for(*settings).differentiable(scores, labels, ignore_index, False)[0]
 
 
-def _gradient(
+def gradient_through_core(
     passes: Passes, scores: Tensor, labels: Tensor | None, ignore_index: int, weights: Tensor
 ) -> Tensor:
     """The backward pass, for when it is differentiated or batched in its turn."""
@@ -85,7 +69,8 @@ def _gradient(
     return weighted(grads, weights, labels, ignore_index).to(scores.dtype)
 
 
-def _is_followed(weights: Tensor) -> bool:
+def is_followed(weights: Tensor) -> bool:
+    """Tell whether the backward pass is itself being differentiated or batched."""
     return torch.is_grad_enabled() or is_transformed() or is_legacy_batchedtensor(weights)
 
 
@@ -103,33 +88,14 @@ class _Values(torch.autograd.Function):
     def backward(ctx: Any, weights: Tensor) -> Any:
         scores, labels, saved = ctx.saved_tensors
         ignore_index, passes = ctx.settings
-        if _is_followed(weights):
-            return _gradient(passes, scores, labels, ignore_index, weights), None, None, None
+        if is_followed(weights):
+            return (
+                gradient_through_core(passes, scores, labels, ignore_index, weights),
+                None,
+                None,
+                None,
+            )
         return passes.backward(scores, labels, ignore_index, saved, weights), None, None, None
-
-
-class _Reduced(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, scores: Tensor, labels: Tensor, ignore_index: int, passes: Passes, mean: bool
-    ) -> Tensor:
-        values, summary, classes = passes.summarize(scores, labels, ignore_index)
-        count = max(np.count_nonzero(classes != ignore_index), 1) if mean else 1
-        ctx.save_for_backward(scores, labels)
-        ctx.settings = ignore_index, passes, summary, int(count)
-        return torch.from_numpy(np.array(np.add.reduce(values, dtype=float) / count, values.dtype))
-
-    @staticmethod
-    def backward(ctx: Any, weight: Tensor) -> Any:
-        scores, labels = ctx.saved_tensors
-        ignore_index, passes, summary, count = ctx.settings
-        if _is_followed(weight):
-            weights = (weight / count).expand(len(scores))
-            grads = _gradient(passes, scores, labels, ignore_index, weights)
-        else:
-            scale = np.array([weight.item() / count], summary.dtype)
-            grads = passes.expand(scores, labels, ignore_index, summary, scale)
-        return grads, None, None, None, None
 
 
 # Operators take only tensors and plain values, so a task and an entropy travel under a key.
@@ -209,8 +175,8 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
 def _differentiate(ctx: Any, weights: Tensor, _: None) -> Any:
     scores, labels, saved = ctx.saved_tensors
     ignore_index, *key = ctx.settings
-    if _is_followed(weights):
-        grads = _gradient(_passes(*key), scores, labels, ignore_index, weights)
+    if is_followed(weights):
+        grads = gradient_through_core(_passes(*key), scores, labels, ignore_index, weights)
     else:
         grads = _backward(scores, labels, *ctx.settings, saved, weights)
     return grads, None, None, None, None

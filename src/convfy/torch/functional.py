@@ -8,8 +8,9 @@ from torch import Tensor
 from convfy.entropies import Entropy
 from convfy.targets import smoothing_target, weighted_class_losses
 from convfy.tasks import Task
-from convfy.torch.autograd import Settings, class_entropies, reduced_on_host, row_values
+from convfy.torch.autograd import Settings, class_entropies, row_values
 from convfy.torch.passes import working_dtype
+from convfy.torch.shortcut import reduced_loss
 
 
 def conv_fy_loss(
@@ -31,9 +32,12 @@ def conv_fy_loss(
     >>> conv_fy_loss(torch.zeros(2, 3), torch.tensor([0, -100]))
     tensor(1.7653)
     """
+    if weight is None and label_smoothing == 0 and reduction in ("mean", "sum") and dim in (1, -1):
+        plain = task, strength, entropy, kernel
+        reduced = reduced_loss(plain, input, target, ignore_index, reduction == "mean")
+        if reduced is not None:
+            return reduced
     check_options(reduction, label_smoothing)
-    if isinstance(task, Tensor):
-        raise TypeError("task must be a Task, got a tensor: pass class weights as weight=...")
     settings = Settings(task, strength, entropy, kernel)
     scores = classes_last(input, dim)
     batch, size = scores.shape[:-1], scores.shape[-1]
@@ -52,10 +56,6 @@ def conv_fy_loss(
     elif target.shape == batch and not target.is_floating_point():
         labels = target if target.ndim == 1 else target.reshape(rows.shape[0])
         labels = labels if labels.dtype == torch.int64 else labels.long()
-        if weight is None and label_smoothing == 0 and reduction != "none":
-            reduced = reduced_on_host(settings, rows, labels, ignore_index, reduction == "mean")
-            if reduced is not None:
-                return reduced
         losses, counts = _for_indices(settings, rows, labels, weight, ignore_index, label_smoothing)
         if reduction == "mean":
             count = counts.sum()

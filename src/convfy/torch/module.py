@@ -55,7 +55,7 @@ class ConvFYLoss(torch.nn.Module):
     ) -> None:
         super().__init__()
         check_options(reduction, label_smoothing)
-        self.task = ConvFY(task, strength, entropy).task
+        self.task = passes_for(task, strength, entropy, kernel).loss.task
         self.strength = float(strength)
         self.entropy = entropy
         self.register_buffer("weight", weight)
@@ -64,7 +64,6 @@ class ConvFYLoss(torch.nn.Module):
         self.label_smoothing = label_smoothing
         self.dim = dim
         self.kernel = kernel
-        self._core()  # refuses a kernel that does not serve the task
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         """Return the loss, in float32 for half-precision scores."""
@@ -74,7 +73,7 @@ class ConvFYLoss(torch.nn.Module):
             self.task,
             strength=self.strength,
             entropy=self.entropy,
-            weight=self.weight,
+            weight=self._buffers["weight"],  # Module.__getattr__ is slow
             ignore_index=self.ignore_index,
             reduction=self.reduction,
             label_smoothing=self.label_smoothing,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from convfy.arrays import fill_rows
 from convfy.backends import backend_of
-from convfy.backends.torch import TorchBackend
+from convfy.backends.torch import TORCH
 from convfy.entropies import Entropy, Shannon
 from convfy.loss import ConvFY, read_scores
 from convfy.solvers import Solver
@@ -22,8 +22,6 @@ from convfy.tasks import Task, ZeroOne
 
 KERNELS = ("auto", "array", "triton")
 SUMMARY_ROWS = 4
-
-_THREADS = TorchBackend.threads
 
 
 class Passes:
@@ -34,6 +32,8 @@ class Passes:
     """
 
     def __init__(self, task: Task | None, strength: float, entropy: str | Entropy, kernel: str):
+        if isinstance(task, Tensor):
+            raise TypeError("task must be a Task, got a tensor: pass class weights as weight=...")
         if kernel not in KERNELS:
             raise ValueError(f"kernel must be one of {KERNELS}, got {kernel!r}")
         self.loss = loss = ConvFY(task, strength, entropy, kernels=kernel == "auto")
@@ -59,7 +59,10 @@ class Passes:
         if self._on_triton:
             saved = scores.new_zeros((SUMMARY_ROWS, len(scores)), dtype=working_dtype(scores))
             return _triton().forward(scores, labels, ignore_index, self.loss.strength, saved), saved
-        values, summary, _ = self.summarize(scores, labels, ignore_index)
+        kernel, rows, classes = self._on_host(scores, labels)
+        values, summary, bad_labels = kernel.summarize(rows, classes, ignore_index, TORCH.threads)
+        if bad_labels:
+            self.differentiable(scores, labels, ignore_index, False)  # raises, naming the label
         return torch.from_numpy(values), torch.from_numpy(summary)
 
     def backward(
@@ -76,33 +79,9 @@ class Passes:
         if self._on_triton:
             return _triton().backward(scores, labels, ignore_index, saved, weights)
         arrays = saved.numpy(force=True), weights.numpy(force=True)
-        return self.expand(scores, labels, ignore_index, *arrays)
-
-    def summarize(
-        self, scores: Tensor, labels: Tensor | None, ignore_index: int
-    ) -> tuple[np.ndarray, np.ndarray, Any]:
-        """Run the CPU's level kernel forward; return the values, the summary and the labels."""
         kernel, rows, classes = self._on_host(scores, labels)
-        values, summary, bad_labels = kernel.summarize(rows, classes, ignore_index, _THREADS)
-        if bad_labels:
-            self.differentiable(scores, labels, ignore_index, False)  # raises, naming the label
-        return values, summary, classes
-
-    def expand(
-        self,
-        scores: Tensor,
-        labels: Tensor | None,
-        ignore_index: int,
-        summary: np.ndarray,
-        weights: np.ndarray,
-    ) -> Tensor:
-        """Run the CPU's level kernel backward."""
-        kernel, rows, classes = self._on_host(scores, labels)
-        # NumPy asks for huge pages, which halves the time to fill a large array.
-        result = np.empty(rows.shape, rows.dtype)
-        kernel.expand(rows, classes, ignore_index, summary, weights, result, _THREADS)
-        grads = torch.from_numpy(result)
-        return grads if grads.dtype == scores.dtype else grads.to(scores.dtype)
+        grads = kernel.expand(rows, classes, ignore_index, *arrays, TORCH.threads)
+        return torch.from_numpy(grads).to(scores.dtype)
 
     def differentiable(
         self, scores: Tensor, labels: Tensor | None, ignore_index: int, with_grad: bool

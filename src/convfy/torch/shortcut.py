@@ -1,0 +1,64 @@
+"""The commonest call in one step: a sum or mean over class indices, on the CPU's level kernel.
+
+On a small batch the loss takes a few microseconds, and every line of Python shows in the total.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from convfy.backends.torch import TORCH, is_transformed
+from convfy.torch.autograd import gradient_through_core, is_followed
+from convfy.torch.passes import passes_for
+
+
+def reduced_loss(
+    settings: tuple[Any, ...], scores: Tensor, labels: Tensor, ignore_index: int, mean: bool
+) -> Tensor | None:
+    """Return the sum or mean of the losses of (rows, size) scores, or None to go the long way."""
+    if torch.compiler.is_compiling() or is_transformed() or not scores.is_cpu:
+        return None
+    shape = scores.shape
+    if len(shape) != 2 or labels.dtype is not torch.int64 or labels.shape != shape[:1]:
+        return None
+    plan = _plan(shape[1], scores.dtype, ignore_index, mean, *settings)
+    return plan and _Reduced.apply(scores, labels, plan)
+
+
+@lru_cache(maxsize=32, typed=True)
+def _plan(size: int, dtype: torch.dtype, ignore_index: int, mean: bool, *settings: Any) -> Any:
+    if dtype not in (torch.float32, torch.float64):
+        return None
+    passes = passes_for(*settings)
+    solver = passes.loss.solver_by_width(size, dtype.itemsize)
+    return (solver.kernel, ignore_index, mean, passes) if solver.kernel_module == "level" else None
+
+
+class _Reduced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, labels: Tensor, plan: Any) -> Tensor:
+        kernel, ignore_index, mean, passes = plan
+        classes = labels.numpy()
+        values, summary, bad = kernel.summarize(
+            scores.numpy(), classes, ignore_index, TORCH.threads
+        )
+        if bad:
+            passes.differentiable(scores, labels, ignore_index, False)  # raises, naming the label
+        count = (int(np.count_nonzero(classes != ignore_index)) or 1) if mean else 1
+        ctx.save_for_backward(scores, labels)
+        ctx.state = plan, summary, count
+        return torch.from_numpy(np.array(float(np.add.reduce(values)) / count, values.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, weight: Tensor) -> Any:
+        scores, labels = ctx.saved_tensors
+        (kernel, ignore_index, _, passes), summary, count = ctx.state
+        if is_followed(weight):
+            weights = (weight / count).expand(len(scores))
+            return gradient_through_core(passes, scores, labels, ignore_index, weights), None, None
+        scale = np.array([weight.item() / count], summary.dtype)
+        arrays = scores.numpy(), labels.numpy(), ignore_index, summary, scale
+        return torch.from_numpy(kernel.expand(*arrays, TORCH.threads)), None, None
