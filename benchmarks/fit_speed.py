@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 import tracemalloc
 from functools import partial
 from pathlib import Path
@@ -79,15 +78,18 @@ def growth(X, y):
 
 
 def first_call():
-    command = [sys.executable, "-c", "import convfy; convfy.ConvFY().value_and_grad([0.0, 1], 0)"]
+    code = (
+        "import time; start = time.perf_counter(); import convfy; "
+        "convfy.ConvFY().value_and_grad([0.0, 1], 0); print(time.perf_counter() - start)"
+    )
     seconds = []
-    for _ in range(3):
+    for _ in range(5):
         with tempfile.TemporaryDirectory() as cache:
             for _ in ("empty", "warm"):
-                start = time.perf_counter()
-                subprocess.run(command, env=os.environ | {"NUMBA_CACHE_DIR": cache}, check=True)
-                seconds.append(time.perf_counter() - start)
-    print_header("a whole process with one 0-1 loss", "time")
+                environment = os.environ | {"NUMBA_CACHE_DIR": cache}
+                printed = subprocess.check_output([sys.executable, "-c", code], env=environment)
+                seconds.append(float(printed))
+    print_header("import and first 0-1 loss", "time")
     print_row("empty compile cache", f"{np.median(seconds[::2]):.1f} s")
     print_row("warm compile cache", f"{np.median(seconds[1::2]):.1f} s")
 

@@ -46,7 +46,7 @@ def with_spread(times, name, peer):
 
 
 def milliseconds(times, name):
-    return f"{1e3 * np.median(times[name]):.3g} ms"
+    return f"{float(f'{1e3 * np.median(times[name]):.3g}'):g} ms"
 
 
 def print_header(*columns):
@@ -61,6 +61,5 @@ def print_row(*cells):
 
 def print_machine(*packages):
     versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", *packages))
-    print(
-        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {versions}"
-    )
+    machine = f"{os.cpu_count()} cores, {platform.machine()}"
+    print(f"{machine}, Python {platform.python_version()}, {versions}")

@@ -43,8 +43,8 @@ def _forward(
         peaks = tl.maximum(peaks, _read(row, start + lanes, size, values))
     top = tl.max(peaks)
 
-    # tl.tensor set of scores bounds the level from below, and each lane's peak, which is already in a
-    # register, nearly always gives the level itself.
+    # Any set of scores bounds the level from below. The lanes' peaks, which are already in
+    # registers, nearly always give the level itself.
     peaks -= top
     raised = -strength
     level = raised - 1 - strength

@@ -19,10 +19,15 @@ def reduced_loss(
     settings: tuple[Any, ...], scores: Tensor, labels: Tensor, ignore_index: int, mean: bool
 ) -> Tensor | None:
     """Return the sum or mean of the losses of (rows, size) scores, or None to go the long way."""
-    if torch.compiler.is_compiling() or is_transformed() or not scores.is_cpu:
+    if torch.compiler.is_compiling() or is_transformed() or not isinstance(scores, Tensor):
         return None
     shape = scores.shape
-    if len(shape) != 2 or labels.dtype is not torch.int64 or labels.shape != shape[:1]:
+    if (
+        not scores.is_cpu
+        or len(shape) != 2
+        or labels.dtype is not torch.int64
+        or labels.shape != shape[:1]
+    ):
         return None
     plan = _plan(shape[1], scores.dtype, ignore_index, mean, *settings)
     return plan and _Reduced.apply(scores, labels, plan)
