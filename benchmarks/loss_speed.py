@@ -1,6 +1,7 @@
 """Time the loss, forward and backward in float32, beside torch's cross-entropy."""
 
 import argparse
+from functools import partial
 
 import entmax
 import numpy as np
@@ -97,6 +98,49 @@ def cost_matrices():
             )
 
 
+def structured():
+    def classes(scores):
+        return torch.randint(scores.shape[1], scores.shape[:1])
+
+    def sets(scores):
+        return (torch.rand(scores.shape) < 0.01).float()
+
+    def gains(scores):
+        return torch.randint(4, scores.shape).float()
+
+    entropy, binary = F.cross_entropy, F.binary_cross_entropy_with_logits
+    cases = [
+        (tasks.TopK(5), (4096, 1000), classes, entropy),
+        (tasks.Ordinal(), (4096, 100), classes, entropy),
+        (tasks.Ordinal("squared"), (4096, 100), classes, entropy),
+        (tasks.Hamming(), (4096, 1000), sets, binary),
+        (tasks.PrecisionAtK(5), (4096, 1000), sets, binary),
+        (tasks.NDCG(), (1024, 100), gains, torch.sort),
+    ]
+    print_header(
+        "task", "shape", "scale", "peer", "its time", "`ConvFYLoss`", "ten times the width"
+    )
+    torch.manual_seed(0)
+    for task, (rows, size), labels_for, peer in cases:
+        for scale in SCALES:
+            scores, wider = (draw(rows, width, scale)[0] for width in (size, 10 * size))
+            labels, loss = labels_for(scores), ConvFYLoss(task)
+            theirs = (
+                partial(peer, scores.detach()) if peer is torch.sort else step(peer, scores, labels)
+            )
+            times = side_by_side({"peer": theirs, "ours": step(loss, scores, labels)})
+            both = {
+                "ours": step(loss, scores, labels),
+                "wider": step(loss, wider, labels_for(wider)),
+            }
+            name = type(task).__name__ + {"squared": ", squared"}.get(
+                getattr(task, "error", ""), ""
+            )
+            speed = milliseconds(times, "peer"), with_spread(times, "ours", "peer")
+            growth = f"{ratio(side_by_side(both, 3), 'wider', 'ours'):.1f}"
+            print_row(name, f"{rows} x {size}", scale, f"`{peer.__name__}`", *speed, growth)
+
+
 def gpu():
     print_header("16384 x 32768", "scale", "time", "of `cross_entropy`", "extra memory")
     losses = {
@@ -125,7 +169,7 @@ def gpu():
 
 
 if __name__ == "__main__":
-    parts = {"zero-one": zero_one, "matrix": cost_matrices, "gpu": gpu}
+    parts = {"zero-one": zero_one, "matrix": cost_matrices, "structured": structured, "gpu": gpu}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     part = parts[parser.parse_args().part]

@@ -1,8 +1,10 @@
 """The tasks, back ends and seeded inputs that the law suite runs over."""
 
 import itertools
+import runpy
 import zlib
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -32,11 +34,14 @@ class Case:
         return np.asarray(self.task.label_encoding(self.labels, self.size), float)
 
     def column_of(self, decisions):
-        """Return the place of each decision in `self.decisions`."""
-        width = self.decisions[0].size
-        place = {tuple(np.ravel(d)): index for index, d in enumerate(self.decisions)}
-        found = [place[tuple(d)] for d in decisions.reshape(-1, width)]
-        return np.reshape(found, decisions.shape[: decisions.ndim - self.decisions.ndim + 1])
+        """Return the place of each decision in `self.decisions`, or of one with the same losses."""
+        listed, found = (
+            np.asarray(self.task.loss_encoding(d, self.size), float)
+            for d in (self.decisions, decisions)
+        )
+        distances = np.abs(found[..., None, :] - listed).max(axis=-1)
+        assert (distances.min(axis=-1) < 1e-12).all()
+        return distances.argmin(axis=-1)
 
     def draw_distributions(self, rng):
         """Return distributions over the labels, and their means."""
@@ -62,6 +67,51 @@ def _corners(width):
     return np.array(list(itertools.product([0, 1], repeat=width)))
 
 
+def written_out(task, size, labels, decisions, loss):
+    labels, decisions = np.array(list(labels)), np.array(list(decisions))
+    table = np.array([[loss(decision, label) for decision in decisions] for label in labels], float)
+    return Case(task, size, labels, decisions, table)
+
+
+def ordinal(task, levels, error):
+    return from_table(task, [[error(decided - true) for decided in levels] for true in levels])
+
+
+def ndcg(k, size):
+    def gain(ranking, gains):
+        return sum(gains[item] / np.log2(place + 2) for place, item in enumerate(ranking[:k]))
+
+    def loss(ranking, gains):
+        return 1 - gain(ranking, gains) / (gain(np.argsort(-gains), gains) or 1)
+
+    labels = [np.zeros(size), *np.eye(size), *np.random.default_rng(1).integers(4, size=(8, size))]
+    return written_out(tasks.NDCG(k), size, labels, itertools.permutations(range(size)), loss)
+
+
+def f_beta(task, width):
+    def loss(chosen, true):
+        total = task.beta**2 * true.sum() + chosen.sum()
+        return 1 - ((1 + task.beta**2) * (chosen @ true) / total if total else task.zero_division)
+
+    labels = [row for row in _corners(width) if row.sum() <= (task.max_labels or width)]
+    return written_out(task, task.n_scores(width), labels, _corners(width), loss)
+
+
+def defer(fees, classes):
+    def loss(decision, label):
+        expert = decision - classes
+        return (
+            decision != label[0] if expert < 0 else fees[expert] + (label[1 + expert] != label[0])
+        )
+
+    size, labels = classes + len(fees), itertools.product(range(classes), repeat=1 + len(fees))
+    return written_out(tasks.Defer(fees, classes), size, labels, range(size), loss)
+
+
+LabelRanking = runpy.run_path(Path(__file__).parents[1] / "examples/label_ranking.py")[
+    "LabelRanking"
+]
+_rankings = list(itertools.permutations(range(3)))
 _rng = np.random.default_rng(0)
 CASES = {
     "zero-one": from_table(tasks.ZeroOne(), 1 - np.eye(6)),
@@ -74,7 +124,42 @@ CASES = {
     "matrix-tall": matrix(_rng.random((7, 3))),
     # Its optimal mixture is not unique at tied scores, so one mixture does not show the Hessian.
     "matrix-hamming": matrix((_corners(3)[:, None] != _corners(3)).sum(axis=-1)),
+    "top-3": written_out(
+        tasks.TopK(3), 6, range(6), itertools.combinations(range(6), 3), lambda t, y: y not in t
+    ),
+    "ordinal-absolute": ordinal(tasks.Ordinal(), range(7), abs),
+    "ordinal-squared": ordinal(
+        tasks.Ordinal("squared", [1, 2, 4, 8, 9]), [1, 2, 4, 8, 9], np.square
+    ),
+    "ordinal-quantile": ordinal(
+        tasks.Ordinal("quantile", [0, 1, 5, 6], 0.8), [0, 1, 5, 6], lambda e: max(0.2 * e, -0.8 * e)
+    ),
+    "hamming": written_out(
+        tasks.Hamming(1, 3),
+        3,
+        _corners(3),
+        _corners(3),
+        lambda t, y: np.mean((t > y) + 3 * (t < y)),
+    ),
+    "precision-2": written_out(
+        tasks.PrecisionAtK(2),
+        4,
+        _corners(4),
+        [t for t in _corners(4) if t.sum() == 2],
+        lambda t, y: 1 - t @ y / 2,
+    ),
+    "ndcg": ndcg(None, 4),
+    "ndcg-2": ndcg(2, 5),
+    "f1": f_beta(tasks.FBeta(), 2),
+    "f2-capped": f_beta(tasks.FBeta(2, 0.5, max_labels=2), 3),
+    "defer": defer([0, 0.15], 3),
+    "own-label-ranking": written_out(
+        LabelRanking(), 9, _rankings, _rankings, lambda t, y: np.mean(t != y)
+    ),
 }
+
+
+CLASS_CASES = [name for name in CASES if isinstance(CASES[name].task, tasks.SingleLabelTask)]
 
 
 def rng_for(*names):
@@ -98,8 +183,11 @@ class TorchFrontEnd(ConvFY):
         options = {"strength": self.strength, "entropy": self.entropy, "kernel": kernel}
         return ConvFYLoss(self.task, reduction="none", dim=-1, **options)
 
-    def _value_and_grad(self, scores, labels, with_grad):
-        value = self._module()(scores.requires_grad_(), labels)
+    def __call__(self, scores, labels):
+        return self._module()(scores, labels)
+
+    def value_and_grad(self, scores, labels, costs=None):
+        value = self._module()(scores.requires_grad_(), labels, costs)
         return value.detach(), torch.autograd.grad(value.sum(), scores)[0]
 
     def hvp(self, scores, vector):
@@ -113,9 +201,12 @@ class TorchFrontEnd(ConvFY):
 class JaxFrontEnd(ConvFY):
     """Values and derivatives come from `conv_fy_loss` and JAX's transforms."""
 
-    def _value_and_grad(self, scores, labels, with_grad):
-        options = {"strength": self.strength, "entropy": self.entropy}
-        value, back = jax.vjp(lambda s: jax_loss(s, labels, self.task, **options), scores)
+    def __call__(self, scores, labels, costs=None):
+        options = {"strength": self.strength, "entropy": self.entropy, "costs": costs}
+        return jax_loss(scores, labels, self.task, **options)
+
+    def value_and_grad(self, scores, labels, costs=None):
+        value, back = jax.vjp(lambda s: self(s, labels, costs), scores)
         return value, back(jnp.ones_like(value))[0]
 
     def hvp(self, scores, vector):
@@ -134,8 +225,8 @@ class Runner:
             backend.partition("-")[0], np.asarray
         )
 
-    def __call__(self, *arrays):
-        return self.__getattr__("__call__")(*arrays)
+    def __call__(self, *arrays, **options):
+        return self.__getattr__("__call__")(*arrays, **options)
 
     def __getattr__(self, name):
         def call(*arrays, **options):

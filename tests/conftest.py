@@ -11,3 +11,6 @@ if not torch.cuda.is_available():
 jax.config.update("jax_enable_x64", True)
 # The inputs are tiny, so compiling takes far longer than running.
 jax.config.update("jax_disable_most_optimizations", True)
+os.environ["XLA_FLAGS"] = (
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+)

@@ -57,6 +57,43 @@ def test_the_level_kernel_equals_the_array_code(size, task, entropy, dtype, tole
         assert_allclose(grad, exact_grad, atol=tolerance * (1 + strength / 10))
 
 
+@pytest.mark.parametrize("size", [6, 8, 17, 100, 401, 1000])
+@pytest.mark.parametrize(
+    "task",
+    [
+        *(kind(k) for kind in (tasks.TopK, tasks.PrecisionAtK, tasks.NDCG) for k in (1, 5)),
+        tasks.NDCG(),
+        tasks.Hamming(1, 9),
+        tasks.Ordinal(),
+        tasks.Ordinal("squared"),
+        tasks.Ordinal("quantile", quantile=0.05),
+    ],
+    ids=repr,
+)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float64, 1e-11)])
+def test_the_other_closed_forms_equal_the_array_code(size, task, dtype, tolerance):
+    rng = rng_for(size, task)
+    scores = (rng.normal(size=(37, size)) * rng.choice([0, 0.1, 3, 50], (37, 1))).astype(dtype)
+    scores[::3] = scores[::3].round()
+    masked = rng.random(scores.shape) < rng.choice([0, 0.1, 0.9], (37, 1))
+    masked[:, 2] = False
+    scores[masked], scores[3, -1], scores[4, 0] = -np.inf, np.nan, np.inf
+    labels = np.full(37, 2)
+    if not isinstance(task, tasks.SingleLabelTask):
+        labels = rng.integers(4 if isinstance(task, tasks.NDCG) else 2, size=scores.shape) * ~masked
+    for strength in (0, 1, 25, 250):
+        kernel, array = (ConvFY(task, strength, kernels=k) for k in (True, False))
+        value, grad = kernel.value_and_grad(scores, labels)
+        exact_value, exact_grad = array.value_and_grad(scores.astype(float), labels)
+        assert_allclose(value, exact_value, rtol=tolerance, atol=tolerance * (1 + strength) * 5)
+        assert_allclose(grad, exact_grad, atol=tolerance * (1 + strength))
+        assert_allclose(
+            kernel.predict_proba(scores),
+            array.predict_proba(scores.astype(float)),
+            atol=tolerance * (1 + strength),
+        )
+
+
 @pytest.mark.parametrize("task", [None, tasks.CostMatrix(rng_for().random((30, 30)))], ids=type)
 def test_threads_and_batch_change_no_bit(task, monkeypatch):
     rng = rng_for("threads")

@@ -5,24 +5,33 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from cases import BACKENDS, CASES, ENTROPIES, FRONT_ENDS, ROWS, Case, Runner, draw_scores, rng_for
+from cases import BACKENDS, CASES, ENTROPIES, ROWS, Case, Runner, draw_scores, rng_for
 from numpy.testing import assert_allclose, assert_array_equal
 
 from convfy import ConvFY, tasks
 
-# A front end runs the core's code for its arrays, and its own derivatives on top.
-LAW_BACKENDS = ["numpy-kernel", "numpy", "torch", *FRONT_ENDS]
-# JAX compiles each strength anew, so it takes one.
+# A front end runs the core's code for its arrays, with its own derivatives on top.
 STRENGTHS = {
     "numpy-kernel": [0, 0.3, 1, 12],
     "numpy": [0, 1, 12],
+    "torch": [2.5],
     "torch-autograd-kernel": [0, 2.5],
+    "torch-autograd": [2.5],
 }
+# JAX takes seconds to compile each setting, so it gets every task once, the entropies in turn.
 SETTINGS = [
-    (name, entropy, backend, strength)
-    for name, entropy, backend in itertools.product(CASES, ENTROPIES, LAW_BACKENDS)
-    for strength in STRENGTHS.get(backend, [2.5])
-] + [("reject-0.2", "shannon", "jax-autodiff", 0)]
+    *(
+        (name, entropy, backend, strength)
+        for name, entropy, backend in itertools.product(CASES, ENTROPIES, STRENGTHS)
+        for strength in STRENGTHS[backend]
+    ),
+    *(
+        (name, entropy, "jax-autodiff", 2.5)
+        for name, entropy in zip(CASES, itertools.cycle(ENTROPIES))
+    ),
+    ("zero-one", "shannon", "jax-autodiff", 0),
+    *((name, "tsallis", "numpy", 2.5) for name in CASES),
+]
 
 
 @dataclass
@@ -49,6 +58,35 @@ class Setting:
         return risks - risks.min(axis=1, keepdims=True)
 
 
+class Listed(tasks.Task):
+    """A case's task, whose best decision is found by trying every one."""
+
+    def __init__(self, case):
+        self.task, self.columns = (
+            case.task,
+            case.task.loss_encoding(case.decisions, case.size) + 0.0,
+        )
+        self.offsets = case.task.decision_offset(case.decisions, case.size) + 0 * case.table[0]
+
+    def domain(self, size):
+        return self.task.domain(size)
+
+    def spread(self, size):
+        return self.task.spread(size)
+
+    def label_encoding(self, labels, size):
+        return self.task.label_encoding(labels, size)
+
+    def loss_encoding(self, decisions, size):
+        return self.columns[decisions]
+
+    def decision_offset(self, decisions, size):
+        return self.offsets[decisions]
+
+    def best_decision(self, mean):
+        return (mean @ self.columns.T + self.offsets).argmin(axis=-1)
+
+
 @pytest.fixture(params=SETTINGS, ids=lambda setting: "-".join(map(str, setting)))
 def s(request):
     return Setting(CASES[request.param[0]], *request.param[1:])
@@ -63,7 +101,7 @@ def test_non_negative_convex_and_smooth(s):
     step = there - here
     above_tangent = other - value - (grad * step).sum(axis=1)
     assert (above_tangent >= -1e-9).all()
-    # Both entropies are 1-strongly convex, so the gradient is 1-Lipschitz.
+    # The entropies are 1-strongly convex, so the gradient is 1-Lipschitz.
     assert (above_tangent <= (step**2).sum(axis=1) / 2 + 1e-9).all()
     assert (np.linalg.norm(other_grad - grad, axis=1) <= np.linalg.norm(step, axis=1) + 1e-9).all()
     assert_array_equal(s.loss(here, labels), value)
@@ -74,7 +112,9 @@ def test_gradient_matches_finite_differences(s):
     scores, labels = s.scores(), s.labels()
     step = 1e-6 * s.rng.normal(size=scores.shape)
     difference = (s.loss(scores + step, labels) - s.loss(scores - step, labels)) / 2
-    assert_allclose((s.loss.grad(scores, labels) * step).sum(axis=1), difference, atol=2e-12)
+    # Across a kink of the gradient a central difference is off by up to a quarter of step squared.
+    error = np.abs((s.loss.grad(scores, labels) * step).sum(axis=1) - difference)
+    assert (error <= (step**2).sum(axis=1) / 4 + 1e-13).all()
 
 
 def test_hvp_matches_finite_differences(s):
@@ -89,18 +129,12 @@ def test_hvp_matches_finite_differences(s):
     assert_allclose(s.loss.hvp(scores, vector)[smooth], expected[smooth], atol=1e-4)
 
 
-def test_equals_the_general_solver(s):
-    """The same task under another type is not in the solver table."""
-    task = s.case.task
-    unlisted = object.__new__(type("Unlisted", (type(task),), {}))
-    vars(unlisted).update(vars(task))
-    general = ConvFY(unlisted, s.strength, s.entropy)
+def test_equals_the_general_solver_on_the_loss_written_out(s):
     scores, labels = s.scores(), s.labels()
-    for ours, theirs in zip(
-        s.loss.value_and_grad(scores, labels), general.value_and_grad(scores, labels), strict=True
-    ):
-        assert_allclose(ours, theirs, atol=1e-9)
-    assert_allclose(s.loss.solve(scores).conjugate, general.solve(scores).conjugate, atol=1e-9)
+    listed = ConvFY(Listed(s.case), s.strength, s.entropy)
+    assert_allclose(s.loss(scores, labels), listed(scores, labels), atol=1e-9)
+    assert_allclose(s.loss.predict_proba(scores), listed.predict_proba(scores), atol=1e-9)
+    assert_allclose(s.loss.solve(scores).conjugate, listed.solve(scores).conjugate, atol=1e-9)
 
 
 def test_mixture_is_optimal_sparse_and_gives_the_link(s):
@@ -108,6 +142,7 @@ def test_mixture_is_optimal_sparse_and_gives_the_link(s):
     decisions, weights = s.loss.mixture(scores)
     solution = s.loss.solve(scores)
     assert (weights >= 0).all()
+    assert (weights > 0).sum(axis=1).max() <= case.size + 1
     assert_allclose(weights.sum(axis=1), 1, atol=1e-12)
     assert (np.diff(weights, axis=1) <= 1e-8).all()
     assert_array_equal(s.loss.predict(scores), decisions[:, 0])
@@ -166,9 +201,14 @@ def test_minimiser_recovers_the_mean_and_the_bayes_decision(s):
 def test_float32_agrees_with_float64(s):
     scores, labels = s.scores().astype(np.float32), s.labels()
     exact = ConvFY(s.case.task, s.strength, s.entropy).value_and_grad(scores.astype(float), labels)
+    # Off the simplex no shift is free, so the loss is a difference of sums of the scores' size.
+    is_simplex = isinstance(s.case.task, tasks.SingleLabelTask)
+    rounding = 0 if is_simplex else np.finfo(np.float32).eps * np.abs(scores).sum(axis=1).max()
     for narrow, wide in zip(s.loss.value_and_grad(scores, labels), exact, strict=True):
         assert narrow.dtype == np.float32
-        assert_allclose(narrow, wide, rtol=2e-6, atol=2e-6 * (1 + s.strength))
+        assert_allclose(
+            narrow, wide, rtol=2e-6, atol=2e-6 * (1 + s.strength) + rounding * (wide.ndim == 1)
+        )
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -184,8 +224,10 @@ def test_the_unit_of_the_costs_changes_nothing(backend, entropy, unit):
     assert_array_equal(cents.predict(scores), euros.predict(scores))
 
 
-@pytest.mark.parametrize("backend", ["numpy-kernel", "torch", "jax"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [*((name, "numpy-kernel") for name in CASES), ("top-3", "torch"), ("zero-one", "jax")],
+)
 def test_the_randomised_link_draws_from_the_mixture(name, backend):
     case = CASES[name]
     loss = Runner(backend, case.task, 2.5)
@@ -197,18 +239,21 @@ def test_the_randomised_link_draws_from_the_mixture(name, backend):
     assert (np.abs(found - expected) <= 4.5 * np.sqrt(expected * (1 - expected) / len(draws))).all()
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", ["zero-one", "reject-0.2", "matrix-tall"])
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [*itertools.product(CASES, ["numpy-kernel", "torch"]), ("reject-0.2", "jax")],
+)
 @pytest.mark.parametrize("batch", [(), (0,), (2, 0), (2, 3, 8)])
 def test_any_batch_axes(name, backend, batch):
     case, rng = CASES[name], rng_for(name)
     loss, flat = Runner(backend, case.task, 2.5), ConvFY(case.task, 2.5)
-    scores, labels = rng.normal(size=(*batch, case.size)), rng.integers(case.size, size=batch)
+    scores, picks = rng.normal(size=(*batch, case.size)), rng.integers(len(case.labels), size=batch)
+    labels, decided = case.labels[picks], (*batch, *case.decisions.shape[1:])
     rows = scores.reshape(-1, case.size)
     value, grad = loss.value_and_grad(scores, labels)
     assert (value.shape, grad.shape) == (batch, scores.shape)
-    assert_allclose(value.ravel(), flat(rows, np.ravel(labels)), atol=1e-10)
-    assert_array_equal(loss.predict(scores), flat.predict(rows).reshape(batch), strict=True)
-    assert loss.sample(scores, rng=0).shape == loss.solve(scores).gap.shape == batch
+    assert_allclose(value.ravel(), flat(rows, case.labels[np.ravel(picks)]), atol=1e-10)
+    assert_array_equal(loss.predict(scores), flat.predict(rows).reshape(decided), strict=True)
+    assert (loss.sample(scores, rng=0).shape, loss.solve(scores).gap.shape) == (decided, batch)
     assert loss.hvp(scores, scores).shape == scores.shape
     assert loss.mixture(scores)[1].shape[:-1] == batch

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import cvxpy
 import pytest
-from cases import CASES, ENTROPIES, Runner, rng_for
+from cases import CASES, CLASS_CASES, ENTROPIES, Runner, rng_for
 from numpy.testing import assert_allclose, assert_array_equal
 
 from convfy import ConvFY, tasks
 
 LINES = (Path(__file__).parent / "data" / "reference_cases.jsonl").read_text().splitlines()
-ROWS = [row for row in map(json.loads, LINES) if row["task"] in ("ZeroOne", "Reject", "CostMatrix")]
+ROWS = [json.loads(line) for line in LINES]
 
 
 @pytest.mark.parametrize("backend", ["numpy-kernel", "numpy", "torch"])
@@ -29,7 +29,7 @@ def test_reference_case(row, backend):
 
 
 @pytest.mark.parametrize("entropy", ENTROPIES)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CLASS_CASES)
 def test_cvxpy_agrees(name, entropy):
     """cvxpy maximises over means, where convfy minimises over mixtures."""
     case, rng = CASES[name], rng_for(name, entropy)

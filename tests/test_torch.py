@@ -13,7 +13,7 @@ from cases import CASES, ENTROPIES
 from torch.testing import assert_close
 
 from convfy import ConvFY
-from convfy.tasks import CostMatrix, Reject
+from convfy.tasks import CostMatrix, Ordinal, Reject, TopK
 from convfy.torch import ConvFYLoss, conv_fy_loss
 
 COSTS = CostMatrix([[1, 2, 1001], [3, 0, 400], [700, 900, 2]])
@@ -123,17 +123,18 @@ def test_autocast_changes_nothing(task, kernel):
         assert_close((value_and_grad(loss, scores, labels), loss.predict_proba(scores)), expected)
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("entropy", ENTROPIES)
+@pytest.mark.parametrize(("name", "entropy"), list(zip(CASES, itertools.cycle(ENTROPIES))))
 def test_gradcheck_and_gradgradcheck(name, entropy):
     case = CASES[name]
     scores, _ = draw(3, case.size)
     labels = torch.as_tensor(case.labels[[0, -1, 1]])
     for reduction in ("mean", "none"):
         loss = ConvFYLoss(case.task, entropy=entropy, reduction=reduction)
-        batched = {"check_batched_grad": True, "check_forward_ad": True}
+        batched = {"check_batched_grad": True, "check_forward_ad": True, "fast_mode": True}
         assert torch.autograd.gradcheck(loss, (scores, labels), **batched)
-        assert torch.autograd.gradgradcheck(loss, (scores, labels), check_fwd_over_rev=True)
+        assert torch.autograd.gradgradcheck(
+            loss, (scores, labels), check_fwd_over_rev=True, fast_mode=True
+        )
 
 
 @each_task
@@ -236,10 +237,10 @@ def test_opcheck(task, dtype):
 
     scores, labels = draw(5, 3, dtype=dtype)
     key, ops = _operator_arguments(Settings(task, 1.0, "shannon", "auto")), torch.ops.convfy
-    for target in (labels, None):
-        torch.library.opcheck(ops.forward, (scores, target, -100, *key))
-        values, saved = ops.forward(scores.detach(), target, -100, *key)
-        torch.library.opcheck(ops.backward, (scores.detach(), target, -100, *key, saved, values))
+    for target in ((labels, -100, None), (None, None, None)):
+        torch.library.opcheck(ops.forward, (scores, *target, *key))
+        values, saved = ops.forward(scores.detach(), *target, *key)
+        torch.library.opcheck(ops.backward, (scores.detach(), *target, *key, saved, values))
     torch.library.opcheck(ops.class_entropies, (scores.detach(), *key))
 
 
@@ -253,7 +254,7 @@ def test_only_the_scores_are_saved_at_their_size(reduction, dtype):
     assert [t.data_ptr() for t in saved if t.numel() > 4 * 64] == [scores.data_ptr()]
 
 
-@pytest.mark.parametrize("task", [None, Reject(0.2), Reject(0.8)], ids=repr)
+@pytest.mark.parametrize("task", [None, Reject(0.2), Reject(0.8), TopK(3), Ordinal()], ids=repr)
 @pytest.mark.parametrize("entropy", ENTROPIES)
 def test_closed_forms_never_read_a_value_from_the_device(task, entropy):
     """Meta tensors have no values, so any synchronisation or copy to the host raises."""

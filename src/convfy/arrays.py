@@ -21,6 +21,26 @@ def pick(values: Array, indices: Array) -> Array:
     return values[positions(values.shape[0], values), indices]
 
 
+def take(values: Array, indices: Array) -> Array:
+    """Return `values[row, indices[row, j]]` for (rows, size) values."""
+    return values[positions(values.shape[0], values)[:, None], indices]
+
+
+def best_first(values: Array) -> Array:
+    """Return the indices that sort the last axis downwards; a tie goes to the lower index."""
+    return namespace(values).argsort(-values, axis=-1, stable=True)
+
+
+def marks(indices: Array, size: int) -> Array:
+    """Return a boolean array whose last axis, of length `size`, is true at each of `indices`."""
+    return backend_of(indices).marks(indices, size)
+
+
+def as_integers(values: Array) -> Array:
+    """Convert `values` to the type of an index."""
+    return cast(values, positions(0, values).dtype)
+
+
 def dot(left: Array, right: Array) -> Array:
     """Return the inner product along the last axis."""
     return namespace(left).sum(left * right, axis=-1)

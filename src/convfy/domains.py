@@ -3,14 +3,16 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from convfy.arrays import dot
+from convfy.arrays import at_most, dot
 from convfy.backends import Array, namespace
 from convfy.entropies import Entropy
 
-__all__ = ["Domain", "Simplex"]
+__all__ = ["Cube", "Domain", "Product", "Simplex"]
 
 # Admits probabilities that were rounded to two decimals or to bfloat16, but not counts or logits.
 _SUM_TOLERANCE = 0.011
+# A sum of probabilities can pass 1 by a few roundings of float32.
+_EDGE_TOLERANCE = 1e-5
 
 
 class Domain(ABC):
@@ -26,6 +28,11 @@ class Domain(ABC):
     @abstractmethod
     def rounded_in(self, mean: Array) -> Array:
         """Remove the rounding error that `contains` allows."""
+
+    def snapped(self, mean: Array, margin: float) -> Array:
+        """Move the coordinates that are within `margin` of 0 or 1 there."""
+        xp = namespace(mean)
+        return xp.where(mean < margin, 0.0, xp.where(mean > 1 - margin, 1.0, mean))
 
     @abstractmethod
     def origin(self, scores: Array) -> Array:
@@ -84,3 +91,86 @@ class Simplex(Domain):
         total = xp.sum(curvature, axis=-1)
         average = dot(curvature, vector) / xp.where(total > 0, total, 1.0)
         return curvature * (vector - average[..., None])
+
+
+@dataclass(frozen=True)
+class Cube(Domain):
+    """Numbers from 0 to 1 that need not sum to 1: the domain of label sets and of gains."""
+
+    rule = "each entry must be from 0 to 1"
+
+    def contains(self, mean: Array) -> Array:
+        return namespace(mean).all((mean >= 0) & (mean <= 1 + _EDGE_TOLERANCE), axis=-1)
+
+    def rounded_in(self, mean: Array) -> Array:
+        return at_most(mean, 1.0)
+
+    def origin(self, scores: Array) -> Array:
+        return namespace(scores).zeros_like(scores[..., :1])
+
+    def entropy(self, entropy: Entropy, mean: Array) -> Array:
+        return namespace(mean).sum(entropy.binary_term(mean), axis=-1)
+
+    def conjugate(self, entropy: Entropy, scores: Array) -> tuple[Array, Array]:
+        values, mean = entropy.binary_normalize(scores)
+        return namespace(scores).sum(values, axis=-1), mean
+
+    def scores(self, entropy: Entropy, mean: Array) -> Array:
+        return entropy.binary_slope(mean)
+
+    def hvp(self, entropy: Entropy, mean: Array, vector: Array) -> Array:
+        return entropy.binary_curvature(mean) * vector
+
+
+@dataclass(frozen=True)
+class Product(Domain):
+    """`count` simplices of `width` coordinates each, then a cube of any coordinates that remain."""
+
+    count: int
+    width: int
+    rule = "each simplex must hold probabilities that sum to 1, and the rest numbers from 0 to 1"
+
+    def _split(self, array: Array) -> tuple[Array, Array]:
+        edge = self.count * self.width
+        return array[..., :edge].reshape((*array.shape[:-1], self.count, self.width)), array[
+            ..., edge:
+        ]
+
+    def _join(self, blocks: Array, rest: Array) -> Array:
+        flat = blocks.reshape((*blocks.shape[:-2], self.count * self.width))
+        return namespace(flat).concat([flat, rest], axis=-1)
+
+    def contains(self, mean: Array) -> Array:
+        blocks, rest = self._split(mean)
+        return namespace(mean).all(Simplex().contains(blocks), axis=-1) & Cube().contains(rest)
+
+    def rounded_in(self, mean: Array) -> Array:
+        blocks, rest = self._split(mean)
+        return self._join(Simplex().rounded_in(blocks), Cube().rounded_in(rest))
+
+    def origin(self, scores: Array) -> Array:
+        xp, (blocks, rest) = namespace(scores), self._split(scores)
+        return self._join(
+            xp.broadcast_to(Simplex().origin(blocks), blocks.shape), xp.zeros_like(rest)
+        )
+
+    def entropy(self, entropy: Entropy, mean: Array) -> Array:
+        blocks, rest = self._split(mean)
+        total = namespace(mean).sum(Simplex().entropy(entropy, blocks), axis=-1)
+        return total + Cube().entropy(entropy, rest)
+
+    def conjugate(self, entropy: Entropy, scores: Array) -> tuple[Array, Array]:
+        blocks, rest = self._split(scores)
+        (values, means), (value, mean) = (
+            Simplex().conjugate(entropy, blocks),
+            Cube().conjugate(entropy, rest),
+        )
+        return namespace(scores).sum(values, axis=-1) + value, self._join(means, mean)
+
+    def scores(self, entropy: Entropy, mean: Array) -> Array:
+        blocks, rest = self._split(mean)
+        return self._join(Simplex().scores(entropy, blocks), Cube().scores(entropy, rest))
+
+    def hvp(self, entropy: Entropy, mean: Array, vector: Array) -> Array:
+        (means, mean), (vectors, vector) = self._split(mean), self._split(vector)
+        return self._join(Simplex().hvp(entropy, means, vectors), Cube().hvp(entropy, mean, vector))

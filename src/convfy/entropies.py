@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from convfy.arrays import at_least, cast, dot_with_scores, positions
+from convfy.arrays import at_least, at_most, cast, dot_with_scores, positions
 from convfy.backends import Array, namespace
+from convfy.roots import bisect, half_the_bits
 
-__all__ = ["Entropy", "Shannon", "Squared"]
+__all__ = ["Entropy", "Shannon", "Squared", "Tsallis"]
 
 
 class Entropy(ABC):
@@ -32,12 +33,21 @@ class Entropy(ABC):
     def curvature(self, probability: Array) -> Array:
         """Return the derivative of `probability`, as a function of its result."""
 
-    @abstractmethod
     def threshold(self, scores: Array, mass: Array) -> Array:
         """Return the number to subtract from each row for its probabilities to sum to `mass`.
 
         Each row's largest score is 0. The last axis is kept, with length 1.
         """
+        xp = namespace(scores)
+        mass = xp.zeros_like(scores[..., :1]) + mass
+
+        def shortfall(threshold: Array) -> Array:
+            return mass - xp.sum(self.probability(scores - threshold), axis=-1, keepdims=True)
+
+        # The top score has at most all the mass, and at least an equal share.
+        ends = -self.slope(mass), -self.slope(mass / scores.shape[-1])
+        low, high, share = bisect(shortfall, *ends, half_the_bits(scores))
+        return low + share * (high - low)
 
     def normalize(self, scores: Array) -> tuple[Array, Array]:
         """Maximise <scores, mean> less the entropy over the simplex; return (maximum, mean).
@@ -46,6 +56,27 @@ class Entropy(ABC):
         """
         mean = self.probability(scores - self.threshold(scores, 1.0))
         return dot_with_scores(scores, mean) - namespace(mean).sum(self.term(mean), axis=-1), mean
+
+    # On the cube each coordinate is a simplex of two classes, with the scores (score, 0).
+
+    def binary_term(self, probability: Array) -> Array:
+        """Return each coordinate's part of the entropy on the cube."""
+        return self.term(probability) + self.term(1 - probability)
+
+    def binary_slope(self, probability: Array) -> Array:
+        """Return the derivative of `binary_term`."""
+        return self.slope(probability) - self.slope(1 - probability)
+
+    def binary_curvature(self, probability: Array) -> Array:
+        """Return the derivative of the probability in the score, on the cube."""
+        present, absent = self.curvature(probability), self.curvature(1 - probability)
+        return present * absent / (present + absent)
+
+    def binary_normalize(self, scores: Array) -> tuple[Array, Array]:
+        """Do what `normalize` does, for each coordinate of the cube."""
+        pairs = namespace(scores).stack([at_most(scores, 0.0), at_most(-scores, 0.0)], axis=-1)
+        value, mean = self.normalize(pairs)
+        return value + at_least(scores, 0.0), mean[..., 0]
 
 
 @dataclass(frozen=True)
@@ -75,6 +106,11 @@ class Shannon(Entropy):
         total = xp.sum(odds, axis=-1)
         return xp.log(total), odds / total[..., None]
 
+    def binary_normalize(self, scores: Array) -> tuple[Array, Array]:
+        xp = namespace(scores)
+        odds = xp.exp(-xp.abs(scores))
+        return at_least(scores, 0.0) + xp.log1p(odds), xp.where(scores < 0, odds, 1.0) / (1 + odds)
+
 
 @dataclass(frozen=True)
 class Squared(Entropy):
@@ -99,8 +135,46 @@ class Squared(Entropy):
         counts = cast(positions(scores.shape[-1], scores) + 1, scores.dtype)
         return xp.max((sums - mass) / counts, axis=-1, keepdims=True)
 
+    # On the cube this is half the squared norm too, which gives clipping.
 
-_BY_NAME = {"shannon": Shannon(), "squared": Squared()}
+    def binary_term(self, probability: Array) -> Array:
+        return self.term(probability)
+
+    def binary_slope(self, probability: Array) -> Array:
+        return probability
+
+    def binary_curvature(self, probability: Array) -> Array:
+        return self.curvature(probability) * cast(probability < 1, probability.dtype)
+
+    def binary_normalize(self, scores: Array) -> tuple[Array, Array]:
+        mean = at_most(at_least(scores, 0.0), 1.0)
+        return mean * (at_least(scores, 0.0) - mean / 2), mean
+
+
+@dataclass(frozen=True)
+class Tsallis(Entropy):
+    """Tsallis's entropy of order 1.5, which gives 1.5-entmax: less sparse than `Squared`."""
+
+    def term(self, probability: Array) -> Array:
+        return probability * _root(probability) / 0.75
+
+    def slope(self, probability: Array) -> Array:
+        return 2 * _root(probability)
+
+    def probability(self, slope: Array) -> Array:
+        return (at_least(slope, 0.0) / 2) ** 2
+
+    def curvature(self, probability: Array) -> Array:
+        return _root(probability)
+
+
+def _root(values: Array) -> Array:
+    """Return the square root, without the infinite derivative that it has at 0."""
+    xp, is_zero = namespace(values), values <= 0
+    return xp.where(is_zero, 0.0, xp.sqrt(xp.where(is_zero, 1.0, values)))
+
+
+_BY_NAME = {"shannon": Shannon(), "squared": Squared(), "tsallis": Tsallis()}
 
 
 def as_entropy(entropy: "str | Entropy") -> Entropy:

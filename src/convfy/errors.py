@@ -1,7 +1,7 @@
 """convfy's own exception, and the checks on arguments that several modules share."""
 
 import math
-from numbers import Real
+from numbers import Integral, Real
 
 from convfy.backends import Array, backend_of
 
@@ -17,6 +17,20 @@ def finite_number(name: str, value: object) -> float:
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value}")
     return float(value)
+
+
+def positive_number(name: str, value: object) -> float:
+    """Like `finite_number`, for a number above 0."""
+    if (number := finite_number(name, value)) <= 0:
+        raise ValueError(f"{name} must be above 0, got {value}")
+    return number
+
+
+def whole_number(name: str, value: object, least: int) -> int:
+    """Return `value` as an int of at least `least`, or raise an error that names the argument."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}")
+    return int(value)
 
 
 def refuse(bad: Array, name: str, values: Array, rule: str) -> None:

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from convfy.arrays import fill_rows
+from convfy.batch import read_scores
 from convfy.entropies import Entropy
-from convfy.loss import ConvFY, as_rows, from_rows, read_scores
-from convfy.targets import weighted_class_losses
+from convfy.loss import ConvFY
 from convfy.tasks import SingleLabelTask, Task
 
 __all__ = ["conv_fy_loss"]
@@ -23,6 +24,7 @@ def conv_fy_loss(
     entropy: str | Entropy = "shannon",
     axis: int | tuple[int, ...] = -1,
     where: jax.typing.ArrayLike | None = None,
+    costs: jax.typing.ArrayLike | None = None,
 ) -> jax.Array:
     """Return the loss of each row, in place of either of optax's softmax cross-entropies.
 
@@ -32,13 +34,15 @@ def conv_fy_loss(
     Args:
         scores: the model's outputs, with the classes on `axis`.
         labels: class indices, shaped like the scores without `axis`, or probabilities shaped like
-            the scores. An index out of range raises, or gives NaN under `jit`.
+            the scores. An index out of range raises, or gives NaN under `jit`. Other tasks take
+            their own labels, along `axis`.
         task: the discrete loss; `ZeroOne()` by default.
         strength: how far the task shapes the loss. It must be static under `jit`.
-        entropy: "shannon", "squared" or an `Entropy`.
+        entropy: "shannon", "squared", "tsallis" or an `Entropy`.
         axis: the axis of the classes. Several axes are flattened into one.
         where: a mask of the rows to include, or, with as many axes as the scores, of the classes
             that exist. A row that is left out has loss 0 and gradient 0, whatever it holds.
+        costs: a cost matrix for each row, as [..., true class, decision].
 
     >>> float(conv_fy_loss(jnp.zeros(3), jnp.array(0)).round(4))  # doctest: +ELLIPSIS
     1.765...
@@ -46,22 +50,25 @@ def conv_fy_loss(
     loss = ConvFY(task, strength, entropy)
     scores, labels = read_scores(jnp.asarray(scores)), jnp.asarray(labels)
     axes = (axis,) if isinstance(axis, int) else tuple(axis)
-    shape, by_class = scores.shape, labels.shape == scores.shape
+    shape, by_score = scores.shape, labels.shape == scores.shape
+    # A label that is a row of its own, such as a label set, lies along the same axis.
+    labels = _classes_last(labels, axes) if labels.ndim == scores.ndim else labels
     scores = _classes_last(scores, axes)
-    labels = _classes_last(labels, axes) if by_class else labels
     if where is None:
-        return _row_losses(loss, scores, labels)
+        return _row_losses(loss, scores, labels, costs)
 
     where = jnp.asarray(where, bool)
     where = where if where.ndim == len(shape) else jnp.expand_dims(where, axes)
     present = _classes_last(jnp.broadcast_to(where, shape), axes)
-    included = present.any(axis=-1)
-    scores = jnp.where(included[..., None], jnp.where(present, scores, -jnp.inf), 0)
-    if by_class:
+    left_out = ~present.any(axis=-1)
+    scores = fill_rows(left_out, 0, jnp.where(present, scores, -jnp.inf))
+    if by_score:
         labels = jnp.where(present, labels, 0)
-    elif labels.shape[: included.ndim] == included.shape:
-        labels = jnp.where(included[(..., *[None] * (labels.ndim - included.ndim))], labels, 0)
-    return jnp.where(included, _row_losses(loss, scores, labels), 0)
+    elif labels.shape[: left_out.ndim] == left_out.shape:
+        labels = fill_rows(left_out, 0, labels)
+    if costs is not None and jnp.shape(costs)[: left_out.ndim] == left_out.shape:
+        costs = fill_rows(left_out, 0, jnp.asarray(costs))
+    return jnp.where(left_out, 0, _row_losses(loss, scores, labels, costs))
 
 
 def _classes_last(array: Any, axes: tuple[int, ...]) -> Any:
@@ -69,10 +76,8 @@ def _classes_last(array: Any, axes: tuple[int, ...]) -> Any:
     return array.reshape(*array.shape[: -len(axes)], math.prod(array.shape[-len(axes) :]))
 
 
-def _row_losses(loss: ConvFY, scores: Any, labels: Any) -> jax.Array:
+def _row_losses(loss: ConvFY, scores: Any, labels: Any, costs: Any) -> jax.Array:
     if not (isinstance(loss.task, SingleLabelTask) and labels.shape == scores.shape):
-        return jnp.asarray(loss(scores, labels))
-    rows, solver = as_rows(scores), loss.solver(scores)
-    weights, entropies = as_rows(labels).astype(rows.dtype), solver.problem.class_entropies
-    losses = weighted_class_losses(rows, solver.optimum(rows)[0], jnp.asarray(entropies), weights)
-    return jnp.asarray(from_rows(losses, scores))
+        return jnp.asarray(loss(scores, labels, costs=costs))
+    batch = loss.batch(scores, costs)
+    return jnp.asarray(batch.weighted(batch.against_classes(batch.beside("labels", labels * 1.0))))

@@ -1,18 +1,22 @@
 """The convolutional Fenchel-Young loss, on NumPy, torch and JAX arrays."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from convfy.arrays import at_most, cast, dot_with_scores, fill_rows, pick
+from convfy.arrays import at_least, cast, dot, fill_rows, pick
 from convfy.backends import Array, backend_of, namespace
+from convfy.batch import Batch, read_scores
 from convfy.entropies import Entropy, as_entropy
 from convfy.errors import finite_number
 from convfy.problem import Problem
 from convfy.solvers import Solver, solver_for
-from convfy.tasks import Task, ZeroOne
+from convfy.tasks import CostMatrix, Task, ZeroOne
+from convfy.tasks.base import portable
+from convfy.tasks.row_costs import RowCosts, RowTables, read_row_costs
 
 # Masked classes and NaN rows are part of the contract, so NumPy has nothing to warn of.
 _quiet = np.errstate(all="ignore")
@@ -53,11 +57,14 @@ class ConvFY:
     A score of -inf masks its class. A row with NaN or +inf, or with every class masked, gives NaN
     and the decision `tasks.NO_DECISION`.
 
+    Every method takes `costs`, a cost matrix for each row, as [..., true class, decision], in place
+    of the task's. A row's loss is then that of its own `CostMatrix`, times that matrix's spread.
+
     Args:
         task: the discrete loss; `ZeroOne()` by default.
         strength: how far the task shapes the loss, from 0 (cross-entropy) up. The unit of the
             costs does not matter.
-        entropy: "shannon", "squared" or an `Entropy`.
+        entropy: "shannon", "squared", "tsallis" or an `Entropy`.
         kernels: False runs the array code on the CPU too, in place of the compiled kernels.
 
     >>> loss = ConvFY()
@@ -87,6 +94,9 @@ class ConvFY:
                 f"task must be a Task, such as tasks.ZeroOne() or tasks.CostMatrix(costs), "
                 f"got {task!r:.200}"
             )
+        for name, value in (("task", task), ("entropy", entropy)):
+            if not isinstance(value, Hashable):
+                raise TypeError(f"{name} must be hashable, as a frozen dataclass is, got {value!r}")
         if finite_number("strength", strength) < 0:
             raise ValueError(f"strength must be 0 or more, got {strength}")
         vars(self).update(
@@ -100,174 +110,148 @@ class ConvFY:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_solvers": {}}
 
-    def __call__(self, scores: Array, labels: Array) -> Array:
+    @_quiet
+    def __call__(self, scores: Array, labels: Array, *, costs: Array = None) -> Array:
         """Return the loss of each row. For a soft label its minimum over scores is 0."""
-        return self._value_and_grad(scores, labels, with_grad=False)[0]
+        batch = self.batch(scores, costs)
+        return batch.weighted(batch.value_and_grad(labels, with_grad=False)[0])
 
-    def grad(self, scores: Array, labels: Array) -> Array:
+    def grad(self, scores: Array, labels: Array, *, costs: Array = None) -> Array:
         """Return the gradient of each row's loss: its mean less its encoded label."""
-        return self._value_and_grad(scores, labels, with_grad=True)[1]
+        return self.value_and_grad(scores, labels, costs=costs)[1]
 
-    def value_and_grad(self, scores: Array, labels: Array) -> tuple[Array, Array]:
+    @_quiet
+    def value_and_grad(
+        self, scores: Array, labels: Array, *, costs: Array = None
+    ) -> tuple[Array, Array]:
         """Return the losses and their gradients from one solve."""
-        return self._value_and_grad(scores, labels, with_grad=True)
+        batch = self.batch(scores, costs)
+        value, grad = batch.value_and_grad(labels, with_grad=True)
+        return batch.weighted(value), batch.weighted(grad)
 
     @_quiet
-    def hvp(self, scores: Array, vector: Array) -> Array:
+    def hvp(self, scores: Array, vector: Array, *, costs: Array = None) -> Array:
         """Multiply each row of `vector` by the Hessian of that row's loss, for any label."""
-        scores = read_scores(scores)
-        vector = _read_beside("vector", vector, scores)
-        rows = as_rows(scores)
-        solver = self.solver(scores)
-        return from_rows(solver.hvp(rows, solver.optimum(rows)[1], as_rows(vector)), scores)
+        batch = self.batch(scores, costs)
+        vector, (_, mean) = batch.beside("vector", vector), batch.solver.optimum(batch.rows)
+        return batch.weighted(batch.solver.hvp(batch.rows, mean, vector))
 
     @_quiet
-    def predict_proba(self, scores: Array) -> Array:
+    def predict_proba(self, scores: Array, *, costs: Array = None) -> Array:
         """Return the mean: the estimated probabilities. This is not the softmax of the scores."""
-        scores = read_scores(scores)
-        return from_rows(self.solver(scores).optimum(as_rows(scores))[1], scores)
+        batch = self.batch(scores, costs)
+        return batch.shaped(batch.solver.optimum(batch.rows)[1])
 
     @_quiet
-    def predict(self, scores: Array) -> Array:
+    def predict(self, scores: Array, *, costs: Array = None) -> Array:
         """Return the heaviest decision of the mixture; a tie goes to the lower index."""
-        scores = read_scores(scores)
-        return from_rows(self.solver(scores).decide(as_rows(scores)), scores)
+        batch = self.batch(scores, costs)
+        return batch.shaped(batch.solver.decide(batch.rows))
 
     @_quiet
-    def mixture(self, scores: Array) -> tuple[Array, Array]:
+    def mixture(self, scores: Array, *, costs: Array = None) -> tuple[Array, Array]:
         """Return the optimal mixture as (decisions, weights), along an axis after the batch axes.
 
         The heaviest decision comes first, and rows are padded with it at weight 0. The decisions
         that carry weight are affinely independent. The weights are not differentiable.
         """
-        scores = read_scores(scores)
-        decisions, weights = self.solver(scores).mixture(as_rows(scores))
-        return from_rows(decisions, scores), from_rows(weights, scores)
+        batch = self.batch(scores, costs)
+        decisions, weights = batch.solver.mixture(batch.rows)
+        return batch.shaped(decisions), batch.shaped(weights)
 
     @_quiet
-    def sample(self, scores: Array, rng: Any = None) -> Array:
+    def sample(self, scores: Array, rng: Any = None, *, costs: Array = None) -> Array:
         """Draw a decision from each row's mixture: the randomised link.
 
         `rng` is a seed, a NumPy or torch generator, or a JAX key.
         """
-        scores = read_scores(scores)
-        backend = backend_of(scores)
-        xp = backend.xp
-        decisions, weights = self.mixture(as_rows(scores))
-        passed = xp.cumulative_sum(weights, axis=1) <= backend.uniform(rng, weights[:, :1])
-        return from_rows(pick(decisions, xp.sum(passed[:, :-1], axis=1)), scores)
+        batch = self.batch(scores, costs)
+        backend = backend_of(batch.rows)
+        decisions, weights = batch.solver.mixture(batch.rows)
+        passed = backend.xp.cumulative_sum(weights, axis=1) <= backend.uniform(rng, weights[:, :1])
+        return batch.shaped(pick(decisions, backend.xp.sum(passed[:, :-1], axis=1)))
 
     @_quiet
-    def solve(self, scores: Array) -> Solution:
+    def solve(self, scores: Array, *, costs: Array = None) -> Solution:
         """Return the conjugate, the mean, the decision and the duality gap."""
-        scores = read_scores(scores)
-        rows = as_rows(scores)
-        conjugate, mean, decision, gap = self.solver(scores).solution(rows)
-        conjugate = conjugate + self._origin(rows)[:, 0]
-        return Solution(*(from_rows(part, scores) for part in (conjugate, mean, decision, gap)))
+        batch = self.batch(scores, costs)
+        conjugate, mean, decision, gap = batch.solver.solution(batch.rows)
+        conjugate = conjugate + dot(batch.origin(), backend_of(mean).detach(mean))
+        conjugate, mean, decision = map(batch.shaped, (conjugate, mean, decision))
+        return Solution(conjugate, mean, decision, batch.weighted(gap))
 
     @_quiet
-    def regret(self, scores: Array, mean: Array) -> Regret:
+    def regret(self, scores: Array, mean: Array, *, costs: Array = None) -> Regret:
         """Return both regrets and the bound, when the true expected label encoding is `mean`."""
-        scores = read_scores(scores)
-        xp, task, problem = namespace(scores), self.task, self.solver(scores).problem
-        mean = as_rows(task.read_mean(_read_beside("mean", mean, scores), "mean"))
-        rows = as_rows(scores)
-        surrogate, _ = self.against_mean(rows, mean)
-        decisions, weights = self.mixture(rows)
-        invalid = xp.isnan(surrogate)
-        best = task.best_decision(mean)
+        batch = self.batch(scores, costs)
+        xp, problem, task = namespace(batch.rows), batch.problem, batch.problem.task
+        mean = task.read_mean(batch.beside("mean", mean), "mean")
+        surrogate, _ = batch.against_mean(mean)
+        decisions, weights = batch.solver.mixture(batch.rows)
+        invalid, best = xp.isnan(surrogate), task.best_decision(mean)
         target = task.risk(fill_rows(invalid, best, decisions[:, 0]), mean) - task.risk(best, mean)
-        if problem.strength > 0:
-            bound = surrogate / (problem.scale * weights[:, 0])
-        else:
-            bound = surrogate + xp.inf
-        parts = (fill_rows(invalid, xp.nan, target - at_most(target, 0.0)), surrogate, bound)
-        return Regret(*(from_rows(part, scores) for part in parts))
+        target = fill_rows(invalid, xp.nan, at_least(target, 0.0))
+        rate = problem.row_scale(batch.rows) * weights[:, 0]
+        bound = xp.where(rate == 0, xp.inf, surrogate / rate)
+        if batch.stakes is not None:
+            bound = xp.where(batch.stakes == 0, 0.0, bound)
+        return Regret(*map(batch.weighted, (target, surrogate, bound)))
 
     @_quiet
-    def scores_for(self, mean: Array) -> Array:
+    def scores_for(self, mean: Array, *, costs: Array = None) -> Array:
         """Return scores whose mean is `mean`; they minimise the loss for that soft label.
 
         >>> loss = ConvFY()
         >>> loss.predict_proba(loss.scores_for([0.7, 0.2, 0.1])).round(6)
         array([0.7, 0.2, 0.1])
         """
-        mean = self.task.read_mean(read_scores(mean, "mean"), "mean")
-        problem = self.solver(mean).problem
-        encoding = self.task.loss_encoding(self.task.best_decision(mean), problem.size)
-        shifted = self.task.domain.scores(self.entropy, mean)
-        return shifted - problem.scale * cast(encoding, mean.dtype)
+        batch = self.batch(read_scores(mean, "mean"), costs)
+        problem, task = batch.problem, batch.problem.task
+        mean = task.read_mean(batch.rows, "mean")
+        encoding = cast(task.loss_encoding(task.best_decision(mean), problem.size), mean.dtype)
+        return batch.shaped(problem.domain.scores(self.entropy, mean) - problem.scale * encoding)
 
-    def solver(self, scores: Array) -> Solver:
-        """Return the solver for scores of this width and type. For front ends."""
-        return self.solver_by_width(scores.shape[-1], scores.dtype.itemsize)
+    def batch(self, scores: Array, costs: Array = None) -> Batch:
+        """Check one call's scores and costs, and pair them with their solver. For front ends."""
+        scores = read_scores(scores)
+        size, itemsize = scores.shape[-1], scores.dtype.itemsize
+        if costs is None:
+            return Batch(scores, self.solver(size, itemsize))
+        table, spread = costs if isinstance(costs, RowCosts) else self._read_costs(costs, scores)
+        return Batch(scores, self.solver(size, itemsize, table.shape[1]).for_rows(table), spread)
 
-    def solver_by_width(self, size: int, itemsize: int) -> Solver:
-        """Return the solver for rows of `size` floats of `itemsize` bytes. For front ends."""
+    def solver(self, size: int, itemsize: int, n_decisions: int | None = None) -> Solver:
+        """Return the solver for rows of `size` floats of `itemsize` bytes. For front ends.
+
+        With `n_decisions` it is the solver for costs per row.
+        """
         solvers: dict[Any, Solver] = vars(self)["_solvers"]
-        if (size, itemsize) not in solvers:
+        if (key := (size, itemsize, n_decisions)) not in solvers:
             # A strength that vanishes in the scores' type would make the weights 0 / 0.
             tiny = float(np.finfo(f"f{itemsize}").smallest_normal) ** 0.75
             strength = self.strength if self.strength > tiny else 0.0
-            problem = Problem(self.task, self.entropy, strength, size)
-            solvers[size, itemsize] = solver_for(problem, self.kernels)
-        return solvers[size, itemsize]
+            task = portable(self.task) if n_decisions is None else RowTables(n_decisions)
+            solvers[key] = solver_for(Problem(task, self.entropy, strength, size), self.kernels)
+        return solvers[key]
 
-    @_quiet
-    def against_mean(self, rows: Array, target: Array) -> tuple[Array, Array]:
-        """Return losses and gradients for (rows, size) scores and checked, encoded labels."""
-        conjugate, mean = self.solver(rows).optimum(rows)
-        value = conjugate - dot_with_scores(rows - self._origin(rows), target)
-        value = value + self.solver(rows).problem.convolved_entropy(target)
-        # Rounding can leave a loss just under 0. Lifting it must not flatten its derivatives.
-        return value - backend_of(rows).detach(at_most(value, 0.0)), mean - target
-
-    def _value_and_grad(self, scores: Array, labels: Array, with_grad: bool) -> tuple[Array, Array]:
-        scores = read_scores(scores)
-        labels = backend_of(scores).asarray(labels, scores)
-        value, grad = self.solver(scores).fused(scores, labels, with_grad) or self.against_mean(
-            as_rows(scores), as_rows(self.task.read_labels(labels, scores))
-        )
-        return from_rows(value, scores), from_rows(grad, scores) if with_grad else None
-
-    def _origin(self, rows: Array) -> Array:
-        return self.task.domain.origin(backend_of(rows).detach(rows))
+    def _read_costs(self, costs: Array, scores: Array) -> RowCosts:
+        check_row_costs(self.task, np.shape(costs), scores.shape)
+        backend = backend_of(scores)
+        costs = backend.undifferentiated(backend.asarray(costs, scores), "costs")
+        return read_row_costs(costs.reshape((math.prod(costs.shape[:-2]), *costs.shape[-2:])))
 
 
-def read_scores(scores: Array, name: str = "scores") -> Array:
-    """Return `scores` as a float32 or float64 array with at least one axis."""
-    backend = backend_of(scores)
-    xp = backend.xp
-    scores = backend.asarray(scores)
-    if scores.ndim == 0:
-        raise ValueError(f"{name} must have the classes on a last axis, got the scalar {scores}")
-    if scores.dtype == xp.float32 or scores.dtype == xp.float64:
-        return scores
-    if not xp.isdtype(scores.dtype, ("integral", "real floating")):
-        raise TypeError(f"{name} must be real numbers, got values of type {scores.dtype}")
-    narrow = xp.isdtype(scores.dtype, "real floating") and xp.finfo(scores.dtype).bits <= 32
-    return cast(scores, xp.float32 if narrow else backend.widest(scores))
-
-
-def as_rows(array: Array) -> Array:
-    """Join the batch axes into one."""
-    if array.ndim == 2:
-        return array
-    return array.reshape((math.prod(array.shape[:-1]), array.shape[-1]))
-
-
-def from_rows(result: Array, scores: Array) -> Array:
-    """Give a result with one axis of rows the batch axes of `scores`."""
-    if scores.ndim == 2:
-        return result
-    return result.reshape((*scores.shape[:-1], *result.shape[1:]))[()]
-
-
-def _read_beside(name: str, array: Array, scores: Array) -> Array:
-    array = read_scores(backend_of(scores).asarray(array, scores), name)
-    if array.shape != scores.shape:
+def check_row_costs(task: Task, costs: tuple[int, ...], scores: tuple[int, ...]) -> None:
+    """Raise ValueError unless costs of this shape can go with `task` and scores of that shape."""
+    if not isinstance(task, ZeroOne | CostMatrix):
         raise ValueError(
-            f"{name} must have the shape of scores, {tuple(scores.shape)}, got {tuple(array.shape)}"
+            f"costs per row replace a table of costs, so the task must be a CostMatrix or the "
+            f"default, got {task}"
         )
-    return cast(array, scores.dtype)
+    task.check_size(scores[-1])
+    count = task.costs.shape[1] if isinstance(task, CostMatrix) else max((2, *costs[-1:]))
+    if tuple(costs) != (*scores, count):
+        raise ValueError(
+            f"costs must have shape {(*scores, count)}, as [..., true class, decision], "
+            f"got {tuple(costs)}"
+        )

@@ -13,8 +13,8 @@ Array: TypeAlias = Any
 State = TypeVar("State", bound=tuple[Any, ...])
 """A named tuple of arrays that share their first axis, the rows."""
 
-HessianProduct: TypeAlias = Callable[[Array, Array, Array], Array]
-"""(scores, mean, vector) -> the Hessian of the conjugate times the vector."""
+HessianProduct: TypeAlias = Callable[[Array, Array, Array, Array], Array]
+"""(table, scores, mean, vector) -> the Hessian of the conjugate times the vector."""
 
 
 class Backend:
@@ -73,11 +73,37 @@ class Backend:
         """
         return function(*arrays)
 
+    def through_numpy(
+        self, function: Callable[..., tuple[np.ndarray, ...]], *arrays: Array, name: str
+    ) -> Any:
+        """Like `opaque`, for the NumPy code of the task `name`: arrays go to the host and back."""
+        return function(*arrays)
+
+    def undifferentiated(self, array: Array, name: str) -> Array:
+        """Return `array`, and raise if anything differentiates it: there is no rule for that."""
+        return array
+
     def with_derivatives(
-        self, scores: Array, conjugate: Array, mean: Array, hvp: HessianProduct
+        self, hvp: HessianProduct, table: Array, scores: Array, conjugate: Array, mean: Array
     ) -> tuple[Array, Array]:
         """Make the results of an opaque solve differentiable in `scores`, to any order."""
         return conjugate, mean
+
+    def marks(self, indices: Array, size: int) -> Array:
+        """Implement `arrays.marks`."""
+        marked = np.zeros((*indices.shape[:-1], size), bool)
+        np.put_along_axis(marked, indices, True, axis=-1)
+        return marked
+
+    def running_max(self, values: Array) -> Array:
+        """Return the largest value so far along axis 1."""
+        return np.maximum.accumulate(values, axis=1)
+
+    def repeat(self, count: int, step: Callable[[State], State], state: State) -> State:
+        """Apply `step` to `state`, `count` times."""
+        for _ in range(count):
+            state = step(state)
+        return state
 
     def iterate(
         self,

@@ -49,10 +49,37 @@ class JaxBackend(Backend):
     def opaque(self, function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
         return _compiled(function, *map(self.detach, arrays))
 
+    def through_numpy(
+        self, function: Callable[..., tuple[np.ndarray, ...]], *arrays: Array, name: str
+    ) -> Any:
+        # Under `grad` alone a tracer still knows its value.
+        values = [getattr(a, "to_concrete_value", partial(np.asarray, a))() for a in arrays]
+        if any(value is None for value in values):
+            raise TypeError(
+                f"{name} is written for NumPy, which cannot run under jax.jit or jax.vmap. Call "
+                "the loss outside them, or write the task's methods for any array type and set "
+                "array_api = True on its class."
+            )
+        return tuple(map(jnp.asarray, function(*map(np.asarray, values))))
+
+    def undifferentiated(self, array: Array, name: str) -> Array:
+        return _undifferentiated(name, array)
+
     def with_derivatives(
-        self, scores: Array, conjugate: Array, mean: Array, hvp: HessianProduct
+        self, hvp: HessianProduct, table: Array, scores: Array, conjugate: Array, mean: Array
     ) -> tuple[Array, Array]:
-        return _conjugate(hvp, scores, conjugate, mean), _mean(hvp, scores, mean)
+        return _conjugate(hvp, table, scores, mean, conjugate), _mean(hvp, table, scores, mean)
+
+    def marks(self, indices: Array, size: int) -> Array:
+        blank = jnp.zeros((*indices.shape[:-1], size), bool)
+        return jnp.put_along_axis(blank, indices, True, axis=-1, inplace=False)
+
+    def running_max(self, values: Array) -> Array:
+        return jax.lax.cummax(values, axis=1)
+
+    def repeat(self, count: int, step: Callable[[State], State], state: State) -> State:
+        result: State = jax.lax.fori_loop(0, count, lambda _, old: step(old), state)
+        return result
 
     def iterate(
         self,
@@ -94,7 +121,17 @@ def _compiled(function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _mean(hvp: HessianProduct, scores: Array, mean: Array) -> Array:
+def _undifferentiated(name: str, array: Array) -> Array:
+    return array
+
+
+@_undifferentiated.defjvp
+def _refuse_jvp(name: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    raise NotImplementedError(f"the loss has no derivative in {name}: use jax.lax.stop_gradient")
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _mean(hvp: HessianProduct, table: Array, scores: Array, mean: Array) -> Array:
     return mean
 
 
@@ -102,15 +139,16 @@ def _mean(hvp: HessianProduct, scores: Array, mean: Array) -> Array:
 def _mean_jvp(hvp: HessianProduct, primals: Any, tangents: Any) -> tuple[Array, Array]:
     # The Jacobian is written in terms of this same function, which makes every order right.
     mean = _mean(hvp, *primals)
-    return mean, hvp(primals[0], mean, tangents[0])
+    return mean, hvp(primals[0], primals[1], mean, tangents[1])
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _conjugate(hvp: HessianProduct, scores: Array, conjugate: Array, mean: Array) -> Array:
-    return conjugate
+def _conjugate(
+    hvp: HessianProduct, table: Array, scores: Array, mean: Array, value: Array
+) -> Array:
+    return value
 
 
 @_conjugate.defjvp
 def _conjugate_jvp(hvp: HessianProduct, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    scores, _, mean = primals
-    return _conjugate(hvp, *primals), jnp.sum(_mean(hvp, scores, mean) * tangents[0], axis=-1)
+    return _conjugate(hvp, *primals), jnp.sum(_mean(hvp, *primals[:3]) * tangents[1], axis=-1)

@@ -3,8 +3,7 @@
 import ctypes
 import os
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import array_api_compat.torch
@@ -15,6 +14,7 @@ from torch._C._functorch import get_unwrapped, is_batchedtensor, is_functorch_wr
 from torch.autograd import forward_ad
 
 from convfy.backends.base import Array, Backend, HessianProduct
+from convfy.backends.torch_rules import Conjugate, Mean, Opaque, Undifferentiated
 from convfy.threads import Threads
 
 
@@ -94,14 +94,34 @@ class TorchBackend(Backend):
         return super().uniform(rng, like)
 
     def opaque(self, function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
-        return _Opaque.apply(function, *(array.detach() for array in arrays))
+        return Opaque.apply(function, *(array.detach() for array in arrays))
+
+    def through_numpy(
+        self, function: Callable[..., tuple[np.ndarray, ...]], *arrays: Array, name: str
+    ) -> Any:
+        def on_host(*tensors: Tensor) -> tuple[Tensor, ...]:
+            results = function(*map(self.to_host, tensors))
+            return tuple(self.asarray(np.array(result), tensors[0]) for result in results)
+
+        return self.opaque(on_host, *arrays)
+
+    def undifferentiated(self, array: Array, name: str) -> Array:
+        return Undifferentiated.apply(array, name) if self.is_differentiated(array) else array
 
     def with_derivatives(
-        self, scores: Array, conjugate: Array, mean: Array, hvp: HessianProduct
+        self, hvp: HessianProduct, table: Array, scores: Array, conjugate: Array, mean: Array
     ) -> tuple[Array, Array]:
         if not self.is_differentiated(scores):
             return conjugate, mean
-        return _Conjugate.apply(scores, conjugate, mean, hvp), _Mean.apply(scores, mean, hvp)
+        point = hvp, table, scores, mean
+        return Conjugate.apply(*point, conjugate), Mean.apply(*point)
+
+    def marks(self, indices: Array, size: int) -> Array:
+        blank = torch.zeros((*indices.shape[:-1], size), dtype=torch.bool, device=indices.device)
+        return blank.scatter(-1, indices, True)
+
+    def running_max(self, values: Array) -> Array:
+        return torch.cummax(values, 1).values
 
 
 TORCH = TorchBackend()
@@ -110,90 +130,3 @@ TORCH = TorchBackend()
 def is_transformed() -> bool:
     """Tell whether `torch.func` or forward-mode differentiation is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-class _Opaque(torch.autograd.Function):
-    """Hands plain tensors to a function, whatever `torch.func` has wrapped them in."""
-
-    @staticmethod
-    def forward(function: Callable[..., tuple[Tensor, ...]], *arrays: Tensor) -> Any:
-        with torch.autocast("cpu" if arrays[0].is_meta else arrays[0].device.type, enabled=False):
-            return tuple(function(*arrays))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.mark_non_differentiable(*output)
-
-    @staticmethod
-    def vmap(info: Any, axes: Any, function: Any, *arrays: Tensor) -> Any:
-        batched = [
-            array.expand(info.batch_size, *array.shape) if axis is None else array.movedim(axis, 0)
-            for array, axis in zip(arrays, axes[1:], strict=True)
-        ]
-        results = _Opaque.apply(function, *(array.flatten(0, 1) for array in batched))
-        return tuple(result.unflatten(0, batched[0].shape[:2]) for result in results), 0
-
-
-@contextmanager
-def _outer_forward_mode(ctx: Any) -> Iterator[list[Tensor]]:
-    """Let an enclosing `jvp` follow a `jvp` rule, and yield the saved tensors without tangents.
-
-    torch runs these rules with forward mode off, which makes a `jvp` of a `jvp` silently zero.
-    """
-    with forward_ad._set_fwd_grad_enabled(True):
-        yield [forward_ad.unpack_dual(saved).primal for saved in ctx.saved_tensors]
-
-
-class _Mean(torch.autograd.Function):
-    """The mean as a function of the scores.
-
-    Its Jacobian is written in terms of this same function, which makes every order right.
-    """
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(scores: Tensor, mean: Tensor, hvp: HessianProduct) -> Tensor:
-        return mean.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        scores, mean, ctx.hvp = inputs
-        ctx.save_for_backward(scores, mean)
-        ctx.save_for_forward(scores, mean)
-
-    @staticmethod
-    def backward(ctx: Any, vector: Tensor) -> Any:
-        scores, mean = ctx.saved_tensors
-        return ctx.hvp(scores, _Mean.apply(scores, mean, ctx.hvp), vector), None, None
-
-    @staticmethod
-    def jvp(ctx: Any, vector: Tensor, *_: Any) -> Any:
-        with _outer_forward_mode(ctx) as (scores, mean):
-            return ctx.hvp(scores, _Mean.apply(scores, mean, ctx.hvp), vector)
-
-
-class _Conjugate(torch.autograd.Function):
-    """The conjugate as a function of the scores. Its gradient is the mean."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(scores: Tensor, conjugate: Tensor, mean: Tensor, hvp: HessianProduct) -> Tensor:
-        return conjugate.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        scores, _, mean, ctx.hvp = inputs
-        ctx.save_for_backward(scores, mean)
-        ctx.save_for_forward(scores, mean)
-
-    @staticmethod
-    def backward(ctx: Any, weight: Tensor) -> Any:
-        scores, mean = ctx.saved_tensors
-        return weight[..., None] * _Mean.apply(scores, mean, ctx.hvp), None, None, None
-
-    @staticmethod
-    def jvp(ctx: Any, vector: Tensor, *_: Any) -> Any:
-        with _outer_forward_mode(ctx) as (scores, mean):
-            return (_Mean.apply(scores, mean, ctx.hvp) * vector).sum(-1)

@@ -1,12 +1,13 @@
 """The CPU kernel for cost matrices. It solves in float64, whatever the scores' type."""
 
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple
 
 import numpy as np
 from numba import boolean, float64, int64, types
 
 from convfy import tuning
+from convfy.backends import backend_of
 from convfy.entropies import Squared
 from convfy.kernels import dense_rows
 from convfy.kernels.compiling import reads, writes
@@ -14,6 +15,7 @@ from convfy.kernels.inputs import NO_LABELS, in_range, indexed_rows, packed
 from convfy.kernels.launch import RowKernel
 from convfy.problem import Problem
 from convfy.tasks import CostMatrix
+from convfy.tasks.row_costs import RowTables
 from convfy.threads import Threads
 
 # Nearly all rows fit; the others are solved again with four times the room.
@@ -22,7 +24,7 @@ _FIRST_SLOTS = 24
 
 @cache
 def _compiled(dtype: np.dtype) -> RowKernel:
-    inputs = reads(dtype, 2), reads(np.int64, 1), reads(float, 2), reads(float, 1), float64
+    inputs = reads(dtype, 2), reads(np.int64, 1), reads(float, 3), reads(float, 2), float64
     mixture = writes(np.int64, 2), writes(float, 2)
     outputs = writes(dtype, 1), writes(dtype, 2), *mixture, writes(float, 1)
     settings = float64, boolean, types.NamedUniTuple(float64, 3, tuning.Tolerances), int64
@@ -42,22 +44,29 @@ class DenseKernel:
 
     def __init__(self, problem: Problem) -> None:
         task, strength = problem.task, problem.strength
-        assert isinstance(task, CostMatrix)
-        self._useful = task.useful
-        self._table = task.useful_regrets / problem.spread
+        if isinstance(task, RowTables):
+            tables = backend_of(task.table).to_host(task.table)
+            least = reduce(np.minimum, tables.transpose(1, 0, 2))  # min is slow on a short axis
+            self._useful, self._tables = (
+                np.arange(task.n_decisions),
+                packed(tables - least[:, None]),
+            )
+        else:
+            assert isinstance(task, CostMatrix)
+            least = task.least_losses()[None] / problem.spread
+            self._useful, self._tables = task.useful, task.useful_regrets[None] / problem.spread
         # Each class's lowest cost shifts its score, whatever the mixture is.
-        least = task.least_losses()
-        self._common_shift = problem.scale * float(least.min())
-        self._head_start = problem.scale * (least - least.min())
+        self._common_shift = strength * float(least.min()) if len(least) == 1 else 0.0
+        self._head_starts = packed(strength * least - self._common_shift)
         self._label_entropy = float(problem.entropy.term(np.float64(1.0)))
-        self._most_slots = min(len(task.useful), problem.size + 1) + 1
+        self._most_slots = min(len(self._useful), problem.size + 1) + 1
         self._settings = (
             strength,
             isinstance(problem.entropy, Squared),
             tuning.tolerances(strength, float(np.finfo(np.float64).eps)),
             tuning.max_steps(self._most_slots),
         )
-        self._nanoseconds = 30 * problem.size + self._table.size / 5
+        self._nanoseconds = 30 * problem.size + problem.size * len(self._useful) / 5
 
     def search(self, scores: np.ndarray, threads: Threads) -> tuple[np.ndarray, ...]:
         solved = self._solve(scores, NO_LABELS, threads, with_means=False, with_mixture=True)
@@ -82,6 +91,7 @@ class DenseKernel:
         with_means: bool,
         with_mixture: bool = False,
         slots: int = _FIRST_SLOTS,
+        own: tuple[np.ndarray, ...] = (),
     ) -> _Solved:
         (rows, size), slots = scores.shape, min(slots, self._most_slots)
         mixture = (rows * with_mixture, slots)
@@ -91,11 +101,12 @@ class DenseKernel:
             np.zeros(mixture, np.int64),
             np.zeros(mixture),
         )
+        own = own or (self._tables, self._head_starts)
         outcomes = np.full(rows, dense_rows.SOLVED)
         constant = self._label_entropy if labels.size else self._common_shift
-        inputs = packed(scores), labels, self._table, self._head_start, constant
+        inputs = packed(scores), labels, *own, constant
         arguments = inputs, (*solved, outcomes), slots, self._settings
-        room = dense_rows.scratch_vectors(size, slots, len(self._table))
+        room = dense_rows.scratch_vectors(size, slots, len(self._useful))
         if not _compiled(scores.dtype)(arguments, rows, self._nanoseconds, room, threads):
             return solved
 
@@ -103,7 +114,10 @@ class DenseKernel:
         if (failed := ~crowded & (outcomes != dense_rows.SOLVED)).any():
             raise tuning.not_converged(int(failed.sum()), outcomes[failed].max(), self._settings[0])
         labels = labels[crowded] if labels.size else labels
-        again = self._solve(scores[crowded], labels, threads, with_means, with_mixture, 4 * slots)
+        own = tuple(part[crowded] if len(part) > 1 else part for part in own)
+        again = self._solve(
+            scores[crowded], labels, threads, with_means, with_mixture, 4 * slots, own
+        )
         more = ((0, 0), (0, again.weights.shape[1] - slots))
         solved = _Solved(*solved[:2], np.pad(solved.decisions, more), np.pad(solved.weights, more))
         for whole, part in zip(solved, again, strict=True):

@@ -1,8 +1,8 @@
 """The compiled part of the kernel for cost matrices: the steps of `solvers/newton.py`.
 
 Each float64 lane solves one row, and takes the next row when its gap closes. A lane's support
-fills its first `count` slots, and slot 0 is the anchor from which risks are measured. `table`
-holds the regrets of the useful decisions in spreads, as [decision, class].
+fills its first `count` slots, and slot 0 is the anchor from which risks are measured. A table
+holds regrets in spreads, as [decision, class]; there is one for all rows, or one for each.
 """
 
 import math
@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from convfy import tuning
 from convfy.kernels.compiling import inlined
 from convfy.kernels.elementary import exp, log
-from convfy.kernels.level_rows import sparsemax_threshold
 from convfy.kernels.memory import numbers, skip, vectors
 from convfy.kernels.simd import bits, fma, full, lane, maximum, minimum, where
+from convfy.kernels.tiles import sparsemax_threshold
 
 LANES = 8
 SOLVED, OUT_OF_SLOTS = 0.0, -1.0
@@ -88,6 +88,28 @@ def _best_decision(table: Any, mean: Any, prices: Any) -> Any:
             prices[decision] = risk = fma(last, table[decision, size - 1], partial)
             best, least = where(risk < least, decision, best), minimum(risk, least)
     return best, least
+
+
+@inlined
+def _best_own_decision(tables: Any, at: _Lanes) -> Any:
+    """Do what `_best_decision` does, where each row has a table of its own."""
+    best, least = full(at.mean, 0.0), full(at.mean, math.inf)
+    for decision in range(tables.shape[1]):
+        for index in range(LANES):
+            row, risk = max(int(numbers(at.row)[index]), 0), 0.0
+            for j in range(tables.shape[2]):
+                risk += tables[row, decision, j] * numbers(at.mean)[j * LANES + index]
+            numbers(at.prices)[decision * LANES + index] = risk
+    for decision in range(tables.shape[1]):
+        price = at.prices[decision]
+        best, least = where(price < least, decision, best), minimum(price, least)
+    return best, least
+
+
+@inlined
+def _own(arrays: Any, row: float) -> int:
+    """Return a row's index in an array that has an entry for each row, or one for all."""
+    return min(int(row), len(arrays) - 1)
 
 
 @inlined
@@ -263,9 +285,9 @@ def _line_search(
 
 
 @inlined
-def _place(at: _Lanes, table: Any, index: int, slot: int, decision: int, weight: float) -> None:
+def _place(at: _Lanes, tables: Any, index: int, slot: int, decision: int, weight: float) -> None:
     """Put a decision in one slot of one lane."""
-    size = table.shape[1]
+    table, size = tables[_own(tables, numbers(at.row)[index])], tables.shape[2]
     column = numbers(skip(at.columns, slot * size))
     for j in range(size):
         column[j * LANES + index] = table[decision, j]
@@ -274,7 +296,7 @@ def _place(at: _Lanes, table: Any, index: int, slot: int, decision: int, weight:
 
 
 @inlined
-def _close_holes(at: _Lanes, table: Any, index: int) -> None:
+def _close_holes(at: _Lanes, tables: Any, index: int) -> None:
     """Fill each slot of one lane whose weight is 0 from its last slot."""
     weights, decisions = numbers(at.weights), numbers(at.decisions)
     count = int(numbers(at.used)[index])
@@ -282,7 +304,7 @@ def _close_holes(at: _Lanes, table: Any, index: int) -> None:
         if weights[slot * LANES + index] == 0:
             count -= 1
             last = count * LANES + index
-            _place(at, table, index, slot, int(decisions[last]), weights[last])
+            _place(at, tables, index, slot, int(decisions[last]), weights[last])
             weights[last] = 0.0
     numbers(at.used)[index] = count
 
@@ -310,13 +332,21 @@ def _start_row(at: _Lanes, index: int, scores: Any, row: int, head_start: Any) -
 @inlined
 def _finish_row(at: _Lanes, index: int, conjugate: float, inputs: Any, outputs: Any) -> None:
     """Write one lane's results to whichever of the outputs have rows."""
-    scores, labels, _, head_start, constant = inputs
+    scores, labels, _, head_starts, constant = inputs
     values, means, decisions, weights, _ = outputs
     row = int(numbers(at.row)[index])
     value, label = conjugate + numbers(at.base)[index] + constant, -1
     if labels.size:
         label = labels[row]
-        value = max(value - (scores[row, label] - numbers(at.top)[index] + head_start[label]), 0.0)
+        value = max(
+            value
+            - (
+                scores[row, label]
+                - numbers(at.top)[index]
+                + head_starts[_own(head_starts, row), label]
+            ),
+            0.0,
+        )
     values[row] = value
     for j in range(means.shape[1]):
         means[row, j] = numbers(at.mean)[j * LANES + index] - (j == label)
@@ -337,11 +367,11 @@ def solve(
 ) -> int:
     """Solve rows `next_row` to `last`, and return how many of them are not `SOLVED`.
 
-    `inputs` is (scores, labels, table, head_start, constant): `head_start` is added to the scores
+    `inputs` is (scores, labels, tables, head_starts, constant): a head start is added to the scores
     after their top is subtracted, and `constant` to the values. `outputs` is (values, means,
     decisions, weights, outcomes). With labels, the first two are losses and gradients.
     """
-    scores, _, table, head_start, _ = inputs
+    scores, _, tables, head_starts, _ = inputs
     values, means, _, _, outcomes = outputs
     strength, squared, limits, max_steps = settings
     size = scores.shape[1]
@@ -351,13 +381,16 @@ def solve(
     at.used[0] = zero
     at.row[0] = zero - 1.0
     # A full lane asks for more slots, unless no independent support could use them.
-    too_many = slots if slots <= min(table.shape[0], size + 1) else slots + 1
+    too_many = slots if slots <= min(tables.shape[1], size + 1) else slots + 1
     while True:
         height = 0
         for index in range(LANES):
             height = max(height, int(numbers(at.used)[index]))
         count = at.used[0]
-        best, best_risk = _best_decision(table, at.mean, at.prices)
+        if len(tables) == 1:
+            best, best_risk = _best_decision(tables[0], at.mean, at.prices)
+        else:
+            best, best_risk = _best_own_decision(tables, at)
         for place in range(height * LANES):
             decision = int(numbers(at.decisions)[place])
             numbers(at.risks)[place] = numbers(at.prices)[decision * LANES + place % LANES]
@@ -384,7 +417,9 @@ def solve(
                         unsolved += 1
                 numbers(at.row)[index] = -1
                 while next_row < last and numbers(at.row)[index] < 0:
-                    if not _start_row(at, index, scores, next_row, head_start):
+                    if not _start_row(
+                        at, index, scores, next_row, head_starts[_own(head_starts, next_row)]
+                    ):
                         values[next_row] = math.nan
                         for j in range(means.shape[1]):
                             means[next_row, j] = math.nan
@@ -398,7 +433,7 @@ def solve(
         for index in range(LANES):
             used = int(lane(count, index))
             if trying >> index & 1:
-                _place(at, table, index, used, int(lane(best, index)), 0.0)
+                _place(at, tables, index, used, int(lane(best, index)), 0.0)
             height = max(height, used + (trying >> index & 1))
         for slot in range(height):
             at.risks[slot] = where(count > slot, at.risks[slot], best_risk)
@@ -422,4 +457,4 @@ def solve(
         at.used[0] = count
         for index in range(LANES if bits(holes) else 0):
             if bits(holes) >> index & 1:
-                _close_holes(at, table, index)
+                _close_holes(at, tables, index)

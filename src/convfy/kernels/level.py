@@ -11,12 +11,10 @@ from convfy.kernels.compiling import reads, writes
 from convfy.kernels.inputs import NO_LABELS, indexed_rows, packed
 from convfy.kernels.launch import RowKernel
 from convfy.kernels.level_rows import LEVEL, NO_LABEL, REJECTS
+from convfy.kernels.tiles import MOST_CLASSES_IN_LANES, tile_vectors
 from convfy.problem import Problem
 from convfy.tasks import Reject
 from convfy.threads import Threads
-
-# Up to here a tile with a row in each lane fits a 32 KiB cache.
-_MOST_CLASSES_IN_LANES = 400
 
 
 class _Compiled:
@@ -40,10 +38,9 @@ class LevelKernel:
     def __init__(self, problem: Problem) -> None:
         task, size = problem.task, problem.size
         cost = task.cost if isinstance(task, Reject) and problem.strength > 0 else 1.0
-        wide = size > _MOST_CLASSES_IN_LANES
+        wide = size > MOST_CLASSES_IN_LANES
         self._settings = (problem.strength, cost, isinstance(problem.entropy, Squared), wide)
-        # A tile is rounded up to whole vectors, of which each holds at least 8 scores.
-        self._room = size // 8 + 1 if wide else size + 16
+        self._room = tile_vectors(size, wide)
         self._nanoseconds = 10 + 0.8 * size
 
     def search(self, scores: np.ndarray, threads: Threads) -> tuple[np.ndarray, ...]:

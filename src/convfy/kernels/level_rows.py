@@ -1,27 +1,22 @@
-"""The compiled part of the kernel for 0-1 loss and rejection. See `solvers/level.py`.
-
-Scores are copied to a tile of vectors, in one of two layouts that share all the mathematics.
-With few classes each lane is a row and each vector a class. With many (`wide`), the tile is one
-row, padded with -inf, and sums over classes end with a sum over lanes.
-"""
+"""The compiled part of the kernel for 0-1 loss and rejection. See `solvers/level.py`."""
 
 import math
 from typing import Any
 
 from convfy.kernels.compiling import inlined, merged
 from convfy.kernels.elementary import exp, log
-from convfy.kernels.memory import load, skip, store, transpose, vectors
+from convfy.kernels.memory import load, store, vectors
 from convfy.kernels.simd import (
     bits,
     fma,
     full,
     lanes,
-    max_of_lanes,
     maximum,
     minimum,
     sum_of_lanes,
     where,
 )
+from convfy.kernels.tiles import centre, fill_tile, sparsemax_threshold, split
 
 TOP, LEVEL, NORMALIZER, REJECTS = range(4)
 """The rows of `summary`, from which the means can be rebuilt. The level is relative to the top
@@ -35,68 +30,6 @@ _SCORES_IN_BLOCK = 2**14
 
 
 @inlined
-def _fill_tile(tile: Any, scores: Any, row: int, height: int, wide: bool) -> Any:
-    """Copy `height` rows from `row` on, and return the number of vectors in use."""
-    size, width = scores.shape[1], lanes(tile)
-    if wide:
-        whole = size // width
-        for index in range(whole):
-            tile[index] = load(scores, row * size + index * width, width, 0.0)
-        tile[whole] = load(scores, row * size + whole * width, size % width, -math.inf)
-        return (size + width - 1) // width
-    for column in range(0, size, width):
-        for lane in range(width):
-            start = (row + min(lane, height - 1)) * size + column
-            tile[column + lane] = load(scores, start, size - column, 0.0)
-        transpose(skip(tile, column))
-    return size
-
-
-@inlined
-def _centre(tile: Any, length: int, wide: bool) -> Any:
-    """Subtract each row's top score and return it, or NaN for a row that has no solution."""
-    top = other = tile[0]
-    for index in range(1, length, 2):
-        top = maximum(tile[index], top)
-        other = maximum(tile[min(index + 1, length - 1)], other)
-    top = maximum(top, other)
-    if wide:
-        top = max_of_lanes(top)
-    total = full(tile, 0.0)
-    for index in range(length):
-        tile[index] -= top
-        total += tile[index]
-    if wide:
-        total = sum_of_lanes(total)
-    return where(total <= 0.0, top, math.nan)
-
-
-@inlined
-def sparsemax_threshold(
-    tile: Any, length: int, wide: bool, mass: Any, top: Any, ceiling: Any
-) -> Any:
-    """Solve sum(max(score - threshold, 0)) = mass over the scores that are at most `ceiling`.
-
-    `top` is the largest of them. This is Michelot's method: each pass averages the scores above
-    the last threshold, which can only raise it.
-    """
-    threshold = top - mass
-    while True:
-        total = count = full(tile, 0.0)
-        for index in range(length):
-            score = tile[index]
-            counts = (score >= threshold) & (score <= ceiling)
-            total = where(counts, total + score, total)
-            count = where(counts, count + 1.0, count)
-        if wide:
-            total, count = sum_of_lanes(total), sum_of_lanes(count)
-        raised = minimum((total - mass) / count, top)
-        if not bits(raised > threshold):
-            return threshold
-        threshold = maximum(raised, threshold)
-
-
-@inlined
 def _sum_of_odds(tile: Any, length: int, wide: bool, level: Any, ceiling: Any) -> Any:
     """Sum exp(min(score - level, 0)) over the scores that are at most `ceiling`."""
     total = full(tile, 0.0)
@@ -104,21 +37,6 @@ def _sum_of_odds(tile: Any, length: int, wide: bool, level: Any, ceiling: Any) -
         score = tile[index]
         total += where(score <= ceiling, exp(minimum(score - level, 0.0)), 0.0)
     return sum_of_lanes(total) if wide else total
-
-
-@inlined
-def _split(tile: Any, length: int, wide: bool, level: Any) -> Any:
-    """Return the count of scores from `level` up, their excess over it, and the next score."""
-    count = excess = full(tile, 0.0)
-    runner_up = full(tile, -math.inf)
-    for index in range(length):
-        score = tile[index]
-        count += where(score >= level, 1.0, 0.0)
-        excess += maximum(score - level, 0.0)
-        runner_up = maximum(where(score < level, score, -math.inf), runner_up)
-    if wide:
-        return sum_of_lanes(count), sum_of_lanes(excess), max_of_lanes(runner_up)
-    return count, excess, runner_up
 
 
 @inlined
@@ -132,7 +50,7 @@ def _rejection_level(
     """
     level = full(tile, 0.0)
     while True:
-        count, excess, runner_up = _split(tile, length, wide, level)
+        count, excess, runner_up = split(tile, length, wide, level)
         mass = 1.0 - cap * count
         if squared:
             lowered = sparsemax_threshold(tile, length, wide, mass, runner_up, runner_up) + cap
@@ -174,8 +92,8 @@ def _summarize(
     height = 1 if wide else lanes(tile)
     for row in range(first, last, height):
         count = min(height, last - row)
-        length = _fill_tile(tile, scores, row, count, wide)
-        top = _centre(tile, length, wide)
+        length = fill_tile(tile, scores, row, count, wide)
+        top = centre(tile, length, wide)
         level = floor = zero
         if strength > 0:
             level = floor = sparsemax_threshold(tile, length, wide, zero + strength, zero, zero)

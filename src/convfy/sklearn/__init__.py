@@ -2,5 +2,6 @@
 
 from convfy.sklearn.classifier import ConvFYClassifier
 from convfy.sklearn.scoring import task_scorer
+from convfy.sklearn.tuned import ConvFYClassifierCV
 
-__all__ = ["ConvFYClassifier", "task_scorer"]
+__all__ = ["ConvFYClassifier", "ConvFYClassifierCV", "task_scorer"]

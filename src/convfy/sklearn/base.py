@@ -1,96 +1,136 @@
-"""What every estimator does with its scores."""
+"""What every estimator does with its targets and its scores."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted
+from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
-from convfy.errors import refuse
-from convfy.labels import Names, bind_names
+from convfy.labels import Coding, bind
 from convfy.loss import ConvFY
 from convfy.sklearn.scoring import mean_loss
-from convfy.tasks import NO_DECISION, Task, ZeroOne
+from convfy.sklearn.training import Targets, scores_from_outputs
+from convfy.tasks import LabelSetTask, SingleLabelTask, Task, ZeroOne
 
 
 class TaskClassifier(ClassifierMixin, BaseEstimator, ABC):
-    """A classifier that reads decisions and probabilities from scores through `loss_`."""
+    """A classifier that reads decisions and probabilities from its outputs through `loss_`.
+
+    `costs` gives each row a cost matrix of its own, as [row, true class, decision]. A model that
+    was fitted with costs needs them for every prediction.
+    """
 
     task: Task | None
     reject_label: Any
     loss_: ConvFY
-    _names: Names
+    has_row_costs_: bool
+    _coding: Coding
+
+    # Costs mean nothing unless they follow their rows, so they are routed without being asked for.
+    __metadata_request__fit: ClassVar = {"costs": True}
+    __metadata_request__predict: ClassVar = {"costs": True}
+    __metadata_request__predict_proba: ClassVar = {"costs": True}
+    __metadata_request__predict_log_proba: ClassVar = {"costs": True}
+    __metadata_request__score: ClassVar = {"costs": True}
 
     @abstractmethod
-    def _scores(self, X: Any) -> np.ndarray:
-        """Return one score for each row and class."""
+    def _outputs(self, X: Any) -> np.ndarray:
+        """Return the model's outputs for each row, in the order of the task's scores."""
 
     @property
     def classes_(self) -> np.ndarray:
         """The sorted classes: the columns of `predict_proba`."""
-        return self._names.classes
+        return self._coding.classes
 
     @property
     def decisions_(self) -> np.ndarray:
         """The values that `predict` can return."""
-        return self._names.decisions
+        return self._coding.decisions
 
     @property
     def task_(self) -> Task:
-        """The task, with its classes in the order of `classes_`."""
-        return self._names.task
+        """The task, with the names and sizes that the targets gave it."""
+        return self._coding.task
 
-    def _read_targets(self, y: Any, sample_weight: Any) -> tuple[Names, np.ndarray, np.ndarray]:
-        """Return the names of classes and decisions, the class indices and the rows' weights."""
-        check_classification_targets(y)
-        names = bind_names(self.task, y, self.reject_label)
-        weights = _check_sample_weight(sample_weight, y, dtype=np.float64)
-        refuse(weights < 0, "sample_weight", weights, "weights must not be negative")
-        if not weights.any():
-            raise ValueError("sample_weight is zero for every row")
-        return names, names.encode_labels(y), weights
+    def _read_targets(self, X: Any, y: Any, sample_weight: Any, costs: Any) -> Targets:
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None"
+            )
+        y = y if hasattr(y, "shape") else np.asarray(y)
+        check_consistent_length(X, y)
+        coding = bind(
+            self.task, y, self.reject_label, None if costs is None else np.shape(costs)[-1]
+        )
+        return Targets.read(coding, y, sample_weight, costs)
+
+    def _set_fitted(self, targets: Targets, loss: ConvFY) -> None:
+        self._coding, self.has_row_costs_, self.loss_ = (
+            targets.coding,
+            targets.costs is not None,
+            loss,
+        )
+
+    def _scores(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        scores = scores_from_outputs(self._outputs(X), self._coding.size)
+        if not (finite := np.isfinite(scores).all(axis=1)).all():
+            raise ValueError(f"row {finite.argmin()} of X is too large: its scores are not finite")
+        return scores
+
+    def _arranged(self, costs: Any) -> np.ndarray | None:
+        if self.has_row_costs_ and costs is None:
+            raise ValueError(
+                "this model was fitted with costs per row, so it needs costs=. In a pipeline or a "
+                "search, pass them with sklearn.set_config(enable_metadata_routing=True)."
+            )
+        if costs is not None and not self.has_row_costs_:
+            raise ValueError("this model was fitted without costs per row, so it takes no costs=")
+        return None if costs is None else self._coding.arrange(costs)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Return the scores; for two classes, the second less the first."""
-        check_is_fitted(self)
         scores = self._scores(X)
-        return scores[:, 1] - scores[:, 0] if scores.shape[1] == 2 else scores
+        scores = self._coding.by_class(scores)
+        is_binary = isinstance(self.task_, SingleLabelTask) and scores.shape[1] == 2
+        return scores[:, 1] - scores[:, 0] if is_binary else scores
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Return the decision for each row, from `decisions_`.
+    def predict(self, X: Any, costs: Any = None) -> np.ndarray:
+        """Return the decision for each row.
 
         With costs or rejection this differs, on purpose, from the most probable class.
         """
-        check_is_fitted(self)
-        decisions = self.loss_.predict(self._scores(X))
-        if (decisions == NO_DECISION).any():
-            row = np.argmax(decisions == NO_DECISION)
-            raise ValueError(f"row {row} of X is too large: its scores are not finite")
-        return np.asarray(self.decisions_[decisions])
-
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Return the estimated probability of each class in `classes_`."""
-        check_is_fitted(self)
         scores = self._scores(X)
-        mean: np.ndarray = self.loss_.predict_proba(scores)
-        if isinstance(self.task_, ZeroOne):
+        return self._coding.decode(self.loss_.predict(scores, costs=self._arranged(costs)))
+
+    def predict_proba(self, X: Any, costs: Any = None) -> np.ndarray:
+        """Return the estimated probability of each class, or label, in `classes_`."""
+        scores = self._scores(X)
+        mean = self.loss_.predict_proba(scores, costs=self._arranged(costs))
+        if isinstance(self.task_, ZeroOne) and costs is None:
             # The top probabilities often tie exactly. One bit makes their argmax the decision.
             top = np.arange(len(mean)), scores.argmax(axis=1)
             tied = mean.argmax(axis=1) != top[1]
             mean[top] = np.where(tied, np.nextafter(mean[top], 1), mean[top])
-        return mean
+        return self._coding.probabilities(mean)
 
-    def predict_log_proba(self, X: Any) -> np.ndarray:
+    def predict_log_proba(self, X: Any, costs: Any = None) -> np.ndarray:
         """Return the logarithm of `predict_proba`."""
         with np.errstate(divide="ignore"):
-            return np.asarray(np.log(self.predict_proba(X)))
+            return np.asarray(np.log(self.predict_proba(X, costs)))
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, costs: Any = None) -> float:
         """Return the accuracy for 0-1 loss, and minus the mean loss for any other task."""
-        decisions = self.predict(X)
-        return isinstance(self.task_, ZeroOne) - mean_loss(self._names, decisions, y, sample_weight)
+        predicted = self.predict(X, costs)
+        is_accuracy = isinstance(self.task_, ZeroOne) and costs is None
+        return is_accuracy - mean_loss(self._coding, predicted, y, sample_weight, costs)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "loss_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.classifier_tags.multi_label = isinstance(self.task, LabelSetTask)
+        return tags

@@ -1,5 +1,6 @@
 """The linear classifier."""
 
+from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -11,13 +12,42 @@ from sklearn.utils.validation import validate_data
 from convfy.entropies import Entropy
 from convfy.loss import ConvFY
 from convfy.sklearn.base import TaskClassifier
-from convfy.sklearn.linear import Linear, LinearFit, scores_from_outputs
+from convfy.sklearn.linear import Linear, LinearFit
+from convfy.sklearn.training import Targets
 from convfy.tasks import Task
 
-_INPUT = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
+
+class LinearClassifier(TaskClassifier):
+    """What the linear classifiers share: `coef_` and `intercept_`, in the order of `classes_`."""
+
+    coef_: np.ndarray
+    intercept_: np.ndarray
+
+    def _read_features(self, X: Any, reset: bool) -> Any:
+        return validate_data(
+            self, X, reset=reset, accept_sparse="csr", dtype=[np.float64, np.float32]
+        )
+
+    def _set_model(self, targets: Targets, loss: ConvFY, model: Linear, iterations: int) -> None:
+        self._set_fitted(targets, loss)
+        self.coef_, self.intercept_ = self._reordered(model, self._coding.by_class)
+        self.n_iter_ = np.array([iterations])
+
+    def _model(self) -> Linear:
+        return self._reordered(Linear(self.coef_, self.intercept_), self._coding.by_score)
+
+    def _reordered(self, model: Linear, reorder: Callable[[np.ndarray], np.ndarray]) -> Linear:
+        order = reorder(np.arange(self._coding.size))
+        if len(model.coef) < len(order):  # two classes, whose one output changes sign
+            return Linear(*(part * (order[1] - order[0]) for part in model))
+        return model if (np.diff(order) > 0).all() else Linear(*(part[order] for part in model))
+
+    def _outputs(self, X: Any) -> np.ndarray:
+        model = self._model()
+        return np.asarray(self._read_features(X, reset=False) @ model.coef.T + model.intercept)
 
 
-class ConvFYClassifier(TaskClassifier):
+class ConvFYClassifier(LinearClassifier):
     """A linear classifier with an L2 penalty, trained for a task's loss.
 
     Args:
@@ -25,7 +55,7 @@ class ConvFYClassifier(TaskClassifier):
             are the classes in sorted order.
         strength: how far the task shapes the loss. At 0 this is LogisticRegression followed by
             the Bayes decision.
-        entropy: "shannon", "squared" or an `Entropy`.
+        entropy: "shannon", "squared", "tsallis" or an `Entropy`.
         C: the inverse weight of the penalty, as in LogisticRegression.
         fit_intercept: whether to fit intercepts, which are not penalised.
         tol: the fit stops when no entry of the gradient, on standardised features, is larger.
@@ -39,7 +69,7 @@ class ConvFYClassifier(TaskClassifier):
         decisions_: the values that `predict` can return.
         coef_: the weights, as (classes, features), or (1, features) for two classes.
         intercept_: the intercepts.
-        task_: the task, with its classes in the order of `classes_`.
+        task_: the task, with the names and sizes that the targets gave it.
         loss_: the `ConvFY` that was minimised.
         n_iter_: the number of iterations, in an array of length 1.
 
@@ -85,27 +115,15 @@ class ConvFYClassifier(TaskClassifier):
         self.reject_label = reject_label
 
     @_fit_context(prefer_skip_nested_validation=True)
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit the model to dense, sparse or DataFrame features and one class for each row."""
-        X, y = validate_data(self, X, y, **_INPUT)
-        names, labels, weights = self._read_targets(y, sample_weight)
-        loss = ConvFY(names.task, self.strength, self.entropy)
-        problem = LinearFit(X, labels, weights, len(names.classes), self.fit_intercept)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, costs: Any = None) -> Self:
+        """Fit the model to dense, sparse or DataFrame features."""
+        X = self._read_features(X, reset=True)
+        targets = self._read_targets(X, y, sample_weight, costs)
+        loss = ConvFY(targets.coding.task, self.strength, self.entropy)
+        problem = LinearFit(X, targets, self.fit_intercept)
         start = problem.start(loss)
         resumes = self.warm_start and self.__sklearn_is_fitted__()
         if resumes and self.coef_.shape == start.coef.shape:
-            start = Linear(self.coef_, self.intercept_)
-        model, iterations = problem.run(loss, self.C, start, self.tol, self.max_iter)
-        self.coef_: np.ndarray = model.coef
-        self.intercept_: np.ndarray = model.intercept
-        self._names, self.loss_, self.n_iter_ = names, loss, np.array([iterations])
+            start = self._model()
+        self._set_model(targets, loss, *problem.run(loss, self.C, start, self.tol, self.max_iter))
         return self
-
-    def _scores(self, X: Any) -> np.ndarray:
-        X = validate_data(self, X, reset=False, **_INPUT)
-        return scores_from_outputs(X @ self.coef_.T + self.intercept_)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags

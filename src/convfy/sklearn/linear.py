@@ -12,10 +12,9 @@ from sklearn.utils.sparsefuncs import mean_variance_axis
 from threadpoolctl import ThreadpoolController
 
 from convfy.loss import ConvFY
+from convfy.sklearn.training import Targets
 from convfy.threads import Threads
 
-# A class without rows starts so unlikely that its gradient is below any sensible tolerance.
-_PRIOR_OF_ABSENT_CLASS = 1e-12
 # A block's scores and gradients, 256 KiB each, stay in the cache from one product to the next.
 _SCORES_IN_BLOCK = 2**15
 
@@ -29,37 +28,18 @@ class Linear(NamedTuple):
     intercept: np.ndarray
 
 
-def scores_from_outputs(outputs: np.ndarray) -> np.ndarray:
-    """Give two classes the scores (-output / 2, output / 2); pass other outputs through."""
-    return np.multiply(outputs, [-0.5, 0.5]) if outputs.shape[1] == 1 else outputs
-
-
-def _outputs_from_scores(scores: np.ndarray) -> np.ndarray:
-    return scores[..., 1:] - scores[..., :1] if scores.shape[-1] == 2 else scores
-
-
-def prior_scores(loss: ConvFY, labels: np.ndarray, weights: np.ndarray, size: int) -> np.ndarray:
-    """Return the best constant scores: those whose mean is the class prior."""
-    prior = np.bincount(labels, weights, size) / weights.sum()
-    scores: np.ndarray = loss.scores_for(np.maximum(prior, _PRIOR_OF_ABSENT_CLASS))
-    return scores - scores.mean()
-
-
 class _Block(NamedTuple):
     X: Any
-    labels: np.ndarray
-    shares: np.ndarray
-    """The rows' weights, which sum to 1 over all blocks."""
+    targets: Targets
 
     def sums(self, loss: ConvFY, coef: np.ndarray, intercept: np.ndarray) -> tuple[Any, Any, Any]:
-        """Return this block's part of the mean loss, and of its gradient in both arguments."""
-        outputs = self.X @ coef
+        """Return this block's part of the total loss, and of its gradient in both arguments."""
+        outputs, weights = self.X @ coef, self.targets.weights
         outputs += intercept
-        values, grads = loss.value_and_grad(scores_from_outputs(outputs), self.labels)
-        grads = grads[:, 1:] if outputs.shape[1] == 1 else grads
-        by_intercept = self.shares @ grads
-        grads *= self.shares[:, None]
-        return values @ self.shares, self.X.T @ grads, by_intercept
+        values, grads = self.targets.value_and_grad(loss, outputs)
+        by_intercept = weights @ grads
+        grads *= weights[:, None]
+        return values @ weights, self.X.T @ grads, by_intercept
 
 
 class LinearFit:
@@ -69,12 +49,10 @@ class LinearFit:
     makes the number of iterations, and the meaning of `tol`, independent of the features' units.
     """
 
-    def __init__(
-        self, X: Any, labels: np.ndarray, weights: np.ndarray, size: int, fit_intercept: bool
-    ) -> None:
-        self._labels, self._size, self._fit_intercept = labels, size, fit_intercept
-        self._total = weights.sum()
-        self._shares = shares = weights / self._total
+    def __init__(self, X: Any, targets: Targets, fit_intercept: bool) -> None:
+        self._targets, self._fit_intercept = targets, fit_intercept
+        self._total, size = targets.weights.sum(), targets.coding.size
+        shares = targets.weights / self._total
         if sparse.issparse(X):
             X = X.astype(np.float64, copy=False)
             means, variances = mean_variance_axis(X, axis=0, weights=shares)
@@ -88,10 +66,10 @@ class LinearFit:
             self._means_left = np.zeros_like(self._means)
         # Each block has a gradient of its own, so wide data gets fewer of them.
         count = min(
-            len(labels) * size // _SCORES_IN_BLOCK, max(2, X.size // (8 * X.shape[1] * size))
+            len(shares) * size // _SCORES_IN_BLOCK, max(2, X.size // (8 * X.shape[1] * size))
         )
-        edges = np.linspace(0, len(labels), max(count, 1) + 1).astype(int)
-        self._blocks = [_Block(X[a:b], labels[a:b], shares[a:b]) for a, b in pairwise(edges)]
+        edges = np.linspace(0, len(shares), max(count, 1) + 1).astype(int)
+        self._blocks = [_Block(X[a:b], targets[a:b]) for a, b in pairwise(edges)]
 
     def _sums(self, loss: ConvFY, coef: np.ndarray, intercept: np.ndarray) -> list[Any]:
         parts: list[Any] = [None] * len(self._blocks)
@@ -103,21 +81,20 @@ class LinearFit:
                 parts[index] = self._blocks[index].sums(loss, coef, intercept)
 
         threads.share(work, min(threads.limit(), len(parts)))
-        return [sum(column) for column in zip(*parts, strict=True)]
+        return [sum(column) / self._total for column in zip(*parts, strict=True)]
 
     def start(self, loss: ConvFY) -> Linear:
-        """Return the model with no weights, and intercepts at the scores for the class prior."""
-        scores = prior_scores(loss, self._labels, self._shares, self._size) * self._fit_intercept
-        intercept = _outputs_from_scores(scores)
+        """Return the model with no weights, and intercepts at the scores for the prior."""
+        intercept = self._targets.start(loss) * self._fit_intercept
         return Linear(np.zeros((len(intercept), len(self._means))), intercept)
 
     def run(
-        self, loss: ConvFY, C: float, start: Linear, tol: float, max_iter: int
+        self, loss: ConvFY, C: float, start: Linear, tol: float, max_iter: int, warn: bool = True
     ) -> tuple[Linear, int]:
         """Return the fitted model and the number of iterations."""
         penalty = 1 / (C * self._total)
         # The loss's curvature in one score is about 1 / classes.
-        units = np.sqrt(self._variances + penalty * self._size)
+        units = np.sqrt(self._variances + penalty * len(self._targets.coding.classes))
         units[units == 0] = 1
         shape = (len(units) + 1, len(start.intercept))
 
@@ -147,7 +124,7 @@ class LinearFit:
                     "ftol": 64 * np.finfo(float).eps,
                 },
             )
-        if result.status != 0:
+        if warn and result.status != 0:
             warnings.warn(
                 f"L-BFGS stopped after {result.nit} iterations (max_iter={max_iter}) with a "
                 f"gradient of {np.abs(result.jac).max():.2g}, above tol={tol}. Raise max_iter or "

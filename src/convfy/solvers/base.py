@@ -1,18 +1,20 @@
 """The interface of a solver, and the work that all solvers share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
-from convfy.arrays import at_least, cast, dot, fill_rows
+from convfy.arrays import at_least, cast, dot, fill_rows, positions
 from convfy.backends import Array, backend_of, namespace
 from convfy.problem import Problem
+from convfy.solvers.face import face_basis, face_hvp
+from convfy.solvers.newton import tolerances
 from convfy.tasks import NO_DECISION
+from convfy.tasks.base import ThroughNumPy
 from convfy.threads import Threads
 
 
@@ -23,7 +25,7 @@ class Kernel(Protocol):
     """
 
     def search(self, scores: np.ndarray, threads: Threads) -> tuple[np.ndarray, ...]:
-        """Do what `Solver.search` does."""
+        """Do what `Solver.search` does, or return () to leave it to the array code."""
 
     def optimum(self, scores: np.ndarray, threads: Threads) -> tuple[np.ndarray, np.ndarray]:
         """Do what `Solver.optimum` does."""
@@ -42,18 +44,12 @@ class Solver(ABC):
     """Finds the mixture of decisions that minimises the base conjugate of the shifted scores.
 
     A subclass writes `search` and the methods that read its result, as array code. Those see
-    (rows, size) scores that are centred and valid, and are never differentiated. The public
-    methods take any (rows, size) scores, and answer for the scores less the domain's origin.
+    (rows, size) scores that are centred and valid, and are never differentiated. The methods from
+    `optimum` on take any (rows, size) scores, and answer for them less the domain's origin.
     """
 
     problem: Problem
     kernel_module: str | None = None
-
-    @cached_property
-    def kernel(self) -> Kernel:
-        """The CPU kernel. Importing it loads Numba, so that waits until it is needed."""
-        kernel: Kernel = import_module(f"convfy.kernels.{self.kernel_module}").build(self.problem)
-        return kernel
 
     @abstractmethod
     def search(self, scores: Array) -> tuple[Array, ...]:
@@ -67,44 +63,57 @@ class Solver(ABC):
     def support(self, scores: Array, found: Any) -> tuple[Array, Array]:
         """Return an optimal mixture as (decisions, weights), heaviest first along axis 1."""
 
-    @abstractmethod
-    def face(self, scores: Array, found: Any, mean: Array) -> tuple[Array, ...]:
-        """Describe the decisions that can carry weight, for `face_hvp`."""
-
-    @abstractmethod
-    def face_hvp(self, face: Any, mean: Array, vector: Array) -> Array:
-        """Multiply `vector` by the Hessian, in code that is differentiable in `mean`."""
-
     def link(self, scores: Array) -> Array:
         """Return the heaviest decision if that takes no search, and otherwise None."""
         return None
 
     def heaviest(self, scores: Array, found: Any) -> Array:
         """Return the heaviest decision."""
-        return self.support(scores, found)[0][:, 0]
+        decision = self.link(scores)
+        return self.support(scores, found)[0][:, 0] if decision is None else decision
 
     def mixture_risk(self, scores: Array, found: Any, mean: Array) -> Array:
         """Return the risk under `mean` of a decision drawn from the mixture."""
         decisions, weights = self.support(scores, found)
         return dot(weights, self.problem.task.risk(decisions, mean[:, None]))
 
-    def optimum(self, scores: Array) -> tuple[Array, Array]:
-        """Return the convolved conjugate and the mean, which can be differentiated."""
-        backend = backend_of(scores)
-        if self.has_kernel_for(scores):
-            conjugate, mean = backend.opaque(self._kernel_optimum, scores)
-        else:
-            conjugate, mean = self._after_search(self._optimum, scores)
-        return backend.with_derivatives(scores, conjugate, mean, self.hvp)
+    def face(self, scores: Array, found: Any, mean: Array) -> tuple[Array, ...]:
+        """Describe the decisions that can carry weight, for `face_hvp`."""
+        # A sparse mean can be left a hair above 0, where its curvature would count in full.
+        mean = self.problem.domain.snapped(mean, 4 * tolerances(self.problem, mean).gap)
+        return face_basis(self.problem, *self.support(scores, found), mean), mean
+
+    def face_hvp(self, face: Any, mean: Array, vector: Array) -> Array:
+        """Multiply `vector` by the Hessian, in code that is differentiable in `mean`."""
+        # The value of the mean that the basis was made for, with the derivatives of the given one.
+        basis, exact = face
+        mean = exact + cast(mean - backend_of(mean).detach(mean), exact.dtype)
+        return face_hvp(self.problem, basis, mean, cast(vector, exact.dtype))
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        """The CPU kernel. Importing it loads Numba, so that waits until it is needed."""
+        kernel: Kernel = import_module(f"convfy.kernels.{self.kernel_module}").build(self.problem)
+        return kernel
 
     def has_kernel_for(self, scores: Array) -> bool:
         """Tell whether a CPU kernel can take these scores."""
         return self.kernel_module is not None and backend_of(scores).on_host(scores)
 
+    def for_rows(self, table: Array) -> Self:
+        """Return the solver for rows with these costs; see `Problem.for_rows`."""
+        problem = self.problem.for_rows(table)
+        return self if problem is self.problem else replace(self, problem=problem)
+
+    def optimum(self, scores: Array) -> tuple[Array, Array]:
+        """Return the convolved conjugate and the mean, which can be differentiated."""
+        steps = ("_kernel_optimum",) if self.has_kernel_for(scores) else ("_search", "_optimum")
+        return self._with_derivatives(scores, *self._opaque(steps, scores))
+
     def fused(self, scores: Array, labels: Array, with_grad: bool) -> tuple[Array, Array] | None:
         """Return rows of losses and gradients from one pass of the kernel, if it can give them."""
         backend = backend_of(scores)
-        if not self.has_kernel_for(scores) or backend.is_differentiated(scores):
+        if not self.has_kernel_for(scores) or any(map(backend.is_differentiated, (scores, labels))):
             return None
         views = backend.to_host(scores), backend.to_host(labels)
         results = self.kernel.value_and_grad(*views, with_grad, backend.threads)
@@ -112,45 +121,56 @@ class Solver(ABC):
 
     def decide(self, scores: Array) -> Array:
         """Return the link's decision."""
-        direct = backend_of(scores).opaque(self._link, scores)
-        return (direct or self._after_search(self._heaviest, scores))[0]
+        direct = self._opaque(("_link",), scores)
+        return (direct or self._opaque(("_search", "_heaviest"), scores))[0]
 
     def mixture(self, scores: Array) -> tuple[Array, Array]:
         """Return the optimal mixture as (decisions, weights)."""
-        decisions, weights = self._after_search(self._mixture, scores)
+        decisions, weights = self._opaque(("_search", "_mixture"), scores)
         return decisions, weights
 
     def solution(self, scores: Array) -> tuple[Array, Array, Array, Array]:
         """Return the conjugate, the mean, the decision and the duality gap, from one search."""
-        conjugate, mean, decision, gap = self._after_search(self._solution, scores)
-        conjugate, mean = backend_of(scores).with_derivatives(scores, conjugate, mean, self.hvp)
-        return conjugate, mean, decision, gap
+        conjugate, mean, decision, gap = self._opaque(("_search", "_solution"), scores)
+        return *self._with_derivatives(scores, conjugate, mean), decision, gap
 
     def hvp(self, scores: Array, mean: Array, vector: Array) -> Array:
         """Multiply `vector` by the Hessian of the conjugate at `scores`, whose mean is given."""
-        face = self._after_search(self._face, scores)
+        face = self._opaque(("_search", "_face"), scores)
         return cast(self.face_hvp(face, mean, vector), mean.dtype)
 
-    def _after_search(self, read: Callable[..., tuple[Array, ...]], scores: Array) -> Any:
-        # Two calls, so that JAX compiles the search once for all the methods that read it.
-        backend = backend_of(scores)
-        return backend.opaque(read, *backend.opaque(self._search, scores))
+    def _opaque(self, steps: tuple[str, ...], scores: Array) -> Any:
+        """Call these methods in turn, each on the last one's results, unseen by autodiff."""
+        backend, table, task = backend_of(scores), self.problem.table(scores), self.problem.task
+        if isinstance(task, ThroughNumPy):
+            return backend.through_numpy(_Call(self, steps), table, scores, name=task.name)
+        # One call for each, so that JAX compiles the search once for all that read it.
+        arrays = (scores,)
+        for step in steps:
+            arrays = backend.opaque(_Call(self.for_rows(None), (step,)), table, *arrays)
+        return arrays
+
+    def _with_derivatives(
+        self, scores: Array, conjugate: Array, mean: Array
+    ) -> tuple[Array, Array]:
+        hvp, table = _Call(self.for_rows(None), ("hvp",)), self.problem.table(scores)
+        return backend_of(scores).with_derivatives(hvp, table, scores, conjugate, mean)
 
     def _centre(self, scores: Array) -> tuple[Array, Array]:
         """Subtract the origin, and put zeros in the rows that have no solution."""
         xp = namespace(scores)
-        centred = scores - self.problem.task.domain.origin(scores)
+        centred = scores - self.problem.domain.origin(scores)
         invalid = ~xp.all(centred < xp.inf, axis=-1)
         return fill_rows(invalid, 0.0, centred), invalid
 
     def _search(self, scores: Array) -> tuple[Array, ...]:
         scores, invalid = self._centre(scores)
-        if self.has_kernel_for(scores) and self.problem.strength > 0:
-            return scores, invalid, *_call_on_host(self.kernel.search, scores)
-        return scores, invalid, *self.search(scores)
+        compiled = self.has_kernel_for(scores) and self.problem.strength > 0
+        found = _on_host(self.kernel.search, scores) if compiled else ()
+        return scores, invalid, *(found or self.search(scores))
 
     def _kernel_optimum(self, scores: Array) -> tuple[Array, ...]:
-        return _call_on_host(self.kernel.optimum, scores)
+        return _on_host(self.kernel.optimum, scores)
 
     def _evaluate(self, scores: Array, found: Any) -> tuple[Array, Array]:
         shifted, offset = self.shift(scores, found)
@@ -183,7 +203,21 @@ class Solver(ABC):
         return self.face(scores, found, self._evaluate(scores, found)[1])
 
 
-def _call_on_host(method: Callable[[np.ndarray, Threads], Any], scores: Array) -> tuple[Array, ...]:
+@dataclass(frozen=True)
+class _Call:
+    """Methods of a solver as a hashable function, whose only arrays are its arguments."""
+
+    solver: Solver
+    steps: tuple[str, ...]
+
+    def __call__(self, table: Array, *arrays: Array) -> Any:
+        solver = self.solver.for_rows(table)
+        for step in self.steps:
+            arrays = getattr(solver, step)(*arrays)
+        return arrays
+
+
+def _on_host(method: Any, scores: Array) -> tuple[Array, ...]:
     backend = backend_of(scores)
     return tuple(map(backend.asarray, method(backend.to_host(scores), backend.threads)))
 
@@ -198,10 +232,15 @@ def heaviest_first(decisions: Array, weights: Array, order: Array) -> tuple[Arra
 
     Slots of weight 0 repeat the heaviest decision, so that every slot is a valid decision.
     """
-    backend = backend_of(weights)
-    xp = backend.xp
-    if not backend.static_shapes and weights.shape[0]:
-        order = order[:, : max(1, int(xp.max(xp.sum(weights > 0, axis=1))))]
-    rows = xp.arange(weights.shape[0], device=backend.device(weights))[:, None]
+    order = order[:, : used_columns(weights > 0)]
+    rows = positions(weights.shape[0], weights)[:, None]
     decisions, weights = decisions[rows, order], weights[rows, order]
     return fill_rows(weights == 0, decisions[:, :1], decisions), weights
+
+
+def used_columns(used: Array) -> int:
+    """Return the most entries that a row of the mask sets, or its width where shapes are static."""
+    backend = backend_of(used)
+    if backend.static_shapes or not used.shape[0]:
+        return int(used.shape[1])
+    return max(1, int(backend.xp.max(backend.xp.sum(used, axis=1))))

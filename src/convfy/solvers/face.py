@@ -17,6 +17,7 @@ from convfy.solvers.slots import capacities, rows_at_once
 
 
 class _Basis(NamedTuple):
+    table: Array
     mean: Array
     decisions: Array
     weights: Array
@@ -32,7 +33,8 @@ def face_basis(problem: Problem, decisions: Array, weights: Array, mean: Array) 
     backend = backend_of(mean)
     xp = backend.xp
     tried = xp.zeros_like(xp.argmax(weights, axis=1))
-    basis = _Basis(mean, decisions, weights, xp.zeros_like(mean[:, None]), tried, tried > 0)
+    blank = xp.zeros_like(mean[:, None])
+    basis = _Basis(problem.table(mean), mean, decisions, weights, blank, tried, tried > 0)
     for slots in capacities(problem, mean):
         basis = backend.iterate(
             partial(_extend, problem),
@@ -58,7 +60,7 @@ def face_hvp(problem: Problem, basis: Array, mean: Array, vector: Array) -> Arra
 
 def _extend(problem: Problem, basis: _Basis) -> _Basis:
     """Try the mixture's next decision, or a probe once the mixture is used up."""
-    xp, mean = namespace(basis.mean), basis.mean
+    xp, mean, problem = namespace(basis.mean), basis.mean, problem.for_rows(basis.table)
     anchor = encode(problem, basis.decisions[:, 0], mean)
     slot = basis.tried + 1
     in_mixture = slot < xp.sum(basis.weights > 0, axis=1)

@@ -7,7 +7,6 @@ from convfy import tuning
 from convfy.arrays import cast, dot, fill_rows, pad_slots, widen
 from convfy.backends import Array, backend_of, namespace
 from convfy.solvers.base import Solver, heaviest_first
-from convfy.solvers.face import face_basis, face_hvp
 from convfy.solvers.newton import Progress, combine, encode, newton_step, tolerances
 from convfy.solvers.slots import capacities, most_slots, rows_at_once
 from convfy.tasks import NO_DECISION
@@ -36,9 +35,10 @@ class GeneralSolver(Solver):
         steps = xp.zeros_like(xp.argmax(scores, axis=1))
         column, _ = encode(problem, first, scores)
         start = scores + problem.strength * column
-        start = start - problem.task.domain.origin(start)
+        start = start - problem.domain.origin(start)
         gap = ones * xp.inf
-        state = Progress(start, column, first[:, None], ones[:, None], gap, steps > 0, steps)
+        table = problem.table(scores)
+        state = Progress(table, start, column, first[:, None], ones[:, None], gap, steps > 0, steps)
         for slots in capacities(problem, scores):
             state = state._replace(
                 decisions=pad_slots(state.decisions, slots, first[:, None]),
@@ -89,14 +89,3 @@ class GeneralSolver(Solver):
         order = xp.argsort(xp.where(ties, -2 - 1 / (1 + rank), -weights), axis=1, stable=True)
         decisions, weights = heaviest_first(decisions, weights, order)
         return fill_rows(xp.isnan(weights), NO_DECISION, decisions), weights
-
-    def face(self, scores: Array, found: Any, mean: Array) -> tuple[Array, ...]:
-        # A sparse mean can be left a hair above 0, where its curvature would count in full.
-        mean = namespace(mean).where(mean < 4 * tolerances(self.problem, mean).gap, 0.0, mean)
-        return face_basis(self.problem, *self.support(scores, found), mean), mean
-
-    def face_hvp(self, face: Any, mean: Array, vector: Array) -> Array:
-        # The value of the mean that the basis was made for, with the derivatives of the given one.
-        basis, exact = face
-        mean = exact + widen(mean - backend_of(mean).detach(mean))
-        return face_hvp(self.problem, basis, mean, widen(vector))

@@ -8,11 +8,19 @@ weights sum to 1. With a reject option it stops early, where the top probability
 import math
 from typing import Any
 
-from convfy.arrays import at_least, at_most, cast, dot, pick, positions
+from convfy.arrays import at_least, at_most, best_first, cast, dot, pick, positions
 from convfy.backends import Array, namespace
 from convfy.entropies import Squared
+from convfy.roots import count_while
 from convfy.solvers.base import Solver, heaviest_first
 from convfy.tasks import Reject
+
+
+def average(values: Array, among: Array) -> Array:
+    """Return each row's average over a mask, or 0 over none, on a last axis of length 1."""
+    chosen = cast(among, values.dtype)
+    count = namespace(values).sum(chosen, axis=-1)
+    return (dot(chosen, values) / at_least(count, 1.0))[:, None]
 
 
 class ZeroOneSolver(Solver):
@@ -29,9 +37,6 @@ class ZeroOneSolver(Solver):
     def link(self, scores: Array) -> Array:
         return namespace(scores).argmax(scores, axis=-1)
 
-    def heaviest(self, scores: Array, found: Any) -> Array:
-        return self.link(scores)
-
     def weights(self, scores: Array, found: Any) -> Array:
         """Return the weight of every decision."""
         return at_least(scores - found[0], 0.0) / self.problem.strength
@@ -44,7 +49,7 @@ class ZeroOneSolver(Solver):
 
     def order(self, scores: Array, weights: Array) -> Array:
         """Return the decisions from heaviest to lightest."""
-        return namespace(scores).argsort(-scores, axis=-1, stable=True)
+        return best_first(scores)
 
     def mixture_risk(self, scores: Array, found: Any, mean: Array) -> Array:
         return dot(self.weights(scores, found), 1 - mean)
@@ -55,10 +60,8 @@ class ZeroOneSolver(Solver):
     def face_hvp(self, face: Any, mean: Array, vector: Array) -> Array:
         # The lowered scores move together, by their average. Measuring from that average makes
         # the product exactly 0 where all scores are lowered.
-        xp = namespace(mean)
-        lowered = cast(face[0], mean.dtype)
-        average = dot(lowered, vector) / at_least(xp.sum(lowered, axis=-1), 1.0)
-        return self.problem.base_hvp(mean, (1 - lowered) * (vector - average[:, None]))
+        relative = namespace(mean).where(face[0], 0.0, vector - average(vector, face[0]))
+        return self.problem.base_hvp(mean, relative)
 
 
 class RejectSolver(ZeroOneSolver):
@@ -82,15 +85,13 @@ class RejectSolver(ZeroOneSolver):
         xp, entropy = namespace(scores), self.problem.entropy
         size, cap = self.problem.size, 1 - self.cost
         ranked = -xp.sort(-scores, axis=-1, stable=False)
-        # Bisect for the number of lowered scores. Fewer than 1 / cap can have probability cap.
-        most = min(math.ceil(1 / cap) - 1, size - 1)
-        low = xp.zeros_like(xp.argmax(scores, axis=-1))
-        high = low + most
-        for _ in range(most.bit_length()):
-            middle = (low + high) // 2
-            _, mean = entropy.normalize(at_most(scores - pick(ranked, middle)[:, None], 0.0))
-            enough = (xp.max(mean, axis=-1) <= cap) | (low == high)
-            low, high = xp.where(enough, low, middle + 1), xp.where(enough, middle, high)
+
+        def is_above_cap(place: Array) -> Array:
+            _, mean = entropy.normalize(at_most(scores - pick(ranked, place)[:, None], 0.0))
+            return xp.max(mean, axis=-1) > cap
+
+        # The number of lowered scores. Fewer than 1 / cap of them can have probability cap.
+        low = count_while(is_above_cap, min(math.ceil(1 / cap) - 1, size - 1), scores)
         # The other classes share what the lowered ones leave.
         runner_up = pick(ranked, low)[:, None]
         rest = xp.where(positions(size, scores) >= low[:, None], ranked - runner_up, -xp.inf)
@@ -122,7 +123,7 @@ class RejectSolver(ZeroOneSolver):
         return xp.concat([classes, xp.where(found[1], rest, 0.0)], axis=-1)
 
     def order(self, scores: Array, weights: Array) -> Array:
-        return namespace(scores).argsort(-weights, axis=-1, stable=True)
+        return best_first(weights)
 
     def mixture_risk(self, scores: Array, found: Any, mean: Array) -> Array:
         weights = self.weights(scores, found)

@@ -14,6 +14,7 @@ from convfy.problem import Problem
 
 
 class Progress(NamedTuple):
+    table: Array
     start: Array
     """The scores, shifted by `first`."""
     first: Array
@@ -47,13 +48,14 @@ def tolerances(problem: Problem, like: Array) -> tuning.Tolerances:
 
 def newton_step(problem: Problem, state: Progress) -> Progress:
     """Measure each row's gap, and move its weights if the gap is open."""
+    problem = problem.for_rows(state.table)
     scores, decisions, weights = state.start, state.decisions, state.weights
     xp = namespace(scores)
     limits = tolerances(problem, scores)
     tolerance, noise = limits.gap, limits.noise
     columns, offsets = encode(problem, decisions, scores)
     shifted = scores + problem.strength * combine(weights, columns - state.first[:, None])
-    shifted = shifted - problem.task.domain.origin(shifted)
+    shifted = shifted - problem.domain.origin(shifted)
     value, mean = problem.conjugate(shifted)
 
     # The best decision takes a free slot, and everything is measured from the heaviest one.
@@ -115,6 +117,7 @@ def newton_step(problem: Problem, state: Progress) -> Progress:
     )[:, None]
     weights = xp.where(room <= length, 0.0, at_least(weights + length * direction, 0.0))
     return Progress(
+        state.table,
         state.start,
         state.first,
         fill_rows(newcomer, best[:, None], decisions),

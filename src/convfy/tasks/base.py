@@ -1,6 +1,11 @@
 """The interface that every discrete loss implements."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
 
 from convfy.arrays import cast, dot, fill_rows, widen
 from convfy.backends import Array, backend_of
@@ -21,10 +26,13 @@ class Task(ABC):
     take arrays with any batch axes in front. A task is an immutable, hashable, picklable value.
     """
 
-    @property
+    array_api: ClassVar[bool] = False
+    """Whether the methods take torch and JAX arrays as well as NumPy's. If not, convfy copies
+    arrays to NumPy and back, which `jax.jit` and `jax.vmap` do not allow."""
+
     @abstractmethod
-    def domain(self) -> Domain:
-        """The set in which the label encodings lie."""
+    def domain(self, size: int) -> Domain:
+        """Return the set in which the label encodings lie."""
 
     @abstractmethod
     def spread(self, size: int) -> float:
@@ -42,10 +50,6 @@ class Task(ABC):
     def best_decision(self, mean: Array) -> Array:
         """Return a decision of least risk for each mean, as integers."""
 
-    @abstractmethod
-    def loss(self, decisions: Array, labels: Array) -> Array:
-        """Return the discrete loss of each decision."""
-
     def decision_offset(self, decisions: Array, size: int) -> Array:
         """Return the part of the loss that depends on the decision alone."""
         return 0.0
@@ -53,6 +57,33 @@ class Task(ABC):
     def label_offset(self, labels: Array, size: int) -> Array:
         """Return the part of the loss that depends on the label alone."""
         return 0.0
+
+    @property
+    def size(self) -> int | None:
+        """The number of scores, or None if the task takes it from its arguments."""
+        return None
+
+    def count_scores(self, labels: Array) -> int:
+        """Return the number of scores that go with `labels`, for `loss` and the estimators."""
+        if self.size is None:
+            raise TypeError(
+                f"{type(self).__name__} does not say how many scores it has: define "
+                "count_scores(labels) on it"
+            )
+        return self.size
+
+    def loss(self, decisions: Array, labels: Array, size: int | None = None, /) -> Array:
+        """Return the discrete loss of each decision. By default it follows from the encodings."""
+        backend = backend_of(decisions)
+        decisions = backend.asarray(decisions)
+        labels = backend.asarray(labels, decisions)
+        task, size = portable(self), size or self.count_scores(labels)
+        risk = task.risk(decisions, widen(task.label_encoding(labels, size)))
+        return risk + task.label_offset(labels, size)
+
+    def row_spread(self, scores: Array) -> Array:
+        """Return each row's spread if masked scores change it, and otherwise None."""
+        return None
 
     def check_size(self, size: int) -> None:
         """Raise ValueError if the task cannot have `size` scores in a row."""
@@ -65,19 +96,22 @@ class Task(ABC):
 
     def read_labels(self, labels: Array, scores: Array) -> Array:
         """Check `labels` against `scores` and encode them. A bad label raises, or gives NaN."""
-        encoded = backend_of(scores).asarray(self.label_encoding(labels, scores.shape[-1]), scores)
+        encoded = self.label_encoding(labels, scores.shape[-1])
         if encoded.shape != scores.shape:
             raise ValueError(
                 f"labels of shape {tuple(labels.shape)} do not fit scores of shape "
                 f"{tuple(scores.shape)}: their encoding has shape {tuple(encoded.shape)}"
             )
-        return self.read_mean(cast(encoded, scores.dtype), "the encoding of labels")
+        return self.read_mean(
+            cast(encoded, scores.dtype), "labels" if encoded is labels else "the encoding of labels"
+        )
 
     def read_mean(self, mean: Array, name: str) -> Array:
         """Check that each row of the argument `name` is in the domain. Else raise, or give NaN."""
-        outside = ~self.domain.contains(mean)
-        refuse(outside, name, mean, self.domain.rule)
-        return self.domain.rounded_in(fill_rows(outside, float("nan"), mean))
+        domain = self.domain(mean.shape[-1])
+        outside = ~domain.contains(mean)
+        refuse(outside, name, mean, domain.rule)
+        return domain.rounded_in(fill_rows(outside, float("nan"), mean))
 
     def best_decision_by_scores(self, mean: Array, scores: Array) -> Array:
         """Return a decision of least risk, giving ties in `mean` to the higher score."""
@@ -102,6 +136,60 @@ class Task(ABC):
         self.check_size(mean.shape[-1])
         mean = widen(mean)
         missing = xp.any(xp.isnan(mean), axis=-1)
-        outside = ~self.domain.contains(mean)
-        refuse(outside & ~missing, "mean", mean, self.domain.rule)
-        return fill_rows(outside, NO_DECISION, self.best_decision(fill_rows(outside, 0.0, mean)))
+        domain = self.domain(mean.shape[-1])
+        outside = ~domain.contains(mean)
+        refuse(outside & ~missing, "mean", mean, domain.rule)
+        decisions = portable(self).best_decision(fill_rows(outside, 0.0, mean))
+        return fill_rows(outside, NO_DECISION, decisions)
+
+
+@dataclass(frozen=True)
+class ThroughNumPy(Task):
+    """`task`, with each call's array copied to NumPy and the result copied back."""
+
+    task: Task
+    array_api: ClassVar[bool] = True
+
+    @property
+    def name(self) -> str:
+        return type(self.task).__name__
+
+    def _call(self, method: Callable[..., Array], array: Array, *size: int) -> Array:
+        def on_numpy(values: np.ndarray) -> tuple[np.ndarray]:
+            result = np.asarray(method(values, *size))
+            return (result if result.ndim else np.full(len(values), result),)
+
+        # One more batch axis, for vmap to join its own with.
+        return backend_of(array).through_numpy(on_numpy, array[None], name=self.name)[0][0]
+
+    def domain(self, size: int) -> Domain:
+        return self.task.domain(size)
+
+    def spread(self, size: int) -> float:
+        return self.task.spread(size)
+
+    def check_size(self, size: int) -> None:
+        self.task.check_size(size)
+
+    def count_decisions(self, size: int) -> int | None:
+        return self.task.count_decisions(size)
+
+    def label_encoding(self, labels: Array, size: int) -> Array:
+        return self._call(self.task.label_encoding, labels, size)
+
+    def loss_encoding(self, decisions: Array, size: int) -> Array:
+        return self._call(self.task.loss_encoding, decisions, size)
+
+    def decision_offset(self, decisions: Array, size: int) -> Array:
+        return self._call(self.task.decision_offset, decisions, size)
+
+    def label_offset(self, labels: Array, size: int) -> Array:
+        return self._call(self.task.label_offset, labels, size)
+
+    def best_decision(self, mean: Array) -> Array:
+        return self._call(self.task.best_decision, mean)
+
+
+def portable(task: Task) -> Task:
+    """Return `task` in a form that takes the arrays of every back end."""
+    return task if task.array_api else ThroughNumPy(task)

@@ -2,10 +2,11 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from itertools import islice
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -52,7 +53,7 @@ class CostMatrix(SingleLabelTask):
         decisions: Iterable[Hashable] | None = None,
     ) -> None:
         matrix = _read_costs(costs)
-        rows, columns = _read_names("classes", classes), _read_names("decisions", decisions)
+        rows, columns = read_names("classes", classes), read_names("decisions", decisions)
         if hasattr(costs, "columns") and hasattr(costs, "index"):
             rows, row_order = _align("classes", costs.index, rows)
             if columns is None and set(costs.columns) == set(rows):
@@ -77,6 +78,25 @@ class CostMatrix(SingleLabelTask):
             )
         matrix.flags.writeable = useful.flags.writeable = False
         vars(self).update(costs=matrix, classes=rows, decisions=columns, useful=useful)
+
+    @classmethod
+    def from_function(
+        cls,
+        loss: Callable[[Any, Any], float],
+        classes: Iterable[Hashable],
+        decisions: Iterable[Hashable] | None = None,
+    ) -> Self:
+        """Write out `loss(decision, label)` for these names; decisions are the classes by default.
+
+        >>> CostMatrix.from_function(lambda made, sold: max(made - sold, 3 * (sold - made)),
+        ...                          classes=[0, 2])
+        CostMatrix([[0.0, 2.0], [6.0, 0.0]], classes=[0, 2], decisions=[0, 2])
+        """
+        rows = read_names("classes", classes) or ()
+        columns = rows if decisions is None else read_names("decisions", decisions) or ()
+        return cls(
+            [[loss(decision, label) for decision in columns] for label in rows], rows, columns
+        )
 
     def least_losses(self, size: int | None = None) -> np.ndarray:
         return np.asarray(self.costs.min(axis=1))
@@ -162,12 +182,18 @@ def _read_costs(costs: Any) -> np.ndarray:
     return matrix + 0.0  # -0.0 becomes 0.0, so that equal matrices have equal digests
 
 
-def _read_names(argument: str, names: Iterable[Hashable] | None) -> Names | None:
+def read_names(
+    argument: str, names: Iterable[Hashable] | None, limit: int | None = MAX_SIDE
+) -> Names | None:
+    """Check that `names` are distinct, and return them as a tuple of plain values."""
     if names is None:
         return None
     if isinstance(names, str | set | frozenset) or not isinstance(names, Iterable):
         raise TypeError(f"{argument} must be a list of names, got {names!r}")
-    plain = tuple(name.item() if isinstance(name, np.generic) else name for name in names)
+    first = islice(names, limit and limit + 1)
+    plain = tuple(name.item() if isinstance(name, np.generic) else name for name in first)
+    if limit and len(plain) > limit:
+        raise ValueError(f"{argument} has more than {limit} names, the limit for a cost matrix")
     for name, count in Counter(plain).items():
         if count > 1:
             raise ValueError(f"{argument} must be distinct, but {name!r} appears {count} times")
@@ -176,7 +202,7 @@ def _read_names(argument: str, names: Iterable[Hashable] | None) -> Names | None
 
 def _align(argument: str, axis: Iterable[Hashable], names: Names | None) -> tuple[Names, list[int]]:
     """Return the names for one axis of a DataFrame, and where the DataFrame has each."""
-    found = {name: place for place, name in enumerate(_read_names(argument, axis) or ())}
+    found = {name: place for place, name in enumerate(read_names(argument, axis) or ())}
     if names is None:
         # Classes named 0, 1, ... are their own indices, in whatever order the table lists them.
         indices = tuple(range(len(found)))

@@ -1,11 +1,10 @@
 """Classification with a reject option."""
 
 from dataclasses import dataclass
-from numbers import Integral
 
 from convfy.arrays import positions, widen
 from convfy.backends import Array, namespace
-from convfy.errors import finite_number
+from convfy.errors import finite_number, whole_number
 from convfy.tasks.single_label import SingleLabelTask
 
 
@@ -31,9 +30,8 @@ class Reject(SingleLabelTask):
             raise ValueError(
                 f"cost must be above 0 and below 1, the cost of a mistake, got {self.cost}"
             )
-        count: object = self.n_classes
-        if count is not None and not (isinstance(count, Integral) and int(count) >= 2):
-            raise ValueError(f"n_classes must be a whole number of at least 2, got {count!r}")
+        if self.n_classes is not None:
+            object.__setattr__(self, "n_classes", whole_number("n_classes", self.n_classes, 2))
 
     def __repr__(self) -> str:
         count = "" if self.n_classes is None else f", n_classes={self.n_classes}"

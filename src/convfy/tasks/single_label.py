@@ -1,10 +1,11 @@
 """What the tasks with one class per row have in common."""
 
 from abc import abstractmethod
+from typing import ClassVar
 
 import numpy as np
 
-from convfy.arrays import cast, fill_rows, one_hot, widen
+from convfy.arrays import as_integers, cast, dot, fill_rows, one_hot, positions, widen
 from convfy.backends import Array, backend_of
 from convfy.domains import Domain, Simplex
 from convfy.errors import refuse
@@ -27,20 +28,21 @@ def read_indices(name: str, values: Array, count: int | None) -> tuple[Array, Ar
     good = (numbers >= 0) & (numbers < (count or xp.inf)) & (numbers == xp.floor(numbers))
     limit = "up" if count is None else f"to {count - 1}"
     refuse(~good, name, values, f"{name} must be whole numbers from 0 {limit}")
-    return cast(xp.where(good, numbers, 0.0), xp.arange(0).dtype), ~good
+    return as_integers(xp.where(good, numbers, 0.0)), ~good
 
 
 class SingleLabelTask(Task):
     """A task with one score per class. A label is a class index or a row of probabilities."""
 
-    @property
-    def domain(self) -> Domain:
+    array_api: ClassVar[bool] = True
+
+    def domain(self, size: int) -> Domain:
         return Simplex()
 
     @property
-    def size(self) -> int | None:
-        """The number of classes, or None if the task takes it from the scores."""
-        return None
+    def decision_shape(self) -> tuple[int, ...]:
+        """The shape of one decision."""
+        return ()
 
     @abstractmethod
     def class_loss(self, decisions: Array, classes: Array, size: int | None) -> Array:
@@ -83,8 +85,9 @@ class SingleLabelTask(Task):
         backend = backend_of(decisions)
         decisions = backend.asarray(decisions)
         labels = backend.asarray(labels, decisions)
-        soft = labels.ndim == decisions.ndim + 1
-        if labels.shape[: labels.ndim - soft] != decisions.shape:
+        xp, batch = backend.xp, decisions.shape[: decisions.ndim - len(self.decision_shape)]
+        soft = labels.ndim == len(batch) + 1
+        if labels.shape[: labels.ndim - soft] + self.decision_shape != decisions.shape:
             raise ValueError(
                 f"labels of shape {tuple(labels.shape)} do not fit decisions of shape "
                 f"{tuple(decisions.shape)}"
@@ -92,14 +95,15 @@ class SingleLabelTask(Task):
         size = labels.shape[-1] if soft else n_classes or self.size
         if size is not None:
             self.check_size(size)
-        missing = decisions == NO_DECISION
-        count = None if size is None else self.count_decisions(size)
+        missing = widen(decisions) == NO_DECISION
+        count = size and (self.count_decisions(size) or size)
         decisions, bad = read_indices("decisions", fill_rows(missing, 0, decisions), count)
+        unknown = xp.any(missing | bad, axis=-1) if self.decision_shape else missing | bad
         if soft:
             mean = self.read_mean(widen(labels), "labels")
-            classes = backend.xp.arange(size, device=backend.device(mean))
-            losses = widen(self.class_loss(decisions[..., None], classes, size))
-            return fill_rows(missing | bad, float("nan"), backend.xp.sum(losses * mean, axis=-1))
+            decisions = xp.expand_dims(decisions, axis=len(batch))
+            losses = widen(self.class_loss(decisions, positions(mean.shape[-1], mean), size))
+            return fill_rows(unknown, xp.nan, dot(losses, mean))
         classes, bad_class = read_indices("labels", labels, size)
         losses = widen(self.class_loss(decisions, classes, size))
-        return fill_rows(missing | bad | bad_class, float("nan"), losses)
+        return fill_rows(unknown | bad_class, xp.nan, losses)

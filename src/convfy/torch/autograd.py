@@ -11,11 +11,11 @@ from torch import Tensor
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from convfy.backends import backend_of
 from convfy.backends.torch import is_transformed
 from convfy.entropies import Entropy
+from convfy.targets import weighted_class_losses
 from convfy.tasks import Task
-from convfy.torch.passes import SUMMARY_ROWS, Passes, passes_for, weighted, working_dtype
+from convfy.torch.passes import SUMMARY_ROWS, Passes, Target, passes_for, weighted, working_dtype
 
 
 class Settings(NamedTuple):
@@ -27,46 +27,57 @@ class Settings(NamedTuple):
     kernel: str
 
 
-def row_values(
-    settings: Settings, scores: Tensor, labels: Tensor | None, ignore_index: int
-) -> Tensor:
+def row_values(settings: Settings, scores: Tensor, target: Target) -> Tensor:
     """Return what `Passes.forward` does, connected to whatever is differentiating."""
-    if is_transformed():
-        return _transformable(settings, scores, labels, ignore_index)
+    labels, _, costs = target
+    learned = (labels is not None and labels.requires_grad) or (
+        costs is not None and costs.requires_grad
+    )
+    if is_transformed() or learned:
+        return _through_core(settings, scores, target)
     if torch.compiler.is_compiling():
-        return _forward(scores, labels, ignore_index, *_operator_arguments(settings))[0]
+        return _forward(scores, *target, *_operator_arguments(settings))[0]
     passes = passes_for(*settings)
     if scores.requires_grad and torch.is_grad_enabled():
-        return _Values.apply(scores, labels, ignore_index, passes)
-    return passes.forward(scores, labels, ignore_index, False)[0]
+        return _Values.apply(scores, *target, passes)
+    return passes.forward(scores, target, False)[0]
 
 
-def class_entropies(settings: Settings, scores: Tensor) -> Tensor:
-    """Return `Problem.class_entropies` on the scores' device."""
+def class_losses(
+    settings: Settings, scores: Tensor, weights: Tensor, costs: Tensor | None
+) -> Tensor:
+    """Return each row's sum over the classes of weight times loss."""
+    if costs is not None:
+        return _class_losses_through_core(settings, scores, weights, costs)
     if torch.compiler.is_compiling():
-        return _entropies(scores.detach(), *_operator_arguments(settings))
-    return _constant_entropies(passes_for(*settings), scores)
-
-
-def _constant_entropies(passes: Passes, scores: Tensor) -> Tensor:
-    entropies = passes.solver(scores).problem.class_entropies
-    return backend_of(scores).constant(entropies, scores)
+        entropies = _entropies(scores.detach(), *_operator_arguments(settings))
+    else:
+        entropies = passes_for(*settings).solver(scores).problem.class_entropies(scores)
+    conjugate = row_values(settings, scores, Target(None))
+    return weighted_class_losses(scores, conjugate, entropies, weights)
 
 
 # A custom operator would give zeros under `jvp`, so the compiler must step aside.
 @torch.compiler.disable
-def _transformable(
-    settings: Settings, scores: Tensor, labels: Tensor | None, ignore_index: int
+def _through_core(settings: Settings, scores: Tensor, target: Target) -> Tensor:
+    return passes_for(*settings).differentiable(scores, target, False)[0]
+
+
+@torch.compiler.disable
+def _class_losses_through_core(
+    settings: Settings, scores: Tensor, weights: Tensor, costs: Tensor
 ) -> Tensor:
-    return passes_for(*settings).differentiable(scores, labels, ignore_index, False)[0]
+    batch = passes_for(*settings).loss.batch(scores, costs)
+    return batch.weighted(batch.against_classes(weights))
 
 
 def gradient_through_core(
-    passes: Passes, scores: Tensor, labels: Tensor | None, ignore_index: int, weights: Tensor
+    passes: Passes, scores: Tensor, target: Target, weights: Tensor
 ) -> Tensor:
     """The backward pass, for when it is differentiated or batched in its turn."""
-    _, grads = passes.differentiable(scores, labels, ignore_index, True)
-    return weighted(grads, weights, labels, ignore_index).to(scores.dtype)
+    return weighted(passes.differentiable(scores, target, True)[1], weights, target).to(
+        scores.dtype
+    )
 
 
 def is_followed(weights: Tensor) -> bool:
@@ -76,26 +87,19 @@ def is_followed(weights: Tensor) -> bool:
 
 class _Values(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, scores: Tensor, labels: Tensor | None, ignore_index: int, passes: Passes
-    ) -> Tensor:
-        values, saved = passes.forward(scores, labels, ignore_index, True)
-        ctx.save_for_backward(scores, labels, saved)
-        ctx.settings = ignore_index, passes
+    def forward(ctx: Any, scores: Tensor, *arguments: Any) -> Tensor:
+        labels, ctx.ignore_index, costs, ctx.passes = arguments
+        values, saved = ctx.passes.forward(scores, Target(*arguments[:3]), True)
+        ctx.save_for_backward(scores, labels, costs, saved)
         return values
 
     @staticmethod
     def backward(ctx: Any, weights: Tensor) -> Any:
-        scores, labels, saved = ctx.saved_tensors
-        ignore_index, passes = ctx.settings
+        scores, labels, costs, saved = ctx.saved_tensors
+        target = Target(labels, ctx.ignore_index, costs)
         if is_followed(weights):
-            return (
-                gradient_through_core(passes, scores, labels, ignore_index, weights),
-                None,
-                None,
-                None,
-            )
-        return passes.backward(scores, labels, ignore_index, saved, weights), None, None, None
+            return gradient_through_core(ctx.passes, scores, target, weights), *[None] * 4
+        return ctx.passes.backward(scores, target, saved, weights), *[None] * 4
 
 
 # Operators take only tensors and plain values, so a task and an entropy travel under a key.
@@ -128,36 +132,39 @@ def _passes(key: str, strength: float) -> Passes:
     return passes_for(task, strength, entropy, kernel)
 
 
-@torch.library.custom_op("convfy::forward", mutates_args=())
-def _forward(
-    scores: Tensor, labels: Tensor | None, ignore_index: int, key: str, strength: float
-) -> tuple[Tensor, Tensor]:
-    values, saved = _passes(key, strength).forward(scores, labels, ignore_index, True)
+_ARGUMENTS = (
+    "Tensor scores, Tensor? labels, int? ignore_index, Tensor? costs, str key, float strength"
+)
+
+
+@torch.library.custom_op(
+    "convfy::forward", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)"
+)
+def _forward(scores: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    values, saved = _passes(*arguments[3:]).forward(scores, Target(*arguments[:3]), True)
     return values.contiguous(), saved.contiguous()
 
 
 @_forward.register_fake
-def _(
-    scores: Tensor, labels: Tensor | None, ignore_index: int, key: str, strength: float
-) -> tuple[Tensor, Tensor]:
+def _(scores: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     rows, dtype = scores.shape[0], working_dtype(scores)
-    summary = _passes(key, guard_scalar(strength)).saves_summary(scores)
-    shape = (SUMMARY_ROWS, rows) if summary else scores.shape
+    passes = _passes(arguments[3], guard_scalar(arguments[4]))
+    shape = (
+        (SUMMARY_ROWS, rows)
+        if passes.saves_summary(scores, Target(*arguments[:3]))
+        else scores.shape
+    )
     return scores.new_empty(rows, dtype=dtype), scores.new_empty(shape, dtype=dtype)
 
 
-@torch.library.custom_op("convfy::backward", mutates_args=())
-def _backward(
-    scores: Tensor,
-    labels: Tensor | None,
-    ignore_index: int,
-    key: str,
-    strength: float,
-    saved: Tensor,
-    weights: Tensor,
-) -> Tensor:
-    passes = _passes(key, strength)
-    return passes.backward(scores, labels, ignore_index, saved, weights).contiguous()
+@torch.library.custom_op(
+    "convfy::backward",
+    mutates_args=(),
+    schema=f"({_ARGUMENTS}, Tensor saved, Tensor weights) -> Tensor",
+)
+def _backward(scores: Tensor, *arguments: Any) -> Tensor:
+    passes = _passes(*arguments[3:5])
+    return passes.backward(scores, Target(*arguments[:3]), *arguments[5:]).contiguous()
 
 
 @_backward.register_fake
@@ -166,20 +173,18 @@ def _(scores: Tensor, *_: Any) -> Tensor:
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.save_for_backward(*inputs[:2], output[1])
+    scores, labels, ctx.ignore_index, costs, *ctx.key = inputs
+    ctx.save_for_backward(scores, labels, costs, output[1])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    ctx.settings = inputs[2:]
 
 
 def _differentiate(ctx: Any, weights: Tensor, _: None) -> Any:
-    scores, labels, saved = ctx.saved_tensors
-    ignore_index, *key = ctx.settings
+    scores, labels, costs, saved = ctx.saved_tensors
+    target = Target(labels, ctx.ignore_index, costs)
     if is_followed(weights):
-        grads = gradient_through_core(_passes(*key), scores, labels, ignore_index, weights)
-    else:
-        grads = _backward(scores, labels, *ctx.settings, saved, weights)
-    return grads, None, None, None, None
+        return gradient_through_core(_passes(*ctx.key), scores, target, weights), *[None] * 5
+    return _backward(scores, *target, *ctx.key, saved, weights), *[None] * 5
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
@@ -187,7 +192,8 @@ _forward.register_autograd(_differentiate, setup_context=_save)
 
 @torch.library.custom_op("convfy::class_entropies", mutates_args=())
 def _entropies(scores: Tensor, key: str, strength: float) -> Tensor:
-    return _constant_entropies(_passes(key, strength), scores).to(working_dtype(scores), copy=True)
+    entropies = _passes(key, strength).solver(scores).problem.class_entropies(scores)
+    return entropies.to(working_dtype(scores), copy=True)
 
 
 @_entropies.register_fake

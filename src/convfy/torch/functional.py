@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from convfy.entropies import Entropy
-from convfy.targets import smoothing_target, weighted_class_losses
-from convfy.tasks import Task
-from convfy.torch.autograd import Settings, class_entropies, row_values
-from convfy.torch.passes import working_dtype
+from convfy.targets import smoothing_target
+from convfy.tasks import SingleLabelTask, Task
+from convfy.torch.autograd import Settings, class_losses, row_values
+from convfy.torch.passes import Target, working_dtype
 from convfy.torch.shortcut import reduced_loss
 
 
@@ -26,13 +26,20 @@ def conv_fy_loss(
     label_smoothing: float = 0.0,
     dim: int = 1,
     kernel: str = "auto",
+    costs: Tensor | None = None,
 ) -> Tensor:
     """Compute the loss of `ConvFYLoss`, in place of `torch.nn.functional.cross_entropy`.
 
     >>> conv_fy_loss(torch.zeros(2, 3), torch.tensor([0, -100]))
     tensor(1.7653)
     """
-    if weight is None and label_smoothing == 0 and reduction in ("mean", "sum") and dim in (1, -1):
+    if (
+        weight is None
+        and costs is None
+        and label_smoothing == 0
+        and reduction in ("mean", "sum")
+        and dim in (1, -1)
+    ):
         plain = task, strength, entropy, kernel
         reduced = reduced_loss(plain, input, target, ignore_index, reduction == "mean")
         if reduced is not None:
@@ -42,24 +49,44 @@ def conv_fy_loss(
     scores = classes_last(input, dim)
     batch, size = scores.shape[:-1], scores.shape[-1]
     rows = scores if scores.ndim == 2 else scores.reshape(math.prod(batch), size)
+    if costs is not None:
+        if costs.shape[:-1] != scores.shape:
+            raise ValueError(
+                f"costs must have shape {(*scores.shape, costs.shape[-1])}, as "
+                f"[..., true class, decision], got {tuple(costs.shape)}"
+            )
+        costs = costs.reshape(*rows.shape, costs.shape[-1])
     if weight is not None:
         if weight.shape != (size,):
             raise ValueError(f"weight must have shape ({size},), got {tuple(weight.shape)}")
         weight = weight.to(working_dtype(rows))
 
-    if target.shape == input.shape and target.is_floating_point():
+    counts = None
+    if isinstance(task, Task) and not isinstance(task, SingleLabelTask):
+        if weight is not None or label_smoothing or ignore_index != -100:
+            raise ValueError(
+                f"weight, label_smoothing and ignore_index need one class in each row, not {task}"
+            )
+        labels = target.movedim(class_axis(input, dim), -1) if target.ndim == input.ndim else target
+        if labels.shape[: len(batch)] != batch:
+            raise ValueError(
+                f"target of shape {tuple(target.shape)} does not fit input of shape "
+                f"{tuple(input.shape)}"
+            )
+        labels = labels.reshape((rows.shape[0], *labels.shape[len(batch) :]))
+        losses = row_values(settings, rows, Target(labels, None, costs))
+    elif target.shape == input.shape and target.is_floating_point():
         if ignore_index >= 0:
             raise ValueError(f"ignore_index={ignore_index} needs class indices, not probabilities")
-        shares = classes_last(target, dim).reshape(rows.shape)
-        losses = _for_probabilities(settings, rows, shares, weight, label_smoothing)
-        count: Tensor | int = max(rows.shape[0], 1)
+        # Converted first, so that the parts of the gradient are summed before they are rounded.
+        rows = rows.to(working_dtype(rows))
+        shares = classes_last(target, dim).reshape(rows.shape).to(rows.dtype)
+        if label_smoothing:
+            shares = (1 - label_smoothing) * shares + label_smoothing * smoothing_target(rows)
+        losses = class_losses(settings, rows, shares if weight is None else shares * weight, costs)
     elif target.shape == batch and not target.is_floating_point():
-        labels = target if target.ndim == 1 else target.reshape(rows.shape[0])
-        labels = labels if labels.dtype == torch.int64 else labels.long()
-        losses, counts = _for_indices(settings, rows, labels, weight, ignore_index, label_smoothing)
-        if reduction == "mean":
-            count = counts.sum()
-            count = count + (count == 0)
+        indices = Target(target.reshape(rows.shape[0]).long(), ignore_index, costs)
+        losses, counts = _for_indices(settings, rows, indices, weight, label_smoothing)
     else:
         raise ValueError(
             f"target must be integer class indices of shape {tuple(batch)}, or floating-point "
@@ -68,7 +95,12 @@ def conv_fy_loss(
         )
     if reduction == "none":
         return losses.reshape(batch)
-    return losses.sum() if reduction == "sum" else losses.sum() / count
+    if reduction == "sum":
+        return losses.sum()
+    if counts is None:
+        return losses.sum() / max(rows.shape[0], 1)
+    count = counts.sum()
+    return losses.sum() / (count + (count == 0))
 
 
 def check_options(reduction: str, label_smoothing: float) -> None:
@@ -97,41 +129,24 @@ def classes_last(input: Tensor, dim: int) -> Tensor:
 
 
 def _for_indices(
-    settings: Settings,
-    rows: Tensor,
-    labels: Tensor,
-    weight: Tensor | None,
-    ignore_index: int,
-    smoothing: float,
+    settings: Settings, rows: Tensor, target: Target, weight: Tensor | None, smoothing: float
 ) -> tuple[Tensor, Tensor]:
     """Return each row's loss, and what the row counts for in the mean."""
-    kept = labels != ignore_index
-    counts = kept
+    labels, ignore_index, costs = target
+    assert labels is not None
+    assert ignore_index is not None
+    counts = kept = labels != ignore_index
     if weight is not None:
         counts = torch.where(kept, weight[labels.clamp(0, weight.shape[0] - 1)], 0)
     if smoothing > 0:
         rows = torch.where(kept[:, None], rows.to(working_dtype(rows)), 0)
-    losses = row_values(settings, rows, labels, ignore_index)
+    losses = row_values(settings, rows, target)
     losses = losses if weight is None else losses * counts
     if smoothing == 0:
         return losses, counts
-    spread_out = torch.where(kept, _for_probabilities(settings, rows, None, weight, 1.0), 0)
+    shares = smoothing_target(rows) if weight is None else smoothing_target(rows) * weight
+    costs = None if costs is None else torch.where(kept[:, None, None], costs, 0)
+    spread_out = torch.where(kept, class_losses(settings, rows, shares, costs), 0)
     return spread_out if smoothing == 1 else (
         1 - smoothing
     ) * losses + smoothing * spread_out, counts
-
-
-def _for_probabilities(
-    settings: Settings, rows: Tensor, shares: Tensor | None, weight: Tensor | None, smoothing: float
-) -> Tensor:
-    # Converted first, so that the parts of the gradient are summed before they are rounded.
-    rows = rows.to(working_dtype(rows))
-    conjugate = row_values(settings, rows, None, -1)
-    if shares is None:
-        shares = smoothing_target(rows)
-    elif smoothing:
-        shares = (1 - smoothing) * shares.to(rows.dtype) + smoothing * smoothing_target(rows)
-    shares = shares.to(rows.dtype) if weight is None else shares * weight
-    return weighted_class_losses(
-        rows, conjugate, class_entropies(settings, rows), shares.to(rows.dtype)
-    )

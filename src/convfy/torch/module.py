@@ -21,7 +21,7 @@ class ConvFYLoss(torch.nn.Module):
     Args:
         task: the discrete loss; `ZeroOne()` by default.
         strength: how far the task shapes the loss. At 0 this is cross-entropy.
-        entropy: "shannon", "squared" or an `Entropy`.
+        entropy: "shannon", "squared", "tsallis" or an `Entropy`.
         weight: a weight for each class. Like smoothing, it moves the best decision.
         ignore_index: rows with this label have loss 0 and gradient 0, whatever their scores.
         reduction: "mean", "sum" or "none". The mean of no rows is 0, where torch gives NaN.
@@ -65,8 +65,11 @@ class ConvFYLoss(torch.nn.Module):
         self.dim = dim
         self.kernel = kernel
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        """Return the loss, in float32 for half-precision scores."""
+    def forward(self, input: Tensor, target: Tensor, costs: Tensor | None = None) -> Tensor:
+        """Return the loss, in float32 for half-precision scores.
+
+        `costs` gives each row a cost matrix of its own, as [..., true class, decision].
+        """
         return conv_fy_loss(
             input,
             target,
@@ -79,18 +82,19 @@ class ConvFYLoss(torch.nn.Module):
             label_smoothing=self.label_smoothing,
             dim=self.dim,
             kernel=self.kernel,
+            costs=costs,
         )
 
     @torch.compiler.disable
-    def predict(self, input: Tensor) -> Tensor:
+    def predict(self, input: Tensor, costs: Tensor | None = None) -> Tensor:
         """Return the decision for each row of scores; `tasks.NO_DECISION` where they are NaN."""
-        decisions: Tensor = self._core().predict(classes_last(input, self.dim))
+        decisions: Tensor = self._core().predict(classes_last(input, self.dim), costs=costs)
         return decisions
 
     @torch.compiler.disable
-    def predict_proba(self, input: Tensor) -> Tensor:
+    def predict_proba(self, input: Tensor, costs: Tensor | None = None) -> Tensor:
         """Return the estimated probabilities, in the shape of the scores."""
-        mean: Tensor = self._core().predict_proba(classes_last(input, self.dim))
+        mean: Tensor = self._core().predict_proba(classes_last(input, self.dim), costs=costs)
         return mean.movedim(-1, class_axis(input, self.dim))
 
     def extra_repr(self) -> str:

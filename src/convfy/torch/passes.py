@@ -1,27 +1,33 @@
-"""The forward and backward pass over (rows, size) scores, on plain tensors.
-
-The labels are int64 class indices, and a row whose label is `ignore_index` counts for nothing.
-With no labels, the value is the conjugate of the scores less their top.
-"""
+"""The forward and backward pass over (rows, size) scores, on plain tensors."""
 
 from functools import lru_cache
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from convfy.arrays import fill_rows
-from convfy.backends import backend_of
 from convfy.backends.torch import TORCH
+from convfy.batch import read_scores
 from convfy.entropies import Entropy, Shannon
-from convfy.loss import ConvFY, read_scores
+from convfy.loss import ConvFY
 from convfy.solvers import Solver
 from convfy.tasks import Task, ZeroOne
 
 KERNELS = ("auto", "array", "triton")
 SUMMARY_ROWS = 4
+
+
+class Target(NamedTuple):
+    """What rows of scores are scored against."""
+
+    labels: Tensor | None
+    """With no labels, the value is the conjugate of the scores less their top."""
+    ignore_index: int | None = None
+    """Given for int64 class indices: the label of a row that counts for nothing."""
+    costs: Tensor | None = None
 
 
 class Passes:
@@ -43,74 +49,71 @@ class Passes:
 
     def solver(self, scores: Tensor) -> Solver:
         """Return the solver for scores of this width and type."""
-        return self.loss.solver_by_width(int(scores.shape[-1]), working_dtype(scores).itemsize)
+        return self.loss.solver(int(scores.shape[-1]), working_dtype(scores).itemsize)
 
-    def saves_summary(self, scores: Tensor) -> bool:
-        """Tell whether `forward` saves a summary for scores of this width, type and device."""
-        solver = self.solver(scores)
-        return self._on_triton or (solver.kernel_module == "level" and scores.is_cpu)
+    def saves_summary(self, scores: Tensor, target: Target) -> bool:
+        """Tell whether `forward` saves a summary for arguments like these."""
+        on_level_kernel = self.solver(scores).kernel_module == "level" and scores.is_cpu
+        return (self._on_triton or on_level_kernel) and target.costs is None
 
-    def forward(
-        self, scores: Tensor, labels: Tensor | None, ignore_index: int, with_grad: bool
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, scores: Tensor, target: Target, with_grad: bool) -> tuple[Tensor, Tensor]:
         """Return each row's value, and what `backward` needs."""
-        if not self.saves_summary(scores):
-            return self.differentiable(scores, labels, ignore_index, with_grad)
+        if not self.saves_summary(scores, target):
+            return self.differentiable(scores, target, with_grad)
+        labels, ignored = target.labels, target.ignore_index or 0
         if self._on_triton:
             saved = scores.new_zeros((SUMMARY_ROWS, len(scores)), dtype=working_dtype(scores))
-            return _triton().forward(scores, labels, ignore_index, self.loss.strength, saved), saved
+            return _triton().forward(scores, labels, ignored, self.loss.strength, saved), saved
         kernel, rows, classes = self._on_host(scores, labels)
-        values, summary, bad_labels = kernel.summarize(rows, classes, ignore_index, TORCH.threads)
+        values, summary, bad_labels = kernel.summarize(rows, classes, ignored, TORCH.threads)
         if bad_labels:
-            self.differentiable(scores, labels, ignore_index, False)  # raises, naming the label
+            self.differentiable(scores, target, False)  # raises, naming the label
         return torch.from_numpy(values), torch.from_numpy(summary)
 
-    def backward(
-        self,
-        scores: Tensor,
-        labels: Tensor | None,
-        ignore_index: int,
-        saved: Tensor,
-        weights: Tensor,
-    ) -> Tensor:
+    def backward(self, scores: Tensor, target: Target, saved: Tensor, weights: Tensor) -> Tensor:
         """Return the gradient of the sum of `weights` times the values."""
-        if not self.saves_summary(scores):
-            return weighted(saved, weights, labels, ignore_index).to(scores.dtype)
+        if not self.saves_summary(scores, target):
+            return weighted(saved, weights, target).to(scores.dtype)
+        labels, ignored = target.labels, target.ignore_index or 0
         if self._on_triton:
-            return _triton().backward(scores, labels, ignore_index, saved, weights)
+            return _triton().backward(scores, labels, ignored, saved, weights)
         arrays = saved.numpy(force=True), weights.numpy(force=True)
         kernel, rows, classes = self._on_host(scores, labels)
-        grads = kernel.expand(rows, classes, ignore_index, *arrays, TORCH.threads)
+        grads = kernel.expand(rows, classes, ignored, *arrays, TORCH.threads)
         return torch.from_numpy(grads).to(scores.dtype)
 
     def differentiable(
-        self, scores: Tensor, labels: Tensor | None, ignore_index: int, with_grad: bool
+        self, scores: Tensor, target: Target, with_grad: bool
     ) -> tuple[Tensor, Tensor]:
         """Return values and gradients through the core, which any transform can follow."""
-        scores = read_scores(scores)
+        scores, (labels, ignore_index, costs) = read_scores(scores), target
         if labels is None:
-            return self.loss.solver(scores).optimum(scores)
-        ignored = labels == ignore_index
-        if not backend_of(ignored).readable(ignored) or ignored.any():
+            return self.solver(scores).optimum(scores)
+        ignored = None if ignore_index is None else labels == ignore_index
+        if ignored is not None and TORCH.readable(ignored) and not ignored.any():
+            ignored = None
+        if ignored is not None:
             scores, labels = fill_rows(ignored, 0.0, scores), fill_rows(ignored, 0, labels)
-        if not with_grad:
-            return fill_rows(ignored, 0.0, self.loss(scores, labels)), scores.new_empty(0)
-        values, grads = self.loss.value_and_grad(scores, labels)
-        return fill_rows(ignored, 0.0, values), grads
+            costs = None if costs is None else fill_rows(ignored, 0, costs)
+        if with_grad:
+            values, grads = self.loss.value_and_grad(scores, labels, costs=costs)
+        else:
+            values, grads = self.loss(scores, labels, costs=costs), scores.new_empty(0)
+        return values if ignored is None else fill_rows(ignored, 0.0, values), grads
 
     def _on_host(self, scores: Tensor, labels: Tensor | None) -> tuple[Any, np.ndarray, Any]:
         rows = (scores.float() if scores.dtype.itemsize < 4 else scores).numpy(force=True)
-        kernel = self.loss.solver_by_width(rows.shape[1], rows.itemsize).kernel
+        kernel = self.loss.solver(rows.shape[1], rows.itemsize).kernel
         return kernel, rows, None if labels is None else labels.numpy(force=True)
 
 
 passes_for = lru_cache(maxsize=32, typed=True)(Passes)
 
 
-def weighted(grads: Tensor, weights: Tensor, labels: Tensor | None, ignore_index: int) -> Tensor:
+def weighted(grads: Tensor, weights: Tensor, target: Target) -> Tensor:
     """Scale each row of `grads`, which are finite in the rows that are ignored."""
-    if labels is not None:
-        weights = fill_rows(labels == ignore_index, 0.0, weights)
+    if target.ignore_index is not None:
+        weights = fill_rows(target.labels == target.ignore_index, 0.0, weights)
     return grads * weights[:, None]
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from convfy.backends.torch import TORCH, is_transformed
 from convfy.torch.autograd import gradient_through_core, is_followed
-from convfy.torch.passes import passes_for
+from convfy.torch.passes import Target, passes_for
 
 
 def reduced_loss(
@@ -38,7 +38,7 @@ def _plan(size: int, dtype: torch.dtype, ignore_index: int, mean: bool, *setting
     if dtype not in (torch.float32, torch.float64):
         return None
     passes = passes_for(*settings)
-    solver = passes.loss.solver_by_width(size, dtype.itemsize)
+    solver = passes.loss.solver(size, dtype.itemsize)
     return (solver.kernel, ignore_index, mean, passes) if solver.kernel_module == "level" else None
 
 
@@ -51,7 +51,9 @@ class _Reduced(torch.autograd.Function):
             scores.numpy(), classes, ignore_index, TORCH.threads
         )
         if bad:
-            passes.differentiable(scores, labels, ignore_index, False)  # raises, naming the label
+            passes.differentiable(
+                scores, Target(labels, ignore_index), False
+            )  # raises, naming the label
         count = (int(np.count_nonzero(classes != ignore_index)) or 1) if mean else 1
         ctx.save_for_backward(scores, labels)
         ctx.state = plan, summary, count
@@ -63,7 +65,11 @@ class _Reduced(torch.autograd.Function):
         (kernel, ignore_index, _, passes), summary, count = ctx.state
         if is_followed(weight):
             weights = (weight / count).expand(len(scores))
-            return gradient_through_core(passes, scores, labels, ignore_index, weights), None, None
+            return (
+                gradient_through_core(passes, scores, Target(labels, ignore_index), weights),
+                None,
+                None,
+            )
         scale = np.array([weight.item() / count], summary.dtype)
         arrays = scores.numpy(), labels.numpy(), ignore_index, summary, scale
         return torch.from_numpy(kernel.expand(*arrays, TORCH.threads)), None, None

@@ -1,0 +1,89 @@
+"""One call's scores, as rows, together with the solver and any costs that go with them."""
+
+import math
+
+from convfy.arrays import at_most, cast, dot_with_scores
+from convfy.backends import Array, backend_of
+from convfy.solvers import Solver
+from convfy.targets import weighted_class_losses
+
+
+class Batch:
+    """Scores with any batch axes, and `rows`, the same with one.
+
+    With costs per row, `stakes` is each row's weight, and the solver works in units of it.
+    """
+
+    def __init__(self, scores: Array, solver: Solver, stakes: Array = None) -> None:
+        self.scores, self.rows = scores, as_rows(scores)
+        self.solver, self.problem, self.stakes = solver, solver.problem, stakes
+
+    def shaped(self, result: Array) -> Array:
+        """Give a result with one axis of rows the batch axes of the scores."""
+        if self.scores.ndim == 2:
+            return result
+        return result.reshape((*self.scores.shape[:-1], *result.shape[1:]))[()]
+
+    def weighted(self, result: Array) -> Array:
+        """Like `shaped`, for a result that grows with a row's stakes."""
+        if self.stakes is not None:
+            stakes = cast(self.stakes, result.dtype)
+            result = result * (stakes if result.ndim == 1 else stakes[:, None])
+        return self.shaped(result)
+
+    def beside(self, name: str, array: Array) -> Array:
+        """Return the rows of an argument that must have the scores' shape."""
+        array = read_scores(backend_of(self.scores).asarray(array, self.scores), name)
+        if array.shape != self.scores.shape:
+            raise ValueError(
+                f"{name} must have the shape of scores, {tuple(self.scores.shape)}, "
+                f"got {tuple(array.shape)}"
+            )
+        return as_rows(cast(array, self.scores.dtype))
+
+    def origin(self) -> Array:
+        """Return the shift that the solver leaves out of the rows."""
+        return self.problem.domain.origin(backend_of(self.rows).detach(self.rows))
+
+    def value_and_grad(self, labels: Array, with_grad: bool) -> tuple[Array, Array]:
+        """Return rows of unweighted losses and gradients for the user's labels."""
+        labels = backend_of(self.scores).asarray(labels, self.scores)
+        return self.solver.fused(self.scores, labels, with_grad) or self.against_mean(
+            as_rows(self.problem.task.read_labels(labels, self.scores))
+        )
+
+    def against_mean(self, target: Array) -> tuple[Array, Array]:
+        """Return rows of unweighted losses and gradients for checked, encoded labels."""
+        conjugate, mean = self.solver.optimum(self.rows)
+        value = conjugate - dot_with_scores(self.rows - self.origin(), target)
+        value = value + self.problem.convolved_entropy(target, self.rows)
+        # Rounding can leave a loss just under 0. Lifting it must not flatten its derivatives.
+        return value - backend_of(value).detach(at_most(value, 0.0)), mean - target
+
+    def against_classes(self, weights: Array) -> Array:
+        """Return the sum of weight times loss over the classes; see `convfy.targets`."""
+        conjugate, _ = self.solver.optimum(self.rows)
+        entropies = self.problem.class_entropies(self.rows)
+        return weighted_class_losses(self.rows, conjugate, entropies, weights)
+
+
+def read_scores(scores: Array, name: str = "scores") -> Array:
+    """Return `scores` as a float32 or float64 array with at least one axis."""
+    backend = backend_of(scores)
+    xp = backend.xp
+    scores = backend.asarray(scores)
+    if scores.ndim == 0:
+        raise ValueError(f"{name} must have the classes on a last axis, got the scalar {scores}")
+    if scores.dtype == xp.float32 or scores.dtype == xp.float64:
+        return scores
+    if not xp.isdtype(scores.dtype, ("integral", "real floating")):
+        raise TypeError(f"{name} must be real numbers, got values of type {scores.dtype}")
+    narrow = xp.isdtype(scores.dtype, "real floating") and xp.finfo(scores.dtype).bits <= 32
+    return cast(scores, xp.float32 if narrow else backend.widest(scores))
+
+
+def as_rows(array: Array) -> Array:
+    """Join the batch axes into one."""
+    if array.ndim == 2:
+        return array
+    return array.reshape((math.prod(array.shape[:-1]), array.shape[-1]))

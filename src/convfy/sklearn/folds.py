@@ -1,0 +1,28 @@
+"""Cross-validation folds."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from sklearn.model_selection import GroupKFold, check_cv
+from sklearn.utils import check_random_state
+
+
+def make_folds(
+    cv: Any, X: Any, y: Any, labels: np.ndarray, groups: Any, random_state: Any
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Return the (train, test) rows of a splitter, or of `cv` shuffled folds.
+
+    Shuffled folds keep groups together. Without groups they are stratified by `labels`, and a
+    class with fewer rows than folds is simply absent from some.
+    """
+    if not isinstance(cv, Integral):
+        return list(check_cv(cv).split(X, y, groups))
+    if groups is not None:
+        return list(GroupKFold(cv, shuffle=True, random_state=random_state).split(X, y, groups))
+    order = check_random_state(random_state).permutation(len(labels))
+    if labels.ndim == 1:
+        order = order[np.argsort(labels[order], kind="stable")]
+    fold = np.empty(len(labels), int)
+    fold[order] = np.arange(len(labels)) % int(cv)
+    return [(np.flatnonzero(fold != k), np.flatnonzero(fold == k)) for k in np.unique(fold)]
