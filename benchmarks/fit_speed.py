@@ -5,13 +5,15 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 import tracemalloc
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
+from sklearn.model_selection import StratifiedKFold
 from timing import (
     milliseconds,
     print_header,
@@ -23,7 +25,8 @@ from timing import (
 )
 
 from convfy import ConvFY, tasks
-from convfy.sklearn import ConvFYClassifier
+from convfy.compare import compare
+from convfy.sklearn import ConvFYClassifier, ConvFYClassifierCV
 
 
 def letter(folder):
@@ -44,6 +47,26 @@ def fits(X, y, X_test, y_test):
     for name, model in models.items():
         speed = milliseconds(times, name), with_spread(times, name, "LogisticRegression")
         print_row(name, *speed, model.n_iter_[0], f"{1 - model.score(X_test, y_test):.2%}")
+
+
+def tuning(X, y):
+    folds, Cs = list(StratifiedKFold(5, shuffle=True, random_state=0).split(X, y)), 10
+    theirs = LogisticRegressionCV(
+        Cs=Cs,
+        cv=folds,
+        max_iter=1000,
+        l1_ratios=[0],
+        scoring="accuracy",
+        use_legacy_attributes=False,
+    )
+    ours, seconds = ConvFYClassifierCV(Cs=Cs, cv=folds), []
+    for model in (theirs, ours):
+        start = time.perf_counter()
+        model.fit(X, y)
+        seconds.append(time.perf_counter() - start)
+    each = seconds[1] / len(ours.strengths_)
+    print_header("LogisticRegressionCV", "ConvFYClassifierCV, for each strength", "ratio")
+    print_row(f"{seconds[0]:.1f} s", f"{each:.1f} s", f"{each / seconds[0]:.2f}")
 
 
 def peak_memory(function):
@@ -70,10 +93,12 @@ def growth(X, y):
             ConvFYClassifier(C=1 / n).fit, np.tile(X, (n, 1)), np.tile(y, n)
         ),
     }
+    table = pd.DataFrame(X).assign(early=y < "G").rename(columns=str)
+    jobs["`compare`, from 1,600 rows"] = lambda n: partial(compare, table[: 1600 * n], "early")
     print_header("at ten times the rows", "time", "peak memory")
     for name, job in jobs.items():
         sizes = {1: job(1), 10: job(10)}
-        slower = ratio(side_by_side(sizes, 5), 10, 1)
+        slower = ratio(side_by_side(sizes, 3), 10, 1)
         print_row(name, f"{slower:.1f}", f"{peak_memory(sizes[10]) / peak_memory(sizes[1]):.1f}")
 
 
@@ -100,5 +125,6 @@ if __name__ == "__main__":
     data = letter(parser.parse_args().data)
     print_machine("scikit-learn")
     fits(*data)
+    tuning(*data[:2])
     growth(*data[:2])
     first_call()

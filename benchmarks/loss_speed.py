@@ -117,28 +117,26 @@ def structured():
         (tasks.PrecisionAtK(5), (4096, 1000), sets, binary),
         (tasks.NDCG(), (1024, 100), gains, torch.sort),
     ]
-    print_header(
-        "task", "shape", "scale", "peer", "its time", "`ConvFYLoss`", "ten times the width"
-    )
+    columns = "peer", "its time", "`ConvFYLoss`", "growth", "the peer's growth"
+    print_header("task", "shape", "scale", *columns)
     torch.manual_seed(0)
     for task, (rows, size), labels_for, peer in cases:
         for scale in SCALES:
-            scores, wider = (draw(rows, width, scale)[0] for width in (size, 10 * size))
-            labels, loss = labels_for(scores), ConvFYLoss(task)
-            theirs = (
-                partial(peer, scores.detach()) if peer is torch.sort else step(peer, scores, labels)
+            times = []
+            for width, rounds in ((size, 9), (10 * size, 3)):
+                scores = draw(rows, width, scale)[0]
+                labels = labels_for(scores)
+                sort = partial(torch.sort, scores.detach())
+                theirs = sort if peer is torch.sort else step(peer, scores, labels)
+                ours = step(ConvFYLoss(task), scores, labels)
+                times.append(side_by_side({"peer": theirs, "ours": ours}, rounds))
+            name = type(task).__name__ + ", squared" * (task == tasks.Ordinal("squared"))
+            speed = milliseconds(times[0], "peer"), with_spread(times[0], "ours", "peer")
+            growth = (
+                np.median(times[1][who]) / np.median(times[0][who]) for who in ("ours", "peer")
             )
-            times = side_by_side({"peer": theirs, "ours": step(loss, scores, labels)})
-            both = {
-                "ours": step(loss, scores, labels),
-                "wider": step(loss, wider, labels_for(wider)),
-            }
-            name = type(task).__name__ + {"squared": ", squared"}.get(
-                getattr(task, "error", ""), ""
-            )
-            speed = milliseconds(times, "peer"), with_spread(times, "ours", "peer")
-            growth = f"{ratio(side_by_side(both, 3), 'wider', 'ours'):.1f}"
-            print_row(name, f"{rows} x {size}", scale, f"`{peer.__name__}`", *speed, growth)
+            cells = f"{rows} x {size}", scale, f"`{peer.__name__}`", *speed
+            print_row(name, *cells, *(f"{factor:.0f}" for factor in growth))
 
 
 def gpu():

@@ -42,7 +42,9 @@ if __name__ == "__main__":
         for task, figure in zip((Hamming(), FBeta()), published, strict=True):
             cells = []
             for strengths in ([0], [0, 1]):
-                model = ConvFYClassifierCV(task, strengths=strengths, Cs=np.logspace(-2, 1, 7))
+                model = ConvFYClassifierCV(
+                    task, strengths=strengths, Cs=np.logspace(-1.5, 0.5, 5), tol=1e-3
+                )
                 losses = 100 * task.loss(model.fit(X, y).predict(X_test), y_test)
                 mean = losses.mean() if task == Hamming() else 100 - losses.mean()
                 cells.append(f"{mean:.2f} ± {losses.std(ddof=1) / np.sqrt(len(losses)):.2f}")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 from scipy.optimize import linear_sum_assignment
-from sklearn.model_selection import KFold, cross_val_score
+from sklearn.model_selection import train_test_split
 
 from convfy.domains import Product
 from convfy.sklearn import ConvFYClassifier
@@ -46,7 +46,7 @@ class LabelRanking(Task):
 if __name__ == "__main__":
     table = pd.read_csv(f"{sys.argv[1]}/lr_vowel.csv.gz")
     X, ranks = table.filter(regex="^x"), table.filter(regex="^rank").to_numpy() - 1
+    X_train, X_test, ranks_train, ranks_test = train_test_split(X, ranks, random_state=0)
     for strength in (0, 1):
-        model = ConvFYClassifier(LabelRanking(), strength=strength, C=10)
-        scores = cross_val_score(model, X, ranks, cv=KFold(5, shuffle=True, random_state=0))
-        print(f"strength {strength}: held-out Hamming loss {-scores.mean():.4f}")
+        model = ConvFYClassifier(LabelRanking(), strength=strength, C=10).fit(X_train, ranks_train)
+        print(f"strength {strength}: held-out Hamming loss {-model.score(X_test, ranks_test):.4f}")

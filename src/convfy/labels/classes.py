@@ -84,6 +84,9 @@ def bind_classes(
     """Match a task that has one class in each row with the classes found in `y`."""
     dtype = getattr(y.squeeze(axis=1) if hasattr(y, "columns") else y, "dtype", None)
     y = column_or_1d(y, warn=True)
+    if y.dtype == object:
+        for row in [row for row, name in enumerate(y) if not _is_present(name)][:1]:
+            raise ValueError(f"y has a missing value in row {row}")
     assert_all_finite(y, input_name="y")
     if isinstance(task, Ordinal):
         return _bind_levels(task, np.unique(y), dtype)
@@ -103,6 +106,11 @@ def bind_classes(
             raise ValueError(f"reject_label is {reject_label!r}, which is one of the classes")
         decisions = name_array([*classes.tolist(), np.asarray(reject_label).item()])
     return ClassCoding(task, size, classes, decisions, np.arange(size))
+
+
+def _is_present(name: Any) -> bool:
+    """Tell a name from None, NaN and pandas' NA, whose comparisons are not even booleans."""
+    return name is not None and str(name == name) == "True"
 
 
 def _at_least_two(classes: np.ndarray) -> np.ndarray:

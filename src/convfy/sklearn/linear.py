@@ -13,6 +13,7 @@ from threadpoolctl import ThreadpoolController
 
 from convfy.loss import ConvFY
 from convfy.sklearn.training import Targets
+from convfy.tasks import SingleLabelTask
 from convfy.threads import Threads
 
 # A block's scores and gradients, 256 KiB each, stay in the cache from one product to the next.
@@ -93,18 +94,20 @@ class LinearFit:
     ) -> tuple[Linear, int]:
         """Return the fitted model and the number of iterations."""
         penalty = 1 / (C * self._total)
-        # The loss's curvature in one score is about 1 / classes.
-        units = np.sqrt(self._variances + penalty * len(self._targets.coding.classes))
-        units[units == 0] = 1
-        shape = (len(units) + 1, len(start.intercept))
+        # The prior gives a rough curvature for each output; one row's worth is the least.
+        prior = self._targets.prior[-len(start.intercept) :]
+        curvature = prior * (1 - prior) + 1 / self._total
+        curvatures = np.vstack([np.outer(self._variances, curvature) + penalty, curvature])
+        units = np.sqrt(np.where(curvatures > 0, curvatures / curvature.max(), 1))
 
         def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
-            coef, intercept = flat.reshape(shape)[:-1] / units[:, None], flat[-shape[1] :]
+            parameters = flat.reshape(units.shape) / units
+            coef, intercept = parameters[:-1], parameters[-1]
             value, by_coef, by_intercept = self._sums(
                 loss, coef, intercept - self._means_left @ coef
             )
             by_coef += penalty * coef - np.outer(self._means_left, by_intercept)
-            gradient = np.vstack([by_coef / units[:, None], by_intercept * self._fit_intercept])
+            gradient = np.vstack([by_coef, by_intercept * self._fit_intercept]) / units
             return value + penalty * np.vdot(coef, coef) / 2, gradient.ravel()
 
         intercept = (start.intercept + start.coef @ self._means) * self._fit_intercept
@@ -112,7 +115,7 @@ class LinearFit:
         with _thread_pools().limit(limits=1, user_api="blas"):
             result = optimize.minimize(
                 objective,
-                np.vstack([start.coef.T * units[:, None], intercept]).ravel(),
+                (np.vstack([start.coef.T, intercept]) * units).ravel(),
                 method="L-BFGS-B",
                 jac=True,
                 # The line search's limit and ftol are those of LogisticRegression.
@@ -132,5 +135,9 @@ class LinearFit:
                 ConvergenceWarning,
                 stacklevel=4,
             )
-        coef = np.ascontiguousarray((result.x.reshape(shape)[:-1] / units[:, None]).T)
-        return Linear(coef, result.x[-shape[1] :] - coef @ self._means), int(result.nit)
+        parameters = result.x.reshape(units.shape) / units
+        coef = np.ascontiguousarray(parameters[:-1].T)
+        intercept = parameters[-1] - coef @ self._means
+        if isinstance(loss.task, SingleLabelTask) and len(intercept) > 1:
+            intercept -= intercept.mean()  # a common shift is free
+        return Linear(coef, intercept), int(result.nit)

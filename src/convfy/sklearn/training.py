@@ -1,6 +1,7 @@
 """A training set in the task's terms, and the scores that every model starts from."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -59,14 +60,23 @@ class Targets:
         is_binary = isinstance(self.coding.task, SingleLabelTask) and self.coding.size == 2
         return 1 if is_binary else self.coding.size
 
+    @cached_property
+    def _stakes(self) -> np.ndarray:
+        weights = self.weights if self.costs is None else self.weights * self.costs.spread
+        return weights if weights.any() else np.ones_like(weights)
+
+    @cached_property
+    def prior(self) -> np.ndarray:
+        """The average label encoding, moved just inside the domain."""
+        middle = ConvFY(self.coding.task, 0, kernels=False).predict_proba(
+            np.zeros(self.coding.size)
+        )
+        prior = self.coding.mean_label(self.labels, self._stakes)
+        return np.asarray(prior + _PRIOR_OF_ABSENT_LABEL * (middle - prior))
+
     def start(self, loss: ConvFY) -> np.ndarray:
-        """Return the outputs of the constant model whose mean is the average label."""
-        size, weights = self.coding.size, self.weights
-        weights = weights if self.costs is None else weights * self.costs.spread
-        weights = weights if weights.any() else np.ones_like(weights)
-        middle = ConvFY(loss.task, 0, kernels=False).predict_proba(np.zeros(size))
-        prior = self.coding.mean_label(self.labels, weights)
-        prior += _PRIOR_OF_ABSENT_LABEL * (middle - prior)
+        """Return the outputs of the constant model whose mean is `prior`."""
+        size, weights, prior = self.coding.size, self._stakes, self.prior
         if self.costs is None:
             scores = loss.scores_for(prior)
         else:

@@ -1,0 +1,1 @@
+"""What `convfy.lightgbm` and `convfy.xgboost` share."""

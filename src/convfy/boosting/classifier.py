@@ -1,0 +1,242 @@
+"""The boosted classifier, apart from either library's training calls."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
+
+from convfy.boosting import storage
+from convfy.boosting.features import Categories, as_numbers, find_categories, is_dask
+from convfy.boosting.objective import BaseObjective
+from convfy.entropies import Entropy
+from convfy.errors import whole_number
+from convfy.loss import ConvFY
+from convfy.sklearn.base import TaskClassifier
+from convfy.sklearn.training import Targets
+from convfy.tasks import Task
+
+_STORED = (
+    "_coding",
+    "_categories",
+    "has_row_costs_",
+    "start_",
+    "n_features_in_",
+    "feature_names_in_",
+    "n_iter_",
+    "evals_result_",
+)
+
+
+class Rows(NamedTuple):
+    X: Any
+    targets: Targets
+
+
+class BaseBoostedClassifier(TaskClassifier):
+    """Gradient-boosted trees, trained for a task that has one class in each row.
+
+    Text and categorical columns of a DataFrame are used as categories, and NaN as missing. Given a
+    Dask array or DataFrame, it trains on the current Dask client.
+
+    Args:
+        task: the discrete loss; `ZeroOne()` by default.
+        strength: how far the task shapes the loss. At 0 this is the library's own objective,
+            followed by the Bayes decision.
+        entropy: "shannon", "squared", "tsallis" or an `Entropy`.
+        n_estimators: the number of rounds.
+        early_stopping_rounds: stop after this many rounds that do not lower the task's loss on
+            the last `eval_set`, and keep the best round.
+        random_state: the library's seed.
+        reject_label: as for `ConvFYClassifier`.
+        **params: the library's own parameters, such as `learning_rate` or `max_depth`.
+
+    Attributes:
+        booster_: the library's model. Its raw outputs leave out `start_`.
+        start_: the starting outputs: the scores for the class prior.
+        n_iter_: the number of rounds that were kept.
+        evals_result_: the task's loss on each `eval_set` after each round.
+    """
+
+    _objective_type: ClassVar[type[BaseObjective]]
+    _reserved: ClassVar[tuple[str, ...]]
+    """The library's parameters, with their aliases, that the objective sets."""
+
+    booster_: Any
+    start_: np.ndarray
+    n_iter_: int
+    evals_result_: list[list[float]]
+    _categories: Categories
+
+    def __init__(
+        self,
+        task: Task | None = None,
+        *,
+        strength: float = 1.0,
+        entropy: str | Entropy = "shannon",
+        n_estimators: int = 100,
+        early_stopping_rounds: int | None = None,
+        random_state: int | None = None,
+        reject_label: Any = None,
+        **params: Any,
+    ) -> None:
+        self.task = task
+        self.strength = strength
+        self.entropy = entropy
+        self.n_estimators = n_estimators
+        self.early_stopping_rounds = early_stopping_rounds
+        self.random_state = random_state
+        self.reject_label = reject_label
+        if params:
+            self._params = params
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return {**super().get_params(deep), **getattr(self, "_params", {})}
+
+    def set_params(self, **params: Any) -> Self:
+        own = {name: params.pop(name) for name in self._get_param_names() if name in params}
+        if params:
+            self._params = getattr(self, "_params", {}) | params
+        super().set_params(**own)
+        return self
+
+    @abstractmethod
+    def _train(
+        self, objective: Any, params: dict[str, Any], train: Rows, evals: list[Rows]
+    ) -> tuple[Any, int, list[list[float]]]:
+        """Return the booster cut to its best round, that round, and the evaluations."""
+
+    @abstractmethod
+    def _train_on_dask(
+        self, objective: Any, params: dict[str, Any], X: Any, labels: Any, weights: Any
+    ) -> Any:
+        """Return the booster."""
+
+    @abstractmethod
+    def _raw(self, X: Any) -> np.ndarray:
+        """Return the booster's raw outputs for a float matrix."""
+
+    @abstractmethod
+    def _serialized(self, extra: str, path: Path) -> bytes:
+        """Return the library's model file, with `extra` inside it."""
+
+    @staticmethod
+    @abstractmethod
+    def _deserialized(content: bytes) -> tuple[Any, str | None]:
+        """Undo `_serialized`."""
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        costs: Any = None,
+        *,
+        eval_set: Sequence[tuple[Any, ...]] = (),
+    ) -> Self:
+        """Fit the trees. Each of `eval_set` is `(X, y)`, and may go on with weights and costs."""
+        params = self._checked_params(eval_set)
+        if not is_dask(X) and not hasattr(X, "iloc"):
+            X = as_numbers(X, {})
+        validate_data(self, _header(X), skip_check_array=True)
+        self._categories = find_categories(X)
+        X = as_numbers(X, self._categories)
+        y, sample_weight = (a.compute() if is_dask(a) else a for a in (y, sample_weight))
+        targets = self._read_targets(np.empty((X.shape[0], 0)), y, sample_weight, costs)
+        objective = self._objective_type(
+            targets.coding.task, strength=self.strength, entropy=self.entropy
+        )
+        objective.start = targets.start(objective.loss)
+        params |= objective.params()
+        if not is_dask(X):
+            evals = [self._read_eval(targets, *entry) for entry in eval_set]
+            fitted = self._train(objective, params, Rows(X, targets), evals)
+        elif eval_set or costs is not None:
+            raise ValueError("eval_set and costs per row do not work with Dask collections")
+        else:
+            import dask.array
+
+            columns = (
+                dask.array.from_array(a, (X.chunks[0],)) for a in (targets.labels, targets.weights)
+            )
+            fitted = self._train_on_dask(objective, params, X, *columns), self.n_estimators, []
+        self.booster_, self.n_iter_, self.evals_result_ = fitted
+        self.start_ = objective.start
+        self._set_fitted(targets, objective.loss)
+        return self
+
+    def _checked_params(self, eval_set: Sequence[Any]) -> dict[str, Any]:
+        whole_number("n_estimators", self.n_estimators, 1)
+        if self.early_stopping_rounds is not None:
+            whole_number("early_stopping_rounds", self.early_stopping_rounds, 1)
+            if not eval_set:
+                raise ValueError("early_stopping_rounds needs an eval_set in fit")
+        if not all(isinstance(entry, tuple | list) and 2 <= len(entry) <= 4 for entry in eval_set):
+            raise ValueError("eval_set must be a list of (X, y), each with any weights and costs")
+        params = dict(getattr(self, "_params", {}))
+        for name in params.keys() & self._reserved:
+            raise ValueError(
+                f"{name}={params[name]!r} cannot be used: the task sets the objective and its "
+                "metric, and carries any costs of the classes"
+            )
+        return params if self.random_state is None else params | {"seed": self.random_state}
+
+    def _read_eval(
+        self, train: Targets, X: Any, y: Any, weights: Any = None, costs: Any = None
+    ) -> Rows:
+        if (costs is None) != (train.costs is None):
+            raise ValueError(
+                "eval_set needs costs, as (X, y, weights, costs), exactly when fit has them"
+            )
+        check_consistent_length(X, y)
+        return Rows(self._read_features(X), Targets.read(train.coding, y, weights, costs))
+
+    def _read_features(self, X: Any) -> Any:
+        if not is_dask(X) and not hasattr(X, "iloc") and not self._categories:
+            X = as_numbers(X, {})
+        validate_data(self, _header(X), skip_check_array=True, reset=False)
+        return as_numbers(X, self._categories)
+
+    def _outputs(self, X: Any) -> np.ndarray:
+        X, width = self._read_features(X), len(self.start_)
+        if is_dask(X):
+            X = X.map_blocks(
+                partial(_columns, self), chunks=(X.chunks[0], (width,)), meta=np.empty((0, 0))
+            )
+            return np.asarray(X.compute() + self.start_)
+        return np.asarray(_columns(self, X) + self.start_)
+
+    def save_model(self, path: str | os.PathLike[str]) -> None:
+        """Write the library's own model file, with all else that `load_model` needs."""
+        check_is_fitted(self)
+        state = {name: getattr(self, name) for name in _STORED if hasattr(self, name)}
+        state |= {"params": self.get_params(), "loss": [self.loss_.strength, self.loss_.entropy]}
+        Path(path).write_bytes(self._serialized(storage.dumps(state), Path(path)))
+
+    @classmethod
+    def load_model(cls, path: str | os.PathLike[str]) -> Self:
+        """Return the classifier that `save_model` wrote. Call it on the class."""
+        booster, extra = cls._deserialized(Path(path).read_bytes())
+        state = storage.loads(extra)
+        model = cls(**state["params"])
+        vars(model).update({name: state[name] for name in _STORED if name in state})
+        model.booster_, model.loss_ = booster, ConvFY(model.task_, *state["loss"])
+        return model
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+
+def _columns(model: BaseBoostedClassifier, X: Any) -> np.ndarray:
+    return model._raw(X).reshape(X.shape[0], len(model.start_))
+
+
+def _header(X: Any) -> Any:
+    """Return something with the columns of `X` whose shape is known."""
+    return (X._meta if hasattr(X, "iloc") else np.empty((1, X.shape[1]))) if is_dask(X) else X

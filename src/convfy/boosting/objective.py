@@ -1,0 +1,156 @@
+"""The loss as a boosting objective, apart from either library's calling conventions."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from convfy.entropies import Entropy, Shannon
+from convfy.labels.classes import ClassCoding
+from convfy.loss import ConvFY
+from convfy.sklearn.training import Targets, scores_from_outputs
+from convfy.tasks import SingleLabelTask, Task
+from convfy.tasks.single_label import read_indices
+
+# XGBoost's own floor. A Hessian of exactly 0 gives an all-zero model with no error.
+_LEAST_CURVATURE = 1e-16
+
+
+class BaseObjective(ABC):
+    """A loss and its starting outputs, which it adds to the booster's own.
+
+    Labels are class indices. Two classes can share one output, the second score less the first.
+    """
+
+    def __init__(
+        self, task: Task | None = None, *, strength: float = 1.0, entropy: str | Entropy = "shannon"
+    ) -> None:
+        self.loss = ConvFY(task, strength, entropy)
+        if not isinstance(self.loss.task, SingleLabelTask):
+            raise TypeError(f"boosting needs a task with one class in each row, got {task}")
+        self.start = np.zeros(1)
+        self.has_row_costs = False
+
+    @abstractmethod
+    def params(self) -> dict[str, Any]:
+        """Return the library's parameters for this objective, once it has been prepared."""
+
+    @abstractmethod
+    def damping(self, size: int) -> float:
+        """Return what the library's own multiclass objective multiplies its curvature by."""
+
+    def prepare(
+        self, y: Any, sample_weight: Any = None, costs: Any = None, n_classes: int | None = None
+    ) -> dict[str, Any]:
+        """Start at the scores for the prior of the class indices `y`; return `params()`."""
+        size = n_classes or self.loss.task.size
+        labels, _ = read_indices("y", np.asarray(y), size)
+        coding = self._coding(size or int(labels.max()) + 1, costs)
+        self.start = Targets.read(coding, labels, sample_weight, costs).start(self.loss)
+        return self.params()
+
+    def attach_costs(self, data: Any, costs: Any) -> None:
+        """Give each row of a Dataset or DMatrix its own costs, as [row, true class, decision]."""
+        coding, (labels, weights) = self._coding(np.shape(costs)[1], costs), _read(data)
+        self.attach(data, Targets.read(coding, labels, weights, costs))
+
+    def attach(self, data: Any, targets: Targets) -> None:
+        """Like `attach_costs`, for targets that have been read."""
+        data.convfy_targets, self.has_row_costs = targets, targets.costs is not None
+
+    def scores(self, outputs: Any) -> np.ndarray:
+        """Return the loss's scores for a booster's raw outputs."""
+        outputs = self._started(outputs)
+        return scores_from_outputs(outputs, max(outputs.shape[1], 2))
+
+    def predict(self, outputs: Any, costs: Any = None) -> np.ndarray:
+        """Return the decisions for a booster's raw outputs."""
+        return np.asarray(self.loss.predict(self.scores(outputs), costs=self._checked(costs)))
+
+    def predict_proba(self, outputs: Any, costs: Any = None) -> np.ndarray:
+        """Return the class probabilities for a booster's raw outputs."""
+        return np.asarray(self.loss.predict_proba(self.scores(outputs), costs=self._checked(costs)))
+
+    def curvature_bound(self, mean: np.ndarray, grads: np.ndarray, size: int) -> np.ndarray:
+        """Return what stands for the Hessian's diagonal; the true one is often exactly 0."""
+        if isinstance(self.loss.entropy, Shannon):
+            return mean * (1 - mean) * (self.damping(size) if mean.shape[1] > 1 else 1.0)
+        # A sparse mean has no curvature at 0 or 1, even where the gradient is largest.
+        return np.ones_like(mean) if mean.shape[1] > 1 else np.full_like(mean, 0.5)
+
+    def derivatives(self, outputs: Any, targets: Targets) -> tuple[np.ndarray, np.ndarray]:
+        """Return the weighted gradient and curvature, in the shape of `outputs`."""
+        weights, size = targets.weights, targets.coding.size
+        if targets.costs is not None:
+            weights, unit = weights * targets.costs.spread, np.ones_like(weights)
+            targets = replace(targets, costs=targets.costs._replace(spread=unit))
+        _, grads = targets.value_and_grad(self.loss, self._started(outputs))
+        mean = grads + (targets.labels[:, None] == np.arange(size)[-grads.shape[1] :])
+        curvature = np.maximum(self.curvature_bound(mean, grads, size), _LEAST_CURVATURE)
+        if (weights != 1).any():  # neither library applies them to a custom objective
+            grads, curvature = (
+                part * weights[:, None].astype(part.dtype) for part in (grads, curvature)
+            )
+        grads = np.ascontiguousarray(grads)
+        return grads.reshape(np.shape(outputs)), curvature.reshape(np.shape(outputs))
+
+    def mean_task_loss(self, outputs: Any, data: Any) -> float:
+        """Return the task's weighted mean loss on a Dataset or DMatrix."""
+        targets = self.targets(outputs, *_read(data), data)
+        losses = targets.task_loss(self.loss, self._started(outputs))
+        return float(np.average(losses, weights=targets.weights))
+
+    def targets(self, outputs: Any, labels: Any, weights: Any, data: Any = None) -> Targets:
+        """Return the targets attached to `data`, or else those of these labels and weights."""
+        if (attached := getattr(data, "convfy_targets", None)) is not None:
+            return attached  # type: ignore[no-any-return]
+        if self.has_row_costs:
+            raise ValueError(
+                "this objective has costs per row, but a data set came without: call attach_costs "
+                "on each. The folds of the libraries' cv functions do not inherit them."
+            )
+        size = 2 if np.ndim(outputs) == 1 else max(np.shape(outputs)[1], 2)
+        labels, _ = read_indices("labels", labels, size)
+        return Targets(
+            self._coding(size), labels, np.ones(len(labels)) if weights is None else weights
+        )
+
+    def on_data(self, outputs: Any, data: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Return `derivatives` on a Dataset or DMatrix."""
+        return self.derivatives(outputs, self.targets(outputs, *_read(data), data))
+
+    def _started(self, outputs: Any) -> np.ndarray:
+        # The boosters keep float32 gradients, so float32 loses nothing.
+        outputs = np.asarray(outputs)
+        outputs = outputs[:, None] if outputs.ndim == 1 else outputs
+        return np.asarray(
+            np.add(outputs, self.start, order="C", dtype=np.float32, casting="same_kind")
+        )
+
+    def _checked(self, costs: Any) -> Any:
+        if self.has_row_costs and costs is None:
+            raise ValueError("this objective was trained with costs per row, so it needs costs=")
+        return costs
+
+    def _coding(self, size: int, costs: Any = None) -> ClassCoding:
+        task, classes = self.loss.task, np.arange(size)
+        assert isinstance(task, SingleLabelTask)
+        task.check_size(size)
+        decisions = classes if costs is None else np.arange(np.shape(costs)[-1])
+        return IndexCoding(task, size, classes, decisions, classes)
+
+
+class IndexCoding(ClassCoding):
+    """Classes that are their own indices."""
+
+    def encode(self, y: Any) -> np.ndarray:
+        return np.asarray(read_indices("labels", np.asarray(y), self.size)[0])
+
+
+def _read(data: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return the labels and any weights of a Dataset or DMatrix."""
+    weights = data.get_weight() if getattr(data, "weight", True) is not None else None
+    return np.asarray(data.get_label()), None if weights is None or not len(
+        weights
+    ) else np.asarray(weights)

@@ -1,0 +1,8 @@
+"""Does this loss help on my data? The Python side of `convfy compare`."""
+
+from convfy.compare.contest import compare
+from convfy.compare.files import read_costs, read_table
+from convfy.compare.models import make_preprocessor
+from convfy.compare.report import Comparison, Method
+
+__all__ = ["Comparison", "Method", "compare", "make_preprocessor", "read_costs", "read_table"]

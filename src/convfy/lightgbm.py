@@ -1,0 +1,118 @@
+"""The loss for LightGBM."""
+
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+import lightgbm
+import numpy as np
+
+from convfy.boosting.classifier import BaseBoostedClassifier, Rows
+from convfy.boosting.objective import BaseObjective
+
+__all__ = ["BoostedClassifier", "Objective"]
+
+
+class Objective(BaseObjective):
+    """The objective for `lightgbm.train`, with the matching `metric`. See docs/boosting.md."""
+
+    def __call__(self, outputs: np.ndarray, data: Any) -> tuple[np.ndarray, np.ndarray]:
+        return self.on_data(outputs, data)
+
+    def on_arrays(self, labels: Any, outputs: Any, weights: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The objective in the form that `LGBMRegressor` and `DaskLGBMRegressor` take."""
+        return self.derivatives(outputs, self.targets(outputs, labels, weights))
+
+    def metric(self, outputs: np.ndarray, data: Any) -> tuple[str, float, bool]:
+        """The task's loss, for `feval`."""
+        return "task_loss", self.mean_task_loss(outputs, data), False
+
+    def params(self) -> dict[str, Any]:
+        # The built-in metrics would misread these scores.
+        return {"objective": self, "num_class": len(self.start), "metric": "None"}
+
+    def damping(self, size: int) -> float:
+        return size / (size - 1)
+
+
+class BoostedClassifier(BaseBoostedClassifier):
+    __doc__ = BaseBoostedClassifier.__doc__
+    _objective_type = Objective
+    _reserved = (
+        *("objective", "objective_type", "app", "application", "loss", "num_class", "num_classes"),
+        *("metric", "metrics", "metric_types", "class_weight", "scale_pos_weight", "is_unbalance"),
+    )
+
+    def _train(
+        self, objective: Any, params: dict[str, Any], train: Rows, evals: list[Rows]
+    ) -> tuple[Any, int, list[list[float]]]:
+        params = {"verbosity": -1, "feature_pre_filter": False} | params
+        settings = params | {"objective": "none"}
+        categorical = list(self._categories) or "auto"
+        sets: list[Any] = []
+        for X, targets in (train, *evals):
+            options: dict[str, Any] = {"reference": sets[0]} if sets else {}
+            sets.append(
+                lightgbm.Dataset(
+                    X, targets.labels, categorical_feature=categorical, params=settings, **options
+                )
+            )
+            objective.attach(sets[-1], targets)
+        # With no feature to split on, LightGBM aborts under a custom objective.
+        if not any(sets[0].construct().feature_num_bin(j) > 1 for j in range(train.X.shape[1])):
+            empty = lightgbm.Booster(settings, sets[0])
+            return lightgbm.Booster(model_str=empty.model_to_string()), 0, [[] for _ in evals]
+
+        history: dict[str, Any] = {}
+        callbacks: list[Any] = [lightgbm.record_evaluation(history)]
+        if self.early_stopping_rounds:
+            callbacks.append(_stop_on_last_set(self.early_stopping_rounds))
+        booster = lightgbm.train(
+            params,
+            sets[0],
+            self.n_estimators,
+            sets[1:],
+            feval=objective.metric,
+            callbacks=callbacks,
+        )
+        curves = [[float(value) for value in curve["task_loss"]] for curve in history.values()]
+        kept = int(np.argmin(curves[-1])) + 1 if self.early_stopping_rounds else None
+        booster = lightgbm.Booster(model_str=booster.model_to_string(num_iteration=kept))
+        return booster, booster.current_iteration(), curves
+
+    def _train_on_dask(
+        self, objective: Any, params: dict[str, Any], X: Any, labels: Any, weights: Any
+    ) -> Any:
+        # The regressor leaves labels alone; the classifier would renumber them on each worker.
+        params = {"verbosity": -1} | params | {"objective": objective.on_arrays}
+        model = lightgbm.DaskLGBMRegressor(n_estimators=self.n_estimators, **params)
+        model.fit(X, labels, weights, categorical_feature=list(self._categories) or "auto")
+        return lightgbm.Booster(model_str=model.booster_.model_to_string())
+
+    def _raw(self, X: Any) -> np.ndarray:
+        return np.asarray(self.booster_.predict(X, raw_score=True))
+
+    def _serialized(self, extra: str, path: Path) -> bytes:
+        # LightGBM skips a header line whose key it does not know, if that has only one "=".
+        first, rest = self.booster_.model_to_string().split("\n", 1)
+        return f"{first}\nconvfy={quote(extra, safe=' ,:[]{}')}\n{rest}".encode()
+
+    @staticmethod
+    def _deserialized(content: bytes) -> tuple[Any, str | None]:
+        text = content.decode()
+        found = re.search(r"^convfy=(.*)$", text, re.MULTILINE)
+        return found and lightgbm.Booster(model_str=text), found and unquote(found[1])
+
+
+def _stop_on_last_set(patience: int) -> Any:
+    """Return a callback. LightGBM's own stops on whichever set stalls first."""
+    losses: list[float] = []
+
+    def callback(env: Any) -> None:
+        losses.append(env.evaluation_result_list[-1][2])
+        if len(losses) - 1 - np.argmin(losses) >= patience:
+            raise lightgbm.EarlyStopException(int(np.argmin(losses)), env.evaluation_result_list)
+
+    callback.order = 30  # type: ignore[attr-defined]  # after the evaluation has been recorded
+    return callback
