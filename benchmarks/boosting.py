@@ -23,6 +23,9 @@ BOUNDS = {
     "the library's `p(1-p)`": lambda self, p, g, size: self.damping(size) * p * (1 - p),
     "twice that": lambda self, p, g, size: 2 * self.damping(size) * p * (1 - p),
     "`abs(p-q)`": lambda self, p, g, size: np.abs(g),
+    "the larger of those two": lambda self, p, g, size: np.maximum(
+        2 * self.damping(size) * p * (1 - p), np.abs(g)
+    ),
     "1": lambda self, p, g, size: np.ones_like(p),
 }
 TABLES = {"satimage": "class", "segment": "class", "vehicle": "Class", "pendigits": "class"}

@@ -206,6 +206,7 @@ def test_two_dask_workers(monkeypatch):
                 [dask.array.from_delayed(part, (300, 6), float) for part in parts]
             )
             labels, local = np.r_[Y[::2], Y[1::2]], np.r_[coarse[::2], coarse[1::2]]
+            # Shallow trees: near the least size of a leaf, workers count rows in their own way.
             spread = module.BoostedClassifier(TASK, n_estimators=5, max_depth=2).fit(
                 features, labels, 1.0 + labels
             )
@@ -220,21 +221,9 @@ def test_two_dask_workers(monkeypatch):
             assert model.score(frame, y) > 0.9
 
 
-# The libraries' own classifiers fail these too, which the test confirms.
-EXPECTED_FAILURES = {lightgbm: set(), xgboost: set()}
-
-
 @each_library
 @pytest.mark.filterwarnings("ignore")
 def test_scikit_learn_checks(module):
-    def failures(model):
-        results = check_estimator(model, on_fail=None)
-        return {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}
-
-    own = (
-        lgb.LGBMClassifier(verbosity=-1, **FAST)
-        if module is lightgbm
-        else xgb.XGBClassifier(**FAST)
-    )
-    ours = failures(module.BoostedClassifier(**FAST))
-    assert set(ours) == EXPECTED_FAILURES[module] <= set(failures(own)), ours
+    results = check_estimator(module.BoostedClassifier(**FAST), on_fail=None)
+    assert len(results) > 50
+    assert {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"} == {}

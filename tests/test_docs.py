@@ -32,3 +32,9 @@ def test_examples_that_need_no_download(example, capsys):
     runpy.run_path(str(ROOT / "examples" / example))
     bayes, ours = map(float, re.findall(r"\d\.\d{4}", capsys.readouterr().out))
     assert 0 < ours < 2 * bayes
+
+
+def test_the_tutorial_shows_the_tested_task():
+    example = (ROOT / "examples" / "label_ranking.py").read_text()
+    task = example[example.index("@dataclass") : example.index("if __name__")].strip()
+    assert task in (ROOT / "docs" / "extending.md").read_text()

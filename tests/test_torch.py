@@ -13,7 +13,7 @@ from cases import CASES, ENTROPIES
 from torch.testing import assert_close
 
 from convfy import ConvFY
-from convfy.tasks import CostMatrix, Ordinal, Reject, TopK
+from convfy.tasks import CostMatrix, Defer, Hamming, Ordinal, PrecisionAtK, Reject, TopK
 from convfy.torch import ConvFYLoss, conv_fy_loss
 
 COSTS = CostMatrix([[1, 2, 1001], [3, 0, 400], [700, 900, 2]])
@@ -254,13 +254,19 @@ def test_only_the_scores_are_saved_at_their_size(reduction, dtype):
     assert [t.data_ptr() for t in saved if t.numel() > 4 * 64] == [scores.data_ptr()]
 
 
-@pytest.mark.parametrize("task", [None, Reject(0.2), Reject(0.8), TopK(3), Ordinal()], ids=repr)
+@pytest.mark.parametrize(
+    "task",
+    [None, Reject(0.2), Reject(0.8), TopK(3), Ordinal(), Hamming(), PrecisionAtK(2), Defer(0.1)],
+    ids=repr,
+)
 @pytest.mark.parametrize("entropy", ENTROPIES)
 def test_closed_forms_never_read_a_value_from_the_device(task, entropy):
     """Meta tensors have no values, so any synchronisation or copy to the host raises."""
     scores = torch.zeros(4, 9, device="meta", requires_grad=True)
-    loss = ConvFYLoss(task, entropy=entropy, label_smoothing=0.1, weight=torch.ones(9)).to("meta")
-    _, grad = value_and_grad(loss, scores, torch.zeros(4, dtype=torch.long, device="meta"))
+    width = {Hamming: (9,), PrecisionAtK: (9,), Defer: (2,)}.get(type(task), ())
+    options = {} if width else {"label_smoothing": 0.1, "weight": torch.ones(9)}
+    loss = ConvFYLoss(task, entropy=entropy, **options).to("meta")
+    _, grad = value_and_grad(loss, scores, torch.zeros(4, *width, dtype=torch.long, device="meta"))
     assert grad.is_meta
     assert loss.predict(scores).is_meta
 

@@ -49,7 +49,7 @@ class BoostedClassifier(BaseBoostedClassifier):
     ) -> tuple[Any, int, list[list[float]]]:
         params = {"verbosity": -1, "feature_pre_filter": False} | params
         settings = params | {"objective": "none"}
-        categorical = list(self._categories) or "auto"
+        categorical: Any = list(self._categories) or "auto"
         sets: list[Any] = []
         for X, targets in (train, *evals):
             options: dict[str, Any] = {"reference": sets[0]} if sets else {}

@@ -91,7 +91,7 @@ def _encoded(name: str, method: Callable[..., Any], values: np.ndarray, size: in
 
 
 def _best_decisions(task: Task, means: np.ndarray) -> np.ndarray:
-    chosen = np.asarray(task.best_decision(means))
+    chosen: np.ndarray = np.asarray(task.best_decision(means))
     if chosen.dtype.kind not in "iu" or len(chosen) != len(means):
         _fail(
             "best decision", f"it must be integers for each mean, got {chosen.dtype} {chosen.shape}"

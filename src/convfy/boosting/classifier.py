@@ -223,7 +223,8 @@ class BaseBoostedClassifier(TaskClassifier):
         booster, extra = cls._deserialized(Path(path).read_bytes())
         state = storage.loads(extra)
         model = cls(**state["params"])
-        vars(model).update({name: state[name] for name in _STORED if name in state})
+        for name in state.keys() & _STORED:
+            setattr(model, name, state[name])
         model.booster_, model.loss_ = booster, ConvFY(model.task_, *state["loss"])
         return model
 

@@ -74,10 +74,11 @@ class BaseObjective(ABC):
 
     def curvature_bound(self, mean: np.ndarray, grads: np.ndarray, size: int) -> np.ndarray:
         """Return what stands for the Hessian's diagonal; the true one is often exactly 0."""
+        bound: np.ndarray = mean * (1 - mean) * (self.damping(size) if mean.shape[1] > 1 else 1)
         if isinstance(self.loss.entropy, Shannon):
-            return mean * (1 - mean) * (self.damping(size) if mean.shape[1] > 1 else 1.0)
-        # A sparse mean has no curvature at 0 or 1, even where the gradient is largest.
-        return np.ones_like(mean) if mean.shape[1] > 1 else np.full_like(mean, 0.5)
+            return bound
+        # A sparse mean makes that bound 0 at 0 and 1, even where the gradient is largest.
+        return np.asarray(np.maximum(2 * bound, np.abs(grads)))
 
     def derivatives(self, outputs: Any, targets: Targets) -> tuple[np.ndarray, np.ndarray]:
         """Return the weighted gradient and curvature, in the shape of `outputs`."""
@@ -103,8 +104,8 @@ class BaseObjective(ABC):
 
     def targets(self, outputs: Any, labels: Any, weights: Any, data: Any = None) -> Targets:
         """Return the targets attached to `data`, or else those of these labels and weights."""
-        if (attached := getattr(data, "convfy_targets", None)) is not None:
-            return attached  # type: ignore[no-any-return]
+        if isinstance(attached := getattr(data, "convfy_targets", None), Targets):
+            return attached
         if self.has_row_costs:
             raise ValueError(
                 "this objective has costs per row, but a data set came without: call attach_costs "

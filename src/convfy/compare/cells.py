@@ -54,7 +54,7 @@ class _Column:
         self.marks = {mark for mark in _GROUP if (readable[mark] == self.is_number).all()}
 
     def spread_out(self, values: np.ndarray) -> np.ndarray:
-        return np.append(values, np.nan)[self.codes]
+        return np.asarray(np.append(values, np.nan)[self.codes])
 
     def as_text(self, refuse_numbers: bool) -> np.ndarray:
         odd = ~(self.is_number | self.missing)

@@ -91,9 +91,17 @@ def compare(
     methods = []
     for name, rows, side in zip((ARGMAX, BAYES, CONVFY), losses, (0, 0, 1), strict=True):
         change = rows - losses[1]
-        figures = rows.mean(), change.mean(), change.std(ddof=1) / np.sqrt(len(y))
-        figures += log_losses[side].mean(), seconds[side]
-        methods.append(Method(name, *map(float, figures), _typical(fits[side::2])))
+        methods.append(
+            Method(
+                name,
+                loss=float(rows.mean()),
+                difference=float(change.mean()),
+                standard_error=float(change.std(ddof=1) / np.sqrt(len(y))),
+                log_loss=float(log_losses[side].mean()),
+                fit_seconds=float(seconds[side]),
+                settings=_typical(fits[side::2]),
+            )
+        )
     validation = np.array([fit.validation for fit in fits[1::2]])
     notes = [
         *table.attrs["notes"],

@@ -143,7 +143,7 @@ class ConvFYClassifierCV(LinearClassifier):
         jobs = [
             delayed(_path)(X, targets, fold, loss, *settings) for fold in folds for loss in losses
         ]
-        paths = []
+        paths: list[np.ndarray] = []
         for path in Parallel(self.n_jobs, return_as="generator")(jobs):
             fold, strength = divmod(len(paths), len(losses))
             paths.append(path)
