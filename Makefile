@@ -6,8 +6,9 @@ PYTHON ?= python3
 demo: .venv-demo/ready
 	.venv-demo/bin/convfy demo
 
+# Idle OpenMP threads would spin on the cores that the other test processes need.
 test: .venv/ready
-	.venv/bin/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	OMP_WAIT_POLICY=PASSIVE .venv/bin/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -90,6 +90,27 @@ def test_the_native_call_gives_the_classifiers_model_and_reports_the_tasks_loss(
 
 
 @each_library
+def test_costs_are_neither_forgotten_nor_left_over(module):
+    costs, objective = np.tile(TASK.costs, (600, 1, 1)), module.Objective()
+    with pytest.raises(ValueError, match="call attach_costs"):
+        train(module, objective, objective.prepare(Y, costs=costs), 1)
+    data = (
+        lgb.Dataset(X, Y, params={"verbosity": -1}).construct()
+        if module is lightgbm
+        else xgb.DMatrix(X, Y)
+    )
+    objective.attach_costs(data, costs)
+    data.set_weight(1.0 + Y)
+    outputs = np.tile([9.0, 0, 0], (600, 1))
+    assert objective.metric(outputs, data)[1] == pytest.approx(
+        np.average(TASK.costs[Y, 0], weights=1 + Y)
+    )
+    assert module.Objective().metric(outputs, data)[1] == pytest.approx(
+        np.average(Y > 0, weights=1 + Y)
+    )
+
+
+@each_library
 def test_early_stopping_keeps_the_best_round_on_the_last_set(module):
     model = module.BoostedClassifier(TASK, n_estimators=500, early_stopping_rounds=8, n_jobs=1)
     model.fit(X[:400], Y[:400], eval_set=[(X[:5], Y[:5]), (X[400:], Y[400:])])
@@ -176,6 +197,7 @@ def test_files_that_cannot_be_read_or_written_are_refused(module, tmp_path, monk
 def test_bad_settings_are_named(module):
     for settings, y, message in [
         ({"objective": "multiclass"}, Y, "objective='multiclass' cannot be used"),
+        ({"booster": "gblinear"}, Y, "has no trees"),
         ({"early_stopping_rounds": 5}, Y, "needs an eval_set"),
         ({"task": Hamming()}, np.eye(3)[Y], "boosting needs a task with one class in each row"),
     ]:

@@ -183,3 +183,20 @@ def test_bad_input_gets_one_line(clean, content, options, message, tmp_path, cap
     printed = capsys.readouterr()
     assert message in printed.err
     assert (printed.out, printed.err.count("\n")) == ("", 1)
+
+
+def test_saved_row_numbers_are_no_feature(tmp_path):
+    TABLE.sample(frac=1, random_state=0).to_parquet(tmp_path / "table.parquet")
+    assert list(read_table(tmp_path / "table.parquet", "risk")) == list(TABLE)
+
+
+def test_a_dot_between_semicolons_is_in_doubt(tmp_path):
+    (tmp_path / "table.csv").write_text("a;y\n950;x\n1.200;y\n")
+    with pytest.raises(ValueError, match=r"'1\.200' in column 'a'.*--decimal"):
+        read_table(tmp_path / "table.csv", "y")
+
+
+@pytest.mark.parametrize("labels", [["1.1", "1.10", "1.2"], ["None", "1", "2"]])
+def test_labels_that_only_look_like_numbers_stay_text(labels, tmp_path):
+    (tmp_path / "table.csv").write_text("a,y\n" + "".join(f"0,{label}\n" for label in labels))
+    assert read_table(tmp_path / "table.csv", "y").y.tolist() == labels

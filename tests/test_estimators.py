@@ -88,6 +88,10 @@ def test_a_class_that_training_lacks_keeps_its_place(make, labels):
     assert model.score(X[Y != 1], labels[Y[Y != 1]]) == 0
 
 
+def test_nullable_labels_come_back_as_they_were(make):
+    assert make().fit(X, pd.Series(Y, dtype="Int64")).predict(X).dtype == np.int64
+
+
 def test_a_held_out_class_counts_as_a_mistake(make):
     model = make().fit(X[Y != 1], NAMES[Y[Y != 1]])
     assert model.score(X, NAMES[Y]) == pytest.approx(2 / 3)

@@ -207,6 +207,7 @@ def test_a_compiled_function_follows_its_arguments():
         (3, Reject(0.2), 1.0),
         (4, Reject(0.3), 2.0),
         (5, Reject(0.4), 0.0),
+        (5, Ordinal("squared"), 1.0),
         (3, COSTS, 0.0),
         (3, COSTS, 3.0),
         (3, other, 3.0),

@@ -52,7 +52,7 @@ class BoostedClassifier(BaseBoostedClassifier):
         categorical: Any = list(self._categories) or "auto"
         sets: list[Any] = []
         for X, targets in (train, *evals):
-            options: dict[str, Any] = {"reference": sets[0]} if sets else {}
+            options: dict[str, Any] = {"weight": targets.weights, "reference": (sets or [None])[0]}
             sets.append(
                 lightgbm.Dataset(
                     X, targets.labels, categorical_feature=categorical, params=settings, **options

@@ -249,7 +249,8 @@ def check_row_costs(task: Task, costs: tuple[int, ...], scores: tuple[int, ...])
             f"default, got {task}"
         )
     task.check_size(scores[-1])
-    count = task.costs.shape[1] if isinstance(task, CostMatrix) else max((2, *costs[-1:]))
+    count = max(2, costs[-1]) if len(costs) > len(scores) else scores[-1]
+    count = task.costs.shape[1] if isinstance(task, CostMatrix) else count
     if tuple(costs) != (*scores, count):
         raise ValueError(
             f"costs must have shape {(*scores, count)}, as [..., true class, decision], "

@@ -108,7 +108,7 @@ def check_entropy(entropy: Entropy) -> None:
     points, step = np.linspace(0.02, 0.98, 49), 1e-6
 
     def derivative(function: Callable[[Any], Any], at: np.ndarray) -> np.ndarray:
-        return np.asarray(function(at + step) - function(at - step)) / (2 * step)
+        return np.asarray((function(at + step) - function(at - step)) / (2 * step))
 
     def expect(name: str, claim: str, found: Any, wanted: Any) -> None:
         if not np.allclose(found, wanted, rtol=1e-5, atol=1e-7):

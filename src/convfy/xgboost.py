@@ -42,6 +42,7 @@ class BoostedClassifier(BaseBoostedClassifier):
         "base_score",
         "eval_metric",
         "scale_pos_weight",
+        "missing",
     )
 
     def _matrix_options(self) -> dict[str, Any]:
@@ -53,7 +54,6 @@ class BoostedClassifier(BaseBoostedClassifier):
     ) -> tuple[Any, int, list[list[float]]]:
         sets = []
         for X, targets in (train, *evals):
-            # The weights also place the histogram's bins.
             options = {"weight": targets.weights if (targets.weights != 1).any() else None}
             sets.append(xgboost.DMatrix(X, targets.labels, **options, **self._matrix_options()))
             objective.attach(sets[-1], targets)

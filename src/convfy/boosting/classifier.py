@@ -80,7 +80,7 @@ class BaseBoostedClassifier(TaskClassifier):
         entropy: str | Entropy = "shannon",
         n_estimators: int = 100,
         early_stopping_rounds: int | None = None,
-        random_state: int | None = None,
+        random_state: int | np.random.RandomState | None = None,
         reject_label: Any = None,
         **params: Any,
     ) -> None:
@@ -181,8 +181,15 @@ class BaseBoostedClassifier(TaskClassifier):
         for name in params.keys() & self._reserved:
             raise ValueError(
                 f"{name}={params[name]!r} cannot be used: the task sets the objective and its "
-                "metric, and carries any costs of the classes"
+                "metric, and carries any costs of the classes; a missing value is NaN"
             )
+        kinds = {params.get(name) for name in ("booster", "boosting", "boosting_type", "boost")}
+        if "gblinear" in kinds:
+            raise ValueError("booster='gblinear' has no trees: use convfy.sklearn.ConvFYClassifier")
+        if self.early_stopping_rounds and ("dart" in kinds or params.get("rate_drop")):
+            raise ValueError("DART changes earlier trees, so early stopping cannot keep a round")
+        if isinstance(self.random_state, np.random.RandomState):
+            return params | {"seed": int(self.random_state.randint(2**31 - 1))}
         return params if self.random_state is None else params | {"seed": self.random_state}
 
     def _read_eval(

@@ -48,16 +48,20 @@ class BaseObjective(ABC):
         labels, _ = read_indices("y", np.asarray(y), size)
         coding = self._coding(size or int(labels.max()) + 1, costs)
         self.start = Targets.read(coding, labels, sample_weight, costs).start(self.loss)
+        self.has_row_costs = costs is not None
         return self.params()
 
     def attach_costs(self, data: Any, costs: Any) -> None:
         """Give each row of a Dataset or DMatrix its own costs, as [row, true class, decision]."""
-        coding, (labels, weights) = self._coding(np.shape(costs)[1], costs), _read(data)
+        coding, labels = self._coding(np.shape(costs)[1], costs), np.asarray(data.get_label())
+        # LightGBM's get_weight raises on a Dataset that has not been built and has none.
+        weights = data.weight if hasattr(data, "weight") else _read(data)[1]
         self.attach(data, Targets.read(coding, labels, weights, costs))
 
     def attach(self, data: Any, targets: Targets) -> None:
         """Like `attach_costs`, for targets that have been read."""
-        data.convfy_targets, self.has_row_costs = targets, targets.costs is not None
+        if targets.costs is not None:
+            data.convfy_targets, self.has_row_costs = targets, True
 
     def scores(self, outputs: Any) -> np.ndarray:
         """Return the loss's scores for a booster's raw outputs."""
@@ -103,19 +107,19 @@ class BaseObjective(ABC):
         return float(np.average(losses, weights=targets.weights))
 
     def targets(self, outputs: Any, labels: Any, weights: Any, data: Any = None) -> Targets:
-        """Return the targets attached to `data`, or else those of these labels and weights."""
-        if isinstance(attached := getattr(data, "convfy_targets", None), Targets):
-            return attached
+        """Return the targets for these labels and weights, with any costs attached to `data`."""
+        weights = np.ones(len(labels)) if weights is None else weights
         if self.has_row_costs:
+            attached = getattr(data, "convfy_targets", None)
+            if isinstance(attached, Targets) and np.array_equal(attached.labels, labels):
+                return replace(attached, weights=weights)
             raise ValueError(
                 "this objective has costs per row, but a data set came without: call attach_costs "
                 "on each. The folds of the libraries' cv functions do not inherit them."
             )
         size = 2 if np.ndim(outputs) == 1 else max(np.shape(outputs)[1], 2)
         labels, _ = read_indices("labels", labels, size)
-        return Targets(
-            self._coding(size), labels, np.ones(len(labels)) if weights is None else weights
-        )
+        return Targets(self._coding(size), labels, weights)
 
     def on_data(self, outputs: Any, data: Any) -> tuple[np.ndarray, np.ndarray]:
         """Return `derivatives` on a Dataset or DMatrix."""
@@ -151,7 +155,7 @@ class IndexCoding(ClassCoding):
 
 def _read(data: Any) -> tuple[np.ndarray, np.ndarray | None]:
     """Return the labels and any weights of a Dataset or DMatrix."""
-    weights = data.get_weight() if getattr(data, "weight", True) is not None else None
+    weights = data.get_weight()
     return np.asarray(data.get_label()), None if weights is None or not len(
         weights
     ) else np.asarray(weights)

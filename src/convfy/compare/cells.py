@@ -53,6 +53,13 @@ class _Column:
         # The marks under which every number can be read.
         self.marks = {mark for mark in _GROUP if (readable[mark] == self.is_number).all()}
 
+    def are_levels(self) -> bool:
+        """Tell numeric labels from codes, such as 1.1 and 1.10, or 1, 2 and None."""
+        values = self.values[max(self.marks, default=".")]
+        broken = self.is_number & (values % 1 != 0)
+        merges = len(set(values[broken])) < len(set(self.texts[broken]))
+        return not merges and not any(text.lower() == "none" for text in self.texts)
+
     def spread_out(self, values: np.ndarray) -> np.ndarray:
         return np.asarray(np.append(values, np.nan)[self.codes])
 
@@ -65,14 +72,16 @@ class _Column:
             )
         return self.spread_out(np.where(self.texts == "", np.nan, self.texts))
 
-    def as_numbers(self, marks_elsewhere: set[str], decimal: str | None) -> np.ndarray:
+    def as_numbers(
+        self, marks_elsewhere: set[str], decimal: str | None, doubted: str
+    ) -> np.ndarray:
         marks = self.marks & {decimal} if decimal else self.marks
         if len(marks) == 2 and len(marks_elsewhere) == 1:
             marks = marks_elsewhere
-        unclear = [text for text in self.texts[self.is_number] if "," in text]
+        unclear = [text for text in self.texts[self.is_number] if set(doubted) & set(text)]
         if len(marks) == 2 and unclear:
             raise ValueError(
-                f"{unclear[0]!r} in column {self.name!r} could have a decimal comma or a thousands "
+                f"{unclear[0]!r} in column {self.name!r} could have a decimal mark or a thousands "
                 "separator: say which mark is the decimal one with --decimal"
             )
         if not marks:
@@ -101,10 +110,11 @@ def with_numbers(
         and not (name == label and getattr(cells.dtype, "ordered", False))
     }
     marks = {mark for c in texts.values() if c.is_numeric and len(c.marks) == 1 for mark in c.marks}
-    result = table.copy()
+    # Semicolons are the habit of those who write a thousand as 1.000.
+    result, doubted = table.copy(), ",." if table.attrs.get("separator") == ";" else ","
     for name, cells in table.items():
-        if name in texts and texts[name].is_numeric:
-            result[name] = texts[name].as_numbers(marks, decimal)
+        if name in texts and texts[name].is_numeric and (name != label or texts[name].are_levels()):
+            result[name] = texts[name].as_numbers(marks, decimal, doubted)
         elif name in texts:
             result[name] = pd.Series(texts[name].as_text(name != label), table.index, object)
         elif name != label:

@@ -22,6 +22,7 @@ from convfy.tasks import CostMatrix
 # Every cell as text and every line as a row, so that nothing is dropped unseen.
 _CSV = """from read_csv(?, all_varchar = true, header = false, skip = 0, null_padding = true,
     comment = '', quote = '"', escape = '"', sample_size = -1, parallel = false{})"""
+_ROW_NUMBERS = r"__index_level_\d+__|Unnamed: 0"
 _SEPARATOR = r"[,;\t|]"
 _PARQUET = "from read_parquet(?, hive_partitioning = false)"
 
@@ -65,6 +66,10 @@ def tidy(
             raise ValueError(f"there is no column {name!r}; the columns are {list(table.columns)}")
     if label in drop or table.drop(columns=drop).shape[1] < 2:
         raise ValueError(f"the table needs the column {label!r} and at least one feature")
+    # pandas saves a shuffled table's row numbers, which give a sorted label away.
+    if numbering := [name for name in table.columns if re.fullmatch(_ROW_NUMBERS, str(name))]:
+        drop = list({*drop, *numbering})
+        notes.append(f"left out the row numbers {numbering}")
     labelled = table[label].notna()
     table = with_numbers(table.drop(columns=drop)[labelled], label, decimal)
     table = table[table[label].notna()].reset_index(drop=True)
@@ -136,9 +141,13 @@ def _query(path: str | os.PathLike[str], encoding: str, label: str | None = None
             start, separator = _header(text, label)
             body.write_text(text[start:], "utf-8")
             query = _CSV.format(separator and f", delim = '{separator}'")
-            return _without_blanks(connection.execute(query, [str(body)]).df(), path)
+            cells = _without_blanks(connection.execute(query, [str(body)]).df(), path)
+            cells.attrs["separator"] = separator
+            return cells
     except (UnicodeError, LookupError) as error:
-        raise ValueError(f"{path} is not {encoding} text: give its --encoding") from error
+        raise ValueError(
+            f"{path} is not {encoding} text: give its --encoding, or save it as CSV"
+        ) from error
     except (duckdb.Error, EOFError, zlib.error) as error:
         unfit = "a row has more cells than the header, or a quote is not closed"
         cause = unfit if "sniffing" in str(error) else str(error).split("\n")[0]
@@ -185,5 +194,5 @@ def _under_header(cells: pd.DataFrame, first: int, path: Any) -> pd.DataFrame:
             )
         notes.append("left out the first column, which has no name")
     table = rows.loc[:, header.notna()].set_axis(header.dropna().tolist(), axis=1)
-    table.attrs["notes"] = notes
+    table.attrs = cells.attrs | {"notes": notes}
     return table

@@ -11,6 +11,7 @@ from convfy.backends import backend_of
 from convfy.entropies import Squared
 from convfy.kernels import dense_rows
 from convfy.kernels.compiling import reads, writes
+from convfy.kernels.dense_lanes import scratch_vectors
 from convfy.kernels.inputs import NO_LABELS, in_range, indexed_rows, packed
 from convfy.kernels.launch import RowKernel
 from convfy.problem import Problem
@@ -106,7 +107,7 @@ class DenseKernel:
         constant = self._label_entropy if labels.size else self._common_shift
         inputs = packed(scores), labels, *own, constant
         arguments = inputs, (*solved, outcomes), slots, self._settings
-        room = dense_rows.scratch_vectors(size, slots, len(self._useful))
+        room = scratch_vectors(size, slots, len(self._useful))
         if not _compiled(scores.dtype)(arguments, rows, self._nanoseconds, room, threads):
             return solved
 

@@ -82,7 +82,9 @@ def bind_classes(
     task: SingleLabelTask, y: Any, reject_label: Any, n_decisions: int | None
 ) -> Coding:
     """Match a task that has one class in each row with the classes found in `y`."""
-    dtype = getattr(y.squeeze(axis=1) if hasattr(y, "columns") else y, "dtype", None)
+    dtype: Any = getattr(y.squeeze(axis=1) if hasattr(y, "columns") else y, "dtype", None)
+    if hasattr(dtype, "numpy_dtype") and dtype.kind in "biu" and not np.asarray(y.isna()).any():
+        y = y.to_numpy(dtype.numpy_dtype)  # pandas' nullable types would become floats
     y = column_or_1d(y, warn=True)
     if y.dtype == object:
         for row in [row for row, name in enumerate(y) if not _is_present(name)][:1]:

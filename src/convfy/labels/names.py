@@ -36,7 +36,13 @@ def indices(values: Any, names: np.ndarray, argument: str, kind: str) -> np.ndar
     found = places(values, names)
     if (found < 0).any():
         unknown = values[found < 0].tolist()[0]
-        raise ValueError(f"{argument} has {unknown!r}, which is not among {kind}: {shown(names)}")
+        message = f"{argument} has {unknown!r}, which is not among {kind}: {shown(names)}"
+        if argument == "y" and values.dtype.kind == "i" and values.min() == 0:
+            message += (
+                ". Some of scikit-learn's tools number the classes first: give those tools "
+                "labels 0, 1, ... and a task without names"
+            )
+        raise ValueError(message)
     return found
 
 

@@ -82,8 +82,9 @@ class TaskClassifier(ClassifierMixin, BaseEstimator, ABC):
     def _arranged(self, costs: Any) -> np.ndarray | None:
         if self.has_row_costs_ and costs is None:
             raise ValueError(
-                "this model was fitted with costs per row, so it needs costs=. In a pipeline or a "
-                "search, pass them with sklearn.set_config(enable_metadata_routing=True)."
+                "this model was fitted with costs per row, so it needs costs=. A pipeline or a "
+                "scorer passes them on after sklearn.set_config(enable_metadata_routing=True); "
+                "cross_val_predict never does."
             )
         if costs is not None and not self.has_row_costs_:
             raise ValueError("this model was fitted without costs per row, so it takes no costs=")

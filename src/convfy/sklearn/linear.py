@@ -118,13 +118,13 @@ class LinearFit:
                 (np.vstack([start.coef.T, intercept]) * units).ravel(),
                 method="L-BFGS-B",
                 jac=True,
-                # The line search's limit and ftol are those of LogisticRegression.
+                # ftol stops a fit only when the objective changes by its own rounding error.
                 options={
                     "maxiter": max_iter,
                     "maxfun": 50 * max_iter,
                     "maxls": 50,
                     "gtol": tol,
-                    "ftol": 64 * np.finfo(float).eps,
+                    "ftol": 4 * np.finfo(float).eps,
                 },
             )
         if warn and result.status != 0:

@@ -1,7 +1,7 @@
 """One step of the general solver: Newton's method on the support, and one decision more.
 
 The rows advance together, each with a fixed number of slots for decisions; a slot is free while
-its weight is 0. Loss encodings are divided by the spread. `kernels/dense.py` takes the same steps.
+its weight is 0. Loss encodings are divided by the spread. `kernels/dense_rows.py` follows this.
 """
 
 from functools import partial
@@ -24,7 +24,7 @@ class Progress(NamedTuple):
     gap: Array
     """The worst risk in the support less the best of all, before the last step."""
     blocked: Array
-    """Whether the last step ended by dropping a decision."""
+    """Whether the last step, in a row that has stalled, ended by dropping a decision."""
     steps: Array
 
 
@@ -123,7 +123,7 @@ def newton_step(problem: Problem, state: Progress) -> Progress:
         fill_rows(newcomer, best[:, None], decisions),
         weights / xp.sum(weights, axis=1, keepdims=True),
         gap,
-        length[:, 0] >= limit,
+        (length[:, 0] >= limit) & stalled,
         state.steps + 1,
     )
 

@@ -113,7 +113,7 @@ def _operator_arguments(settings: Settings) -> tuple[str, float]:
     fields = [getattr(task, name) for name in getattr(task, "__match_args__", ())]
     if type(task).__module__.startswith("convfy.") and all(isinstance(f, _PLAIN) for f in fields):
         # By value, since a task made inside the compiled function does not exist yet.
-        fields = [None if field is None else guard_scalar(field) for field in fields]
+        fields = [f if isinstance(f, str | None) else guard_scalar(f) for f in fields]
         return _key(entropy, kernel, type(task), *fields), strength
     return _key(entropy, kernel, None, task), strength
 
