@@ -4,7 +4,9 @@ import argparse
 from functools import partial
 
 import entmax
+import jax
 import numpy as np
+import optax
 import torch
 import torch.nn.functional as F
 from timing import (
@@ -18,6 +20,7 @@ from timing import (
 )
 
 from convfy import ConvFY, tasks
+from convfy.jax import conv_fy_loss
 from convfy.torch import ConvFYLoss
 
 SHAPES = [(256, 10), (65536, 10), (4096, 100), (4096, 1000), (512, 32000)]
@@ -139,6 +142,31 @@ def structured():
             print_row(name, *cells, *(f"{factor:.0f}" for factor in growth))
 
 
+def smoothing_and_jax():
+    def compiled(loss, *arrays):
+        function = jax.jit(jax.value_and_grad(lambda scores, labels: loss(scores, labels).mean()))
+        return partial(
+            lambda *inputs: jax.block_until_ready(function(*inputs)), *map(jax.device_put, arrays)
+        )
+
+    print_header("shape", "scale", "torch, both with smoothing 0.1", "JAX, beside optax")
+    for shape in ((4096, 10), (4096, 1000)):
+        for scale in SCALES:
+            inputs = draw(*shape, scale)
+            kinds = {"peer": torch.nn.CrossEntropyLoss, "ours": ConvFYLoss}
+            smoothed = {
+                who: step(kind(label_smoothing=0.1), *inputs) for who, kind in kinds.items()
+            }
+            losses = {
+                "peer": optax.losses.softmax_cross_entropy_with_integer_labels,
+                "ours": conv_fy_loss,
+            }
+            arrays = [tensor.detach().numpy() for tensor in inputs]
+            jitted = {who: compiled(loss, *arrays) for who, loss in losses.items()}
+            cells = (with_spread(side_by_side(pair), "ours", "peer") for pair in (smoothed, jitted))
+            print_row("{} x {}".format(*shape), scale, *cells)
+
+
 def gpu():
     print_header("16384 x 32768", "scale", "time", "of `cross_entropy`", "extra memory")
     losses = {
@@ -167,7 +195,13 @@ def gpu():
 
 
 if __name__ == "__main__":
-    parts = {"zero-one": zero_one, "matrix": cost_matrices, "structured": structured, "gpu": gpu}
+    parts = {
+        "zero-one": zero_one,
+        "matrix": cost_matrices,
+        "structured": structured,
+        "other": smoothing_and_jax,
+        "gpu": gpu,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     part = parts[parser.parse_args().part]

@@ -74,6 +74,27 @@ def test_a_numpy_task_in_torch_and_jax():
         jax.jit(lambda s: conv_fy_loss(s, labels, task))(scores)
 
 
+def test_a_class_task_of_ones_own_need_not_have_a_free_decision():
+    costs = np.array([[1.0, 3], [6, 2]])
+
+    class Own(tasks.SingleLabelTask):
+        class_loss = None
+
+        def spread(self, size):
+            return 4.0
+
+        def loss_encoding(self, decisions, size):
+            return costs.T[decisions]
+
+        def best_decision(self, mean):
+            return (mean @ costs).argmin(axis=-1)
+
+    scores = rng_for().normal(size=(4, 2))
+    assert_allclose(
+        ConvFY(Own())(scores, [0, 1, 1, 0]), ConvFY(tasks.CostMatrix(costs))(scores, [0, 1, 1, 0])
+    )
+
+
 def test_an_unhashable_task_is_refused():
     @dataclass
     class Loose(tasks.Task):

@@ -56,6 +56,18 @@ def test_strength_0_is_cross_entropy_for_every_argument(shape, soft, kernel):
 
 @each_task
 @pytest.mark.parametrize("entropy", ENTROPIES)
+def test_a_smoothed_mean_is_the_mean_of_its_rows(task, entropy):
+    scores, labels = draw(6, 3)
+    labels[2] = -100
+    loss = ConvFYLoss(task, entropy=entropy, label_smoothing=0.2)
+    rows = ConvFYLoss(task, entropy=entropy, label_smoothing=0.2, reduction="none")
+    assert_close(loss(scores, labels), rows(scores, labels).sum() / 5)
+    assert torch.autograd.gradcheck(loss, (scores, labels), check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(loss, (scores, labels), fast_mode=True)
+
+
+@each_task
+@pytest.mark.parametrize("entropy", ENTROPIES)
 def test_probabilities_smoothing_and_weights_mix_the_class_losses(task, entropy):
     scores, labels = draw(6, 3)
     core, weight = ConvFY(task, 2, entropy), torch.tensor([1.0, 2, 5]).double()

@@ -2,10 +2,11 @@
 
 import math
 
-from convfy.arrays import at_most, cast, dot_with_scores
-from convfy.backends import Array, backend_of
+from convfy.arrays import at_most, cast, dot_with_scores, one_hot, pick
+from convfy.backends import Array, backend_of, namespace
 from convfy.solvers import Solver
 from convfy.targets import weighted_class_losses
+from convfy.tasks.single_label import SingleLabelTask, read_indices
 
 
 class Batch:
@@ -48,23 +49,44 @@ class Batch:
     def value_and_grad(self, labels: Array, with_grad: bool) -> tuple[Array, Array]:
         """Return rows of unweighted losses and gradients for the user's labels."""
         labels = backend_of(self.scores).asarray(labels, self.scores)
-        return self.solver.fused(self.scores, labels, with_grad) or self.against_mean(
-            as_rows(self.problem.task.read_labels(labels, self.scores))
+        if fused := self.solver.fused(self.scores, labels, with_grad):
+            return fused
+        task = self.problem.task
+        if isinstance(task, SingleLabelTask) and labels.shape == self.scores.shape[:-1]:
+            classes, bad = read_indices("labels", labels, self.problem.size)
+            return self._against_indices(classes.reshape(-1), bad.reshape(-1), with_grad)
+        return self.against_mean(as_rows(task.read_labels(labels, self.scores)))
+
+    def _against_indices(self, classes: Array, bad: Array, with_grad: bool) -> tuple[Array, Array]:
+        """Do what `against_mean` does for one-hot labels, without writing them out."""
+        xp, (conjugate, mean) = namespace(self.rows), self.solver.optimum(self.rows)
+        entropies = xp.broadcast_to(self.problem.class_entropies(self.rows), self.rows.shape)
+        score = pick(self.rows, classes) - self.origin()[:, 0]
+        value = _lifted(conjugate - score + cast(pick(entropies, classes), score.dtype))
+        # A product, so that the gradient of a bad label's row is NaN too.
+        known = xp.where(bad, xp.nan, xp.ones_like(value))
+        if not with_grad:
+            return known * value, None
+        return known * value, known[:, None] * (
+            mean - cast(one_hot(classes, mean.shape[1]), mean.dtype)
         )
 
     def against_mean(self, target: Array) -> tuple[Array, Array]:
         """Return rows of unweighted losses and gradients for checked, encoded labels."""
         conjugate, mean = self.solver.optimum(self.rows)
         value = conjugate - dot_with_scores(self.rows - self.origin(), target)
-        value = value + self.problem.convolved_entropy(target, self.rows)
-        # Rounding can leave a loss just under 0. Lifting it must not flatten its derivatives.
-        return value - backend_of(value).detach(at_most(value, 0.0)), mean - target
+        return _lifted(value + self.problem.convolved_entropy(target, self.rows)), mean - target
 
     def against_classes(self, weights: Array) -> Array:
         """Return the sum of weight times loss over the classes; see `convfy.targets`."""
         conjugate, _ = self.solver.optimum(self.rows)
         entropies = self.problem.class_entropies(self.rows)
         return weighted_class_losses(self.rows, conjugate, entropies, weights)
+
+
+def _lifted(value: Array) -> Array:
+    """Raise a loss that rounding left just under 0, without flattening its derivatives."""
+    return value - backend_of(value).detach(at_most(value, 0.0))
 
 
 def read_scores(scores: Array, name: str = "scores") -> Array:

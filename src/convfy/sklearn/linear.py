@@ -123,6 +123,8 @@ class LinearFit:
                     "maxiter": max_iter,
                     "maxfun": 50 * max_iter,
                     "maxls": 50,
+                    # A long memory halves the steps on skewed data, and is cheap for few weights.
+                    "maxcor": 30 if units.size <= 10_000 else 10,
                     "gtol": tol,
                     "ftol": 4 * np.finfo(float).eps,
                 },

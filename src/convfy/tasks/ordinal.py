@@ -34,6 +34,7 @@ class Ordinal(SingleLabelTask):
     error: str
     levels: tuple[Hashable, ...] | None
     quantile: float | None
+    can_be_right = True
 
     def __init__(
         self,

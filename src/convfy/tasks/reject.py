@@ -23,6 +23,7 @@ class Reject(SingleLabelTask):
 
     cost: float
     n_classes: int | None = None
+    can_be_right = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "cost", finite_number("cost", self.cost))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from convfy.arrays import cast, fill_rows, pick, positions, widen
 from convfy.backends import Array, backend_of, namespace
 from convfy.errors import refuse
@@ -51,6 +53,9 @@ class RowTables(SingleLabelTask):
 
     def spread(self, size: int) -> float:
         return 1.0
+
+    def least_losses(self, size: int) -> np.ndarray:
+        return np.zeros(size)  # `Problem.class_entropies` adds each row's own
 
     def count_decisions(self, size: int) -> int:
         return self.n_decisions

@@ -35,6 +35,8 @@ class SingleLabelTask(Task):
     """A task with one score per class. A label is a class index or a row of probabilities."""
 
     array_api: ClassVar[bool] = True
+    can_be_right: ClassVar[bool] = False
+    """Whether each class is known to have a decision of loss 0, and none of less."""
 
     def domain(self, size: int) -> Domain:
         return Simplex()
@@ -50,7 +52,10 @@ class SingleLabelTask(Task):
 
     def least_losses(self, size: int) -> np.ndarray:
         """Return the least loss that any decision has for each class."""
-        return np.zeros(size)
+        if self.can_be_right:
+            return np.zeros(size)
+        means = (np.eye(1, size, index)[0] for index in range(size))
+        return np.array([self.risk(self.best_decision(mean), mean) for mean in means])
 
     def check_size(self, size: int) -> None:
         if self.size is not None and size != self.size:
@@ -66,16 +71,13 @@ class SingleLabelTask(Task):
         return one_hot(labels, size)
 
     def read_labels(self, labels: Array, scores: Array) -> Array:
-        if labels.shape == scores.shape:
-            return self.read_mean(cast(labels, scores.dtype), "labels")
-        if labels.shape != scores.shape[:-1]:
+        """Read rows of probabilities. Class indices are never written out as rows."""
+        if labels.shape != scores.shape:
             raise ValueError(
                 f"labels must have shape {tuple(scores.shape[:-1])} (class indices) or "
                 f"{tuple(scores.shape)} (probabilities), got {tuple(labels.shape)}"
             )
-        classes, bad = read_indices("labels", labels, scores.shape[-1])
-        encoded = cast(self.label_encoding(classes, scores.shape[-1]), scores.dtype)
-        return fill_rows(bad, float("nan"), encoded)
+        return self.read_mean(cast(labels, scores.dtype), "labels")
 
     def loss(self, decisions: Array, labels: Array, n_classes: int | None = None) -> Array:
         """Return the loss of each decision, or its expected loss for a row of probabilities.

@@ -17,6 +17,7 @@ class TopK(SingleLabelTask):
     """
 
     k: int
+    can_be_right = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "k", whole_number("k", self.k, 1))

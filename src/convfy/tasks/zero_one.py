@@ -15,6 +15,8 @@ class ZeroOne(SingleLabelTask):
     array([0., 1.])
     """
 
+    can_be_right = True
+
     def spread(self, size: int) -> float:
         return 1.0
 

@@ -33,15 +33,12 @@ def conv_fy_loss(
     >>> conv_fy_loss(torch.zeros(2, 3), torch.tensor([0, -100]))
     tensor(1.7653)
     """
-    if (
-        weight is None
-        and costs is None
-        and label_smoothing == 0
-        and reduction in ("mean", "sum")
-        and dim in (1, -1)
-    ):
-        plain = task, strength, entropy, kernel
-        reduced = reduced_loss(plain, input, target, ignore_index, reduction == "mean")
+    is_plain = weight is None and costs is None and 0 <= label_smoothing <= 1 and dim in (1, -1)
+    if is_plain and reduction in ("mean", "sum"):
+        options = task, strength, entropy, kernel
+        reduced = reduced_loss(
+            options, input, target, ignore_index, reduction == "mean", label_smoothing
+        )
         if reduced is not None:
             return reduced
     check_options(reduction, label_smoothing)
@@ -147,6 +144,5 @@ def _for_indices(
     shares = smoothing_target(rows) if weight is None else smoothing_target(rows) * weight
     costs = None if costs is None else torch.where(kept[:, None, None], costs, 0)
     spread_out = torch.where(kept, class_losses(settings, rows, shares, costs), 0)
-    return spread_out if smoothing == 1 else (
-        1 - smoothing
-    ) * losses + smoothing * spread_out, counts
+    # A masked label has an infinite loss, which must not meet a share of 0.
+    return smoothing * spread_out + ((1 - smoothing) * losses if smoothing < 1 else 0), counts
