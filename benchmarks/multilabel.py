@@ -33,13 +33,14 @@ def load(folder, name):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the data folder; see docs/data.md")
-    folder = parser.parse_args().data
+    parser.add_argument("--only", nargs="+", choices=PUBLISHED, default=PUBLISHED)
+    options = parser.parse_args()
     print_header(
         "data", "measure, %", "published", "strength 0", "tuned", "its strength", "its `C`"
     )
-    for name, published in PUBLISHED.items():
-        X, y, X_test, y_test = load(folder, name)
-        for task, figure in zip((Hamming(), FBeta()), published, strict=True):
+    for name in options.only:
+        X, y, X_test, y_test = load(options.data, name)
+        for task, figure in zip((Hamming(), FBeta()), PUBLISHED[name], strict=True):
             cells = []
             for strengths in ([0], [0, 1]):
                 model = ConvFYClassifierCV(
