@@ -42,10 +42,11 @@ if __name__ == "__main__":
         X, y, X_test, y_test = load(options.data, name)
         for task, figure in zip((Hamming(), FBeta()), PUBLISHED[name], strict=True):
             cells = []
+            search = {"Cs": np.logspace(-1.5, 0.5, 5), "tol": 1e-3}
+            if (name, task) == ("enron", FBeta()):  # 690,000 weights: the full search takes hours
+                search |= {"Cs": [0.1, 0.3, 1], "cv": 2, "n_jobs": 2}
             for strengths in ([0], [0, 1]):
-                model = ConvFYClassifierCV(
-                    task, strengths=strengths, Cs=np.logspace(-1.5, 0.5, 5), tol=1e-3
-                )
+                model = ConvFYClassifierCV(task, strengths=strengths, **search)
                 losses = 100 * task.loss(model.fit(X, y).predict(X_test), y_test)
                 mean = losses.mean() if task == Hamming() else 100 - losses.mean()
                 cells.append(f"{mean:.2f} ± {losses.std(ddof=1) / np.sqrt(len(losses)):.2f}")
