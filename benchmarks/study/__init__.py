@@ -1,0 +1,1 @@
+"""convfy against tuned cross-entropy on public data. See docs/results.md."""
