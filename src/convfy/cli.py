@@ -79,7 +79,7 @@ def _compare(options: argparse.Namespace) -> None:
     if options.model != "linear":
         import_module(f"convfy.{options.model}")
     if options.plot:
-        import_module("convfy.plots").check_target(Path(options.plot))
+        import_module("convfy.plots.canvas").check_target(Path(options.plot))
     given = {
         "drop": _listed(options.drop),
         "decimal": options.decimal,
