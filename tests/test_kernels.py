@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import convfy
 from convfy import ConvFY, tasks
 from convfy.kernels import elementary, memory
+from convfy.threads import Threads
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -92,6 +93,40 @@ def test_the_other_closed_forms_equal_the_array_code(size, task, dtype, toleranc
             array.predict_proba(scores.astype(float)),
             atol=tolerance * (1 + strength),
         )
+
+
+@pytest.mark.parametrize(
+    ("task", "n_labels"), [(tasks.FBeta(), 1), (tasks.FBeta(), 5), (tasks.FBeta(2, 0.3, 4), 12)]
+)
+@pytest.mark.parametrize("strength", [0, 1, 25])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float64, 1e-9)])
+def test_the_f_beta_kernel_equals_the_array_code(task, n_labels, strength, dtype, tolerance):
+    rng = rng_for(task, n_labels)
+    scores = rng.normal(size=(37, task.n_scores(n_labels))) * rng.choice([0, 0.1, 3, 50], (37, 1))
+    scores[::3] = scores[::3].round()
+    scores[::5, 1] = scores[1, -1] = -np.inf
+    scores[3, -1], scores[4, 0] = np.nan, np.inf
+    scores, labels = scores.astype(dtype), rng.random((37, n_labels)) < 0.4
+    labels[:, 4:] = False
+    kernel, array = (ConvFY(task, strength, kernels=k) for k in (True, False))
+    # Called directly, since the loss would hide a kernel that left its rows to the array code.
+    compiled = kernel.solver(scores.shape[1], scores.itemsize).kernel
+    value, grad = compiled.value_and_grad(scores, labels, True, Threads())
+    exact_value, exact_grad = array.value_and_grad(scores.astype(float), labels)
+    assert_allclose(value, exact_value, rtol=tolerance, atol=tolerance)
+    assert_allclose(grad, exact_grad, atol=tolerance)
+    exact_mean = array.predict_proba(scores.astype(float))
+    assert_allclose(kernel.predict_proba(scores), exact_mean, atol=tolerance)
+
+
+def test_rows_that_the_f_beta_kernel_leaves_go_to_the_array_code(monkeypatch):
+    scores, labels = rng_for("left").normal(size=(5, 13)), np.tile([1, 0, 1], (5, 1))
+    expected = ConvFY(tasks.FBeta()).value_and_grad(scores, labels)
+    monkeypatch.setattr("convfy.kernels.f_beta._compiled", lambda dtype: lambda *arguments: 1)
+    for found, wanted in zip(
+        ConvFY(tasks.FBeta()).value_and_grad(scores, labels), expected, strict=True
+    ):
+        assert_allclose(found, wanted, atol=1e-9)
 
 
 @pytest.mark.parametrize("task", [None, tasks.CostMatrix(rng_for().random((30, 30)))], ids=type)

@@ -71,5 +71,5 @@ def compiled(function: Any, arguments: tuple[Any, ...], name: Any, **names: Any)
 @cache
 def _sources() -> bytes:
     folder = Path(__file__).parent
-    files = [*sorted(folder.glob("*.py")), folder.parent / "tuning.py"]
+    files = [*sorted(folder.glob("*.py")), folder.parent / "newton_limits.py"]
     return b"".join(file.read_bytes() for file in files)

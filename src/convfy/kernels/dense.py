@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import boolean, float64, int64, types
 
-from convfy import tuning
+from convfy import newton_limits
 from convfy.backends import backend_of
 from convfy.entropies import Squared
 from convfy.kernels import dense_rows
@@ -28,7 +28,7 @@ def _compiled(dtype: np.dtype) -> RowKernel:
     inputs = reads(dtype, 2), reads(np.int64, 1), reads(float, 3), reads(float, 2), float64
     mixture = writes(np.int64, 2), writes(float, 2)
     outputs = writes(dtype, 1), writes(dtype, 2), *mixture, writes(float, 1)
-    settings = float64, boolean, types.NamedUniTuple(float64, 3, tuning.Tolerances), int64
+    settings = float64, boolean, types.NamedUniTuple(float64, 3, newton_limits.Tolerances), int64
     arguments = types.Tuple(inputs), types.Tuple(outputs), int64, types.Tuple(settings)
     return RowKernel(dense_rows.solve, float, *arguments)
 
@@ -64,8 +64,8 @@ class DenseKernel:
         self._settings = (
             strength,
             isinstance(problem.entropy, Squared),
-            tuning.tolerances(strength, float(np.finfo(np.float64).eps)),
-            tuning.max_steps(self._most_slots),
+            newton_limits.tolerances(strength, float(np.finfo(np.float64).eps)),
+            newton_limits.max_steps(self._most_slots),
         )
         self._nanoseconds = 30 * problem.size + problem.size * len(self._useful) / 5
 
@@ -113,7 +113,9 @@ class DenseKernel:
 
         crowded = outcomes == dense_rows.OUT_OF_SLOTS
         if (failed := ~crowded & (outcomes != dense_rows.SOLVED)).any():
-            raise tuning.not_converged(int(failed.sum()), outcomes[failed].max(), self._settings[0])
+            raise newton_limits.not_converged(
+                int(failed.sum()), outcomes[failed].max(), self._settings[0]
+            )
         labels = labels[crowded] if labels.size else labels
         own = tuple(part[crowded] if len(part) > 1 else part for part in own)
         again = self._solve(

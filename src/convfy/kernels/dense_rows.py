@@ -8,7 +8,7 @@ holds regrets in spreads, as [decision, class]; there is one for all rows, or on
 import math
 from typing import Any
 
-from convfy import tuning
+from convfy import newton_limits
 from convfy.kernels.compiling import inlined
 from convfy.kernels.dense_lanes import (
     LANES,
@@ -111,7 +111,7 @@ def solve(
     inputs: Any,
     outputs: Any,
     slots: int,
-    settings: tuple[float, bool, tuning.Tolerances, int],
+    settings: tuple[float, bool, newton_limits.Tolerances, int],
     scratch: Any,
     thread: int,
     next_row: int,
@@ -201,13 +201,15 @@ def solve(
             at.weights[slot] = where(count > slot, at.weights[slot], 0.0)
 
         set_hessian(at, size, slots + 3, height, strength, squared)
-        solved = highest - lowest <= maximum(tuning.ENTER_LATE_RATIO * advantage, limits.noise)
+        solved = highest - lowest <= maximum(
+            newton_limits.ENTER_LATE_RATIO * advantage, limits.noise
+        )
         newcomers = tries & ~blocked, tries & solved, has_second
         set_direction(at, slots + 3, height, count, newcomers, limits)
         fresh = count == 0.0
         at.direction[0] = where(fresh & tries, 1.0, at.direction[0])
         value, length, limit = line_search(at, size, height, value, fresh, settings)
-        blocked = (length >= limit) & (at.steps[0] >= tuning.PATIENCE)
+        blocked = (length >= limit) & (at.steps[0] >= newton_limits.PATIENCE)
         at.steps[0] += 1.0
         at.odd[0] = where(fresh, 0.0, 1.0 - at.odd[0])
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from convfy import tuning
+from convfy import newton_limits
 from convfy.kernels.compiling import inlined
 from convfy.kernels.dense_lanes import (
     Lanes,
@@ -66,8 +66,8 @@ def _sparse_curvature(at: Lanes, size: int, curvature: Any) -> Any:
     top, count = full(curvature, -math.inf), full(curvature, 0.0)
     for j in range(size):
         top = maximum(at.shifted[j], top)
-    blurs = (at.steps[0] >= tuning.PATIENCE) & (at.odd[0] > 0.0)
-    edge = where(blurs, top - tuning.BLUR, math.inf)
+    blurs = (at.steps[0] >= newton_limits.PATIENCE) & (at.odd[0] > 0.0)
+    edge = where(blurs, top - newton_limits.BLUR, math.inf)
     for j in range(size):
         curvature[j] = where((at.mean[j] > 0.0) | (at.shifted[j] > edge), 1.0, 0.0)
         count += curvature[j]
@@ -167,24 +167,26 @@ def line_search(
             partial = fma(b, block[size + j], fma(a, block[j], at.shift[j]))
             at.shift[j] = fma(c, block[2 * size + j], partial)
     length, low, high = minimum(limit, 1.0), zero, zero + math.inf
-    exact = at.steps[0] >= tuning.PATIENCE
-    reduction = where(exact, tuning.EXACT_SLOPE_REDUCTION, tuning.SLOPE_REDUCTION)
+    exact = at.steps[0] >= newton_limits.PATIENCE
+    reduction = where(exact, newton_limits.EXACT_SLOPE_REDUCTION, newton_limits.SLOPE_REDUCTION)
     rounding = limits.noise * (1.0 + maximum(value, -value))
     accepted, reached = fresh, value
-    for trial in range(tuning.MAX_TRIALS + 1):
+    for trial in range(newton_limits.MAX_TRIALS + 1):
         distance = strength * length
         reached, slope = _evaluate(at, size, distance, squared)
-        fell = reached - value <= tuning.SUFFICIENT_DECREASE * distance * start_slope + rounding
+        fell = (
+            reached - value <= newton_limits.SUFFICIENT_DECREASE * distance * start_slope + rounding
+        )
         flat = maximum(slope, -slope) <= slope_noise - reduction * start_slope
         short = fell & (slope < 0.0)
         accepted = accepted | (fell & flat) | (short & (length >= limit))
-        if not bits(~accepted) or trial == tuning.MAX_TRIALS:
+        if not bits(~accepted) or trial == newton_limits.MAX_TRIALS:
             break
         low, high = where(short, length, low), where(short, high, length)
         following = where(
-            high < math.inf, 0.5 * (low + high), minimum(tuning.GROWTH * length, limit)
+            high < math.inf, 0.5 * (low + high), minimum(newton_limits.GROWTH * length, limit)
         )
-        length = where(accepted, length, following if trial + 1 < tuning.MAX_TRIALS else low)
+        length = where(accepted, length, following if trial + 1 < newton_limits.MAX_TRIALS else low)
     for j in range(size):
         at.shifted[j] = fma(strength * length, at.shift[j], at.shifted[j])
     for slot in range(height):

@@ -19,15 +19,16 @@ class OnePassKernel(ABC):
     def run(
         self, scores: np.ndarray, labels: np.ndarray | None, with_result: bool, threads: Threads
     ) -> tuple[np.ndarray, np.ndarray] | None:
-        """Return conjugates and means, or with labels losses and gradients; None for bad labels."""
+        """Return conjugates and means, or with labels losses and gradients.
+
+        None leaves the rows to the array code, as for a bad label.
+        """
 
     def search(self, scores: np.ndarray, threads: Threads) -> tuple[np.ndarray, ...]:
         return ()
 
-    def optimum(self, scores: np.ndarray, threads: Threads) -> tuple[np.ndarray, np.ndarray]:
-        results = self.run(packed(scores), None, True, threads)
-        assert results is not None
-        return results
+    def optimum(self, scores: np.ndarray, threads: Threads) -> tuple[np.ndarray, ...]:
+        return self.run(packed(scores), None, True, threads) or ()
 
     def value_and_grad(
         self, scores: np.ndarray, labels: np.ndarray, with_grad: bool, threads: Threads

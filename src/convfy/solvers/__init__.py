@@ -19,6 +19,7 @@ from convfy.tasks import (
     NDCG,
     CostMatrix,
     Defer,
+    FBeta,
     Hamming,
     Ordinal,
     PrecisionAtK,
@@ -57,6 +58,7 @@ _TABLE: dict[type[Task], _Entry] = {
     Hamming: _Entry(HammingSolver, "cube", _SHANNON),
     PrecisionAtK: _Entry(PrecisionSolver, "cube", _SHANNON),
     NDCG: _Entry(RankingSolver, "cube", _SHANNON),
+    FBeta: _Entry(GeneralSolver, "f_beta", _SHANNON),
     Defer: _Entry(DeferSolver),
 }
 

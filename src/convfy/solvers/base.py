@@ -27,8 +27,8 @@ class Kernel(Protocol):
     def search(self, scores: np.ndarray, threads: Threads) -> tuple[np.ndarray, ...]:
         """Do what `Solver.search` does, or return () to leave it to the array code."""
 
-    def optimum(self, scores: np.ndarray, threads: Threads) -> tuple[np.ndarray, np.ndarray]:
-        """Do what `Solver.optimum` does."""
+    def optimum(self, scores: np.ndarray, threads: Threads) -> tuple[np.ndarray, ...]:
+        """Do what `Solver.optimum` does, or return () likewise."""
 
     def value_and_grad(
         self, scores: np.ndarray, labels: np.ndarray, with_grad: bool, threads: Threads
@@ -170,7 +170,7 @@ class Solver(ABC):
         return scores, invalid, *(found or self.search(scores))
 
     def _kernel_optimum(self, scores: Array) -> tuple[Array, ...]:
-        return _on_host(self.kernel.optimum, scores)
+        return _on_host(self.kernel.optimum, scores) or self._optimum(*self._search(scores))
 
     def _evaluate(self, scores: Array, found: Any) -> tuple[Array, Array]:
         shifted, offset = self.shift(scores, found)

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from convfy import tuning
+from convfy import newton_limits
 from convfy.arrays import cast, dot, fill_rows, pad_slots, widen
 from convfy.backends import Array, backend_of, namespace
 from convfy.solvers.base import Solver, heaviest_first
@@ -24,7 +24,7 @@ class GeneralSolver(Solver):
         xp, scores = backend.xp, widen(scores)
         tolerance = tolerances(problem, scores).gap
         most = most_slots(problem)
-        step_limit = tuning.max_steps(most)
+        step_limit = newton_limits.max_steps(most)
 
         def is_active(state: Progress) -> Array:
             has_room = xp.any(state.weights == 0, axis=1) | (state.weights.shape[1] == most)
@@ -51,7 +51,7 @@ class GeneralSolver(Solver):
         failed = ~(state.gap <= tolerance)
         if not backend.static_shapes and xp.any(failed):
             worst = float(xp.max(state.gap[failed]))
-            raise tuning.not_converged(int(xp.sum(failed)), worst, problem.strength)
+            raise newton_limits.not_converged(int(xp.sum(failed)), worst, problem.strength)
         return state.decisions, fill_rows(failed, xp.nan, state.weights)
 
     def shift(self, scores: Array, found: Any) -> tuple[Array, Array]:

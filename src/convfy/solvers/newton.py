@@ -7,7 +7,7 @@ its weight is 0. Loss encodings are divided by the spread. `kernels/dense_rows.p
 from functools import partial
 from typing import NamedTuple
 
-from convfy import tuning
+from convfy import newton_limits
 from convfy.arrays import at_least, at_most, cast, dot, fill_rows, one_hot, pick, positions
 from convfy.backends import Array, backend_of, namespace
 from convfy.problem import Problem
@@ -41,9 +41,9 @@ def combine(weights: Array, columns: Array) -> Array:
     return (weights[:, None, :] @ columns)[:, 0]
 
 
-def tolerances(problem: Problem, like: Array) -> tuning.Tolerances:
+def tolerances(problem: Problem, like: Array) -> newton_limits.Tolerances:
     """Return the tolerances for the float type of `like`."""
-    return tuning.tolerances(problem.strength, float(namespace(like).finfo(like.dtype).eps))
+    return newton_limits.tolerances(problem.strength, float(namespace(like).finfo(like.dtype).eps))
 
 
 def newton_step(problem: Problem, state: Progress) -> Progress:
@@ -75,11 +75,11 @@ def newton_step(problem: Problem, state: Progress) -> Progress:
 
     is_anchor = one_hot(anchor, weights.shape[1])
     support_solved = highest - lowest <= at_least(
-        tuning.ENTER_LATE_RATIO * (lowest - best_risk), noise
+        newton_limits.ENTER_LATE_RATIO * (lowest - best_risk), noise
     )
-    stalled = state.steps >= tuning.PATIENCE
+    stalled = state.steps >= newton_limits.PATIENCE
     blurred = fill_rows(
-        stalled & (state.steps % 2 == 1), problem.conjugate(shifted / tuning.BLUR)[1], mean
+        stalled & (state.steps % 2 == 1), problem.conjugate(shifted / newton_limits.BLUR)[1], mean
     )
     direction = _direction(
         problem.strength * (problem.base_hvp(blurred[:, None], edges) @ xp.matrix_transpose(edges)),
@@ -97,7 +97,7 @@ def newton_step(problem: Problem, state: Progress) -> Progress:
     limit = xp.min(room, axis=1)
     slope = dot(direction, risks)
     reduced_slope = xp.where(
-        stalled, tuning.EXACT_SLOPE_REDUCTION * slope, tuning.SLOPE_REDUCTION * slope
+        stalled, newton_limits.EXACT_SLOPE_REDUCTION * slope, newton_limits.SLOPE_REDUCTION * slope
     )
     length = _line_search(
         problem,
@@ -112,7 +112,9 @@ def newton_step(problem: Problem, state: Progress) -> Progress:
             length=at_most(limit, 1.0),
             low=xp.zeros_like(limit),
             high=xp.full_like(limit, xp.inf),
-            trials_left=xp.where(gap > tolerance, tuning.MAX_TRIALS, xp.zeros_like(state.steps)),
+            trials_left=xp.where(
+                gap > tolerance, newton_limits.MAX_TRIALS, xp.zeros_like(state.steps)
+            ),
         ),
     )[:, None]
     weights = xp.where(room <= length, 0.0, at_least(weights + length * direction, 0.0))
@@ -136,7 +138,7 @@ def _direction(
     newcomer: Array,
     support_solved: Array,
     blocked: Array,
-    limits: tuning.Tolerances,
+    limits: newton_limits.Tolerances,
 ) -> Array:
     """Return Newton's change of the `free` slots' weights, and of the newcomer's if it may join."""
     xp = namespace(risks)
@@ -184,12 +186,12 @@ def _try(problem: Problem, line: Line) -> Line:
     slope = dot(mean, line.shift) + line.offset
     rounding = tolerances(problem, mean).noise * (1 + xp.abs(line.value))
     change = value + distance * line.offset - line.value
-    fell = change <= tuning.SUFFICIENT_DECREASE * distance * line.slope + rounding
+    fell = change <= newton_limits.SUFFICIENT_DECREASE * distance * line.slope + rounding
     flat = xp.abs(slope) <= line.flat_slope
     short = fell & (slope < 0)
     accepted = (fell & flat) | (short & (line.length >= line.limit))
     low, high = xp.where(short, line.length, line.low), xp.where(short, line.high, line.length)
-    longer = xp.minimum(tuning.GROWTH * line.length, line.limit)
+    longer = xp.minimum(newton_limits.GROWTH * line.length, line.limit)
     length = xp.where(high < xp.inf, (low + high) / 2, longer)
     return line._replace(
         length=xp.where(accepted, line.length, xp.where(line.trials_left > 1, length, low)),

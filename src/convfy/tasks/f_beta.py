@@ -73,7 +73,7 @@ class FBeta(LabelSetTask):
         flat = blocks.reshape((*blocks.shape[:-2], blocks.shape[-2] * blocks.shape[-1]))
         return namespace(flat).concat([flat, cast(empty, flat.dtype)], axis=-1)
 
-    def _credit(self, chosen: Array, width: int) -> Array:
+    def credit(self, chosen: Array, width: int) -> Array:
         """Return what a right label adds to F, by the true set's size, among `chosen` labels."""
         xp, counts = namespace(chosen), widen(positions(width, chosen))
         shared = (1 + self.beta**2) / (self.beta**2 * xp.where(counts > 0, counts, 1.0) + chosen)
@@ -95,7 +95,7 @@ class FBeta(LabelSetTask):
     def loss_encoding(self, decisions: Array, size: int) -> Array:
         decisions = widen(decisions)
         chosen = namespace(decisions).sum(decisions, axis=-1, keepdims=True)
-        credit = self._credit(chosen, self._layout(size)[1])
+        credit = self.credit(chosen, self._layout(size)[1])
         blocks = decisions[..., None] * credit[..., None, :]
         return -self._joined(blocks, self.zero_division * widen(chosen == 0))
 
@@ -116,7 +116,7 @@ class FBeta(LabelSetTask):
         xp, blocks = namespace(mean), self._blocks(widen(mean))
         n_labels, width = blocks.shape[-2:]
         places = positions(n_labels, mean)
-        credit = self._credit(widen(places[:, None] + 1), width)
+        credit = self.credit(widen(places[:, None] + 1), width)
         gains = credit @ xp.matrix_transpose(blocks)  # [..., size of the decision - 1, label]
         ranked = xp.sort(-gains, axis=-1, stable=False)
         totals = -dot(ranked, widen(places <= places[:, None]))
