@@ -115,8 +115,18 @@ def test_early_stopping_keeps_the_best_round_on_the_last_set(module):
     model = module.BoostedClassifier(TASK, n_estimators=500, early_stopping_rounds=8, n_jobs=1)
     model.fit(X[:400], Y[:400], eval_set=[(X[:5], Y[:5]), (X[400:], Y[400:])])
     curve = model.evals_result_[1]
-    assert len(curve) == model.n_iter_ + 8 == np.argmin(curve) + 9
+    assert len(curve) == model.n_iter_ + 8
+    assert curve[model.n_iter_ - 1] == pytest.approx(min(curve))
     assert model.score(X[400:], Y[400:]) == pytest.approx(-min(curve), abs=1e-6)
+
+
+@each_library
+def test_early_stopping_outlasts_the_rounds_in_which_no_decision_changes(module):
+    x, y = np.c_[np.arange(9000) % 3], np.arange(9000) % 3 == 0
+    options = {"strength": 4, "learning_rate": 0.1, "early_stopping_rounds": 3, "n_jobs": 1}
+    model = module.BoostedClassifier(**options).fit(x, y, eval_set=[(x, y)])
+    assert model.evals_result_[0][:5] == pytest.approx([1 / 3] * 5)
+    assert model.predict_proba(x)[np.arange(9000), 1 * y].min() > 0.9
 
 
 def table():

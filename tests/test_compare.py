@@ -103,7 +103,8 @@ def test_a_cost_file_is_matched_by_name(text, tmp_path):
 def test_the_command_reports_and_its_code_builds_the_winner(
     clean, options, capsys, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("convfy.compare.models._MOST_ROUNDS", 10)
+    for library in ("lightgbm", "xgboost"):
+        monkeypatch.setattr(f"convfy.{library}.BoostedClassifierCV._default_grid", {"n_jobs": [1]})
     (tmp_path / "costs.csv").write_text(",lend,refuse\nhigh,9,0\nlow,0,2\n[b]mid$^$,1,1\n")
     assert main([*clean, *options, "--json"]) == 0
     printed = capsys.readouterr()

@@ -28,6 +28,13 @@ MODELS = {
     "tuned": partial(ConvFYClassifierCV, Cs=[1], strengths=[1], cv=2, tol=1e-8),
     "lightgbm": partial(lightgbm.BoostedClassifier, **FEW_TREES),
     "xgboost": partial(xgboost.BoostedClassifier, **FEW_TREES),
+    "tuned-trees": partial(
+        lightgbm.BoostedClassifierCV,
+        strength=1,
+        param_grid={"max_depth": [2, 3], "learning_rate": [0.2]},
+        n_estimators=15,
+        n_jobs=1,
+    ),
 }
 
 

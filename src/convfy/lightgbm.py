@@ -2,16 +2,19 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import quote, unquote
 
 import lightgbm
 import numpy as np
 
-from convfy.boosting.classifier import BaseBoostedClassifier, Rows
+from convfy.boosting.classifier import BaseBoostedClassifier
 from convfy.boosting.objective import BaseObjective
+from convfy.boosting.progress import Progress
+from convfy.boosting.trees import Rows
+from convfy.boosting.tuned import BaseBoostedClassifierCV, Grid
 
-__all__ = ["BoostedClassifier", "Objective"]
+__all__ = ["BoostedClassifier", "BoostedClassifierCV", "Objective"]
 
 
 class Objective(BaseObjective):
@@ -26,7 +29,7 @@ class Objective(BaseObjective):
 
     def metric(self, outputs: np.ndarray, data: Any) -> tuple[str, float, bool]:
         """The task's loss, for `feval`."""
-        return "task_loss", self.mean_task_loss(outputs, data), False
+        return "task_loss", self.mean_losses(outputs, data)[0], False
 
     def params(self) -> dict[str, Any]:
         # The built-in metrics would misread these scores.
@@ -46,7 +49,7 @@ class BoostedClassifier(BaseBoostedClassifier):
 
     def _train(
         self, objective: Any, params: dict[str, Any], train: Rows, evals: list[Rows]
-    ) -> tuple[Any, int, list[list[float]]]:
+    ) -> tuple[Any, int, Progress]:
         params = {"verbosity": -1, "feature_pre_filter": False} | params
         settings = params | {"objective": "none"}
         categorical: Any = list(self._categories) or "auto"
@@ -59,27 +62,24 @@ class BoostedClassifier(BaseBoostedClassifier):
                 )
             )
             objective.attach(sets[-1], targets)
+        progress = Progress(objective, sets[1:], self.early_stopping_rounds)
         # With no feature to split on, LightGBM aborts under a custom objective.
         if not any(sets[0].construct().feature_num_bin(j) > 1 for j in range(train.X.shape[1])):
             empty = lightgbm.Booster(settings, sets[0])
-            return lightgbm.Booster(model_str=empty.model_to_string()), 0, [[] for _ in evals]
+            return lightgbm.Booster(model_str=empty.model_to_string()), 0, progress
 
-        history: dict[str, Any] = {}
-        callbacks: list[Any] = [lightgbm.record_evaluation(history)]
-        if self.early_stopping_rounds:
-            callbacks.append(_stop_on_last_set(self.early_stopping_rounds))
+        def metric(outputs: np.ndarray, data: Any) -> tuple[str, float, bool]:
+            return "task_loss", progress.record(outputs, data), False
+
+        def stop(env: Any) -> None:
+            if progress.has_stalled():
+                raise lightgbm.EarlyStopException(env.iteration, env.evaluation_result_list)
+
         booster = lightgbm.train(
-            params,
-            sets[0],
-            self.n_estimators,
-            sets[1:],
-            feval=objective.metric,
-            callbacks=callbacks,
+            params, sets[0], self.n_estimators, sets[1:], feval=metric, callbacks=[stop]
         )
-        curves = [[float(value) for value in curve["task_loss"]] for curve in history.values()]
-        kept = int(np.argmin(curves[-1])) + 1 if self.early_stopping_rounds else None
-        booster = lightgbm.Booster(model_str=booster.model_to_string(num_iteration=kept))
-        return booster, booster.current_iteration(), curves
+        booster = lightgbm.Booster(model_str=booster.model_to_string(progress.kept_rounds()))
+        return booster, booster.current_iteration(), progress
 
     def _train_on_dask(
         self, objective: Any, params: dict[str, Any], X: Any, labels: Any, weights: Any
@@ -105,14 +105,7 @@ class BoostedClassifier(BaseBoostedClassifier):
         return found and lightgbm.Booster(model_str=text), found and unquote(found[1])
 
 
-def _stop_on_last_set(patience: int) -> Any:
-    """Return a callback. LightGBM's own stops on whichever set stalls first."""
-    losses: list[float] = []
-
-    def callback(env: Any) -> None:
-        losses.append(env.evaluation_result_list[-1][2])
-        if len(losses) - 1 - np.argmin(losses) >= patience:
-            raise lightgbm.EarlyStopException(int(np.argmin(losses)), env.evaluation_result_list)
-
-    callback.order = 30  # type: ignore[attr-defined]  # after the evaluation has been recorded
-    return callback
+class BoostedClassifierCV(BaseBoostedClassifierCV):
+    __doc__ = BaseBoostedClassifierCV.__doc__
+    _member_type = BoostedClassifier
+    _default_grid: ClassVar[Grid] = {"num_leaves": [8, 31], "colsample_bytree": [0.5, 1.0]}

@@ -1,15 +1,18 @@
 """The loss for XGBoost."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import xgboost
 
-from convfy.boosting.classifier import BaseBoostedClassifier, Rows
+from convfy.boosting.classifier import BaseBoostedClassifier
 from convfy.boosting.objective import BaseObjective
+from convfy.boosting.progress import Progress
+from convfy.boosting.trees import Rows
+from convfy.boosting.tuned import BaseBoostedClassifierCV, Grid
 
-__all__ = ["BoostedClassifier", "Objective"]
+__all__ = ["BoostedClassifier", "BoostedClassifierCV", "Objective"]
 
 
 class Objective(BaseObjective):
@@ -22,7 +25,7 @@ class Objective(BaseObjective):
 
     def metric(self, outputs: np.ndarray, data: Any) -> tuple[str, float]:
         """The task's loss, for `custom_metric`."""
-        return "task_loss", self.mean_task_loss(outputs, data)
+        return "task_loss", self.mean_losses(outputs, data)[0]
 
     def params(self) -> dict[str, Any]:
         # The built-in metrics would misread these scores.
@@ -30,6 +33,14 @@ class Objective(BaseObjective):
 
     def damping(self, size: int) -> float:
         return 2.0
+
+
+class _Stop(xgboost.callback.TrainingCallback):
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+        return self._progress.has_stalled()
 
 
 class BoostedClassifier(BaseBoostedClassifier):
@@ -51,27 +62,25 @@ class BoostedClassifier(BaseBoostedClassifier):
 
     def _train(
         self, objective: Any, params: dict[str, Any], train: Rows, evals: list[Rows]
-    ) -> tuple[Any, int, list[list[float]]]:
+    ) -> tuple[Any, int, Progress]:
         sets = []
         for X, targets in (train, *evals):
             options = {"weight": targets.weights if (targets.weights != 1).any() else None}
             sets.append(xgboost.DMatrix(X, targets.labels, **options, **self._matrix_options()))
             objective.attach(sets[-1], targets)
-        history: dict[str, Any] = {}
+        progress = Progress(objective, sets[1:], self.early_stopping_rounds)
         booster = xgboost.train(
             params,
             sets[0],
             self.n_estimators,
             evals=[(data, str(index)) for index, data in enumerate(sets[1:])],
             obj=objective,
-            custom_metric=objective.metric,
-            maximize=False,
-            early_stopping_rounds=self.early_stopping_rounds,
-            evals_result=history,
+            custom_metric=lambda outputs, data: ("task_loss", progress.record(outputs, data)),
+            callbacks=[_Stop(progress)],
             verbose_eval=False,
         )
-        kept = booster.best_iteration + 1 if self.early_stopping_rounds else self.n_estimators
-        return booster[:kept], kept, [list(curve["task_loss"]) for curve in history.values()]
+        kept = progress.kept_rounds() or self.n_estimators
+        return booster[:kept], kept, progress
 
     def _train_on_dask(
         self, objective: Any, params: dict[str, Any], X: Any, labels: Any, weights: Any
@@ -95,3 +104,9 @@ class BoostedClassifier(BaseBoostedClassifier):
     def _deserialized(content: bytes) -> tuple[Any, str | None]:
         booster = xgboost.Booster(model_file=bytearray(content))
         return booster, booster.attr("convfy")
+
+
+class BoostedClassifierCV(BaseBoostedClassifierCV):
+    __doc__ = BaseBoostedClassifierCV.__doc__
+    _member_type = BoostedClassifier
+    _default_grid: ClassVar[Grid] = {"max_depth": [3, 6], "colsample_bytree": [0.5, 1.0]}

@@ -3,20 +3,20 @@
 import os
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
+from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
 from convfy.boosting import storage
-from convfy.boosting.features import Categories, as_numbers, find_categories, is_dask
+from convfy.boosting.features import is_dask
 from convfy.boosting.objective import BaseObjective
+from convfy.boosting.progress import Progress
+from convfy.boosting.trees import Rows, TreeClassifier
 from convfy.entropies import Entropy
 from convfy.errors import whole_number
 from convfy.loss import ConvFY
-from convfy.sklearn.base import TaskClassifier
 from convfy.sklearn.training import Targets
 from convfy.tasks import Task
 
@@ -32,12 +32,7 @@ _STORED = (
 )
 
 
-class Rows(NamedTuple):
-    X: Any
-    targets: Targets
-
-
-class BaseBoostedClassifier(TaskClassifier):
+class BaseBoostedClassifier(TreeClassifier):
     """Gradient-boosted trees, trained for a task that has one class in each row.
 
     Text and categorical columns of a DataFrame are used as categories, and NaN as missing. Given a
@@ -50,7 +45,7 @@ class BaseBoostedClassifier(TaskClassifier):
         entropy: "shannon", "squared", "tsallis" or an `Entropy`.
         n_estimators: the number of rounds.
         early_stopping_rounds: stop after this many rounds that do not lower the task's loss on
-            the last `eval_set`, and keep the best round.
+            the last `eval_set`, and keep the best round. The surrogate loss breaks ties.
         random_state: the library's seed.
         reject_label: as for `ConvFYClassifier`.
         **params: the library's own parameters, such as `learning_rate` or `max_depth`.
@@ -70,7 +65,6 @@ class BaseBoostedClassifier(TaskClassifier):
     start_: np.ndarray
     n_iter_: int
     evals_result_: list[list[float]]
-    _categories: Categories
 
     def __init__(
         self,
@@ -107,7 +101,7 @@ class BaseBoostedClassifier(TaskClassifier):
     @abstractmethod
     def _train(
         self, objective: Any, params: dict[str, Any], train: Rows, evals: list[Rows]
-    ) -> tuple[Any, int, list[list[float]]]:
+    ) -> tuple[Any, int, Progress]:
         """Return the booster cut to its best round, that round, and the evaluations."""
 
     @abstractmethod
@@ -139,32 +133,35 @@ class BaseBoostedClassifier(TaskClassifier):
         eval_set: Sequence[tuple[Any, ...]] = (),
     ) -> Self:
         """Fit the trees. Each of `eval_set` is `(X, y)`, and may go on with weights and costs."""
+        if not all(isinstance(entry, tuple | list) and 2 <= len(entry) <= 4 for entry in eval_set):
+            raise ValueError("eval_set must be a list of (X, y), each with any weights and costs")
+        if is_dask(X) and (eval_set or costs is not None):
+            raise ValueError("eval_set and costs per row do not work with Dask collections")
         params = self._checked_params(eval_set)
-        if not is_dask(X) and not hasattr(X, "iloc"):
-            X = as_numbers(X, {})
-        validate_data(self, _header(X), skip_check_array=True)
-        self._categories = find_categories(X)
-        X = as_numbers(X, self._categories)
-        y, sample_weight = (a.compute() if is_dask(a) else a for a in (y, sample_weight))
-        targets = self._read_targets(np.empty((X.shape[0], 0)), y, sample_weight, costs)
+        train = self._read_training(X, y, sample_weight, costs)
+        return self._fit_rows(
+            params, train, [self._read_eval(train.targets, *it) for it in eval_set]
+        )
+
+    def _fit_rows(self, params: dict[str, Any], train: Rows, evals: list[Rows]) -> Self:
+        X, targets = train
         objective = self._objective_type(
             targets.coding.task, strength=self.strength, entropy=self.entropy
         )
         objective.start = targets.start(objective.loss)
         params |= objective.params()
         if not is_dask(X):
-            evals = [self._read_eval(targets, *entry) for entry in eval_set]
-            fitted = self._train(objective, params, Rows(X, targets), evals)
-        elif eval_set or costs is not None:
-            raise ValueError("eval_set and costs per row do not work with Dask collections")
+            self.booster_, self.n_iter_, progress = self._train(objective, params, train, evals)
+            self._curves = progress.curves
         else:
             import dask.array
 
             columns = (
                 dask.array.from_array(a, (X.chunks[0],)) for a in (targets.labels, targets.weights)
             )
-            fitted = self._train_on_dask(objective, params, X, *columns), self.n_estimators, []
-        self.booster_, self.n_iter_, self.evals_result_ = fitted
+            self.booster_ = self._train_on_dask(objective, params, X, *columns)
+            self.n_iter_, self._curves = self.n_estimators, []
+        self.evals_result_ = [[task_loss for task_loss, _ in curve] for curve in self._curves]
         self.start_ = objective.start
         self._set_fitted(targets, objective.loss)
         return self
@@ -175,8 +172,6 @@ class BaseBoostedClassifier(TaskClassifier):
             whole_number("early_stopping_rounds", self.early_stopping_rounds, 1)
             if not eval_set:
                 raise ValueError("early_stopping_rounds needs an eval_set in fit")
-        if not all(isinstance(entry, tuple | list) and 2 <= len(entry) <= 4 for entry in eval_set):
-            raise ValueError("eval_set must be a list of (X, y), each with any weights and costs")
         params = dict(getattr(self, "_params", {}))
         for name in params.keys() & self._reserved:
             raise ValueError(
@@ -202,20 +197,8 @@ class BaseBoostedClassifier(TaskClassifier):
         check_consistent_length(X, y)
         return Rows(self._read_features(X), Targets.read(train.coding, y, weights, costs))
 
-    def _read_features(self, X: Any) -> Any:
-        if not is_dask(X) and not hasattr(X, "iloc") and not self._categories:
-            X = as_numbers(X, {})
-        validate_data(self, _header(X), skip_check_array=True, reset=False)
-        return as_numbers(X, self._categories)
-
-    def _outputs(self, X: Any) -> np.ndarray:
-        X, width = self._read_features(X), len(self.start_)
-        if is_dask(X):
-            X = X.map_blocks(
-                partial(_columns, self), chunks=(X.chunks[0], (width,)), meta=np.empty((0, 0))
-            )
-            return np.asarray(X.compute() + self.start_)
-        return np.asarray(_columns(self, X) + self.start_)
+    def _outputs_of(self, X: Any) -> np.ndarray:
+        return np.asarray(self._raw(X).reshape(X.shape[0], len(self.start_)) + self.start_)
 
     def save_model(self, path: str | os.PathLike[str]) -> None:
         """Write the library's own model file, with all else that `load_model` needs."""
@@ -234,17 +217,3 @@ class BaseBoostedClassifier(TaskClassifier):
             setattr(model, name, state[name])
         model.booster_, model.loss_ = booster, ConvFY(model.task_, *state["loss"])
         return model
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        return tags
-
-
-def _columns(model: BaseBoostedClassifier, X: Any) -> np.ndarray:
-    return model._raw(X).reshape(X.shape[0], len(model.start_))
-
-
-def _header(X: Any) -> Any:
-    """Return something with the columns of `X` whose shape is known."""
-    return (X._meta if hasattr(X, "iloc") else np.empty((1, X.shape[1]))) if is_dask(X) else X

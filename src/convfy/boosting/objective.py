@@ -100,11 +100,12 @@ class BaseObjective(ABC):
         grads = np.ascontiguousarray(grads)
         return grads.reshape(np.shape(outputs)), curvature.reshape(np.shape(outputs))
 
-    def mean_task_loss(self, outputs: Any, data: Any) -> float:
-        """Return the task's weighted mean loss on a Dataset or DMatrix."""
+    def mean_losses(self, outputs: Any, data: Any) -> tuple[float, float]:
+        """Return the weighted mean of the task's loss, and of this one, on a Dataset or DMatrix."""
         targets = self.targets(outputs, *_read(data), data)
-        losses = targets.task_loss(self.loss, self._started(outputs))
-        return float(np.average(losses, weights=targets.weights))
+        rows = targets.row_losses(self.loss, self._started(outputs))
+        task_loss, surrogate = np.average(rows, axis=1, weights=targets.weights)
+        return float(task_loss), float(surrogate)
 
     def targets(self, outputs: Any, labels: Any, weights: Any, data: Any = None) -> Targets:
         """Return the targets for these labels and weights, with any costs attached to `data`."""
@@ -155,7 +156,5 @@ class IndexCoding(ClassCoding):
 
 def _read(data: Any) -> tuple[np.ndarray, np.ndarray | None]:
     """Return the labels and any weights of a Dataset or DMatrix."""
-    weights = data.get_weight()
-    return np.asarray(data.get_label()), None if weights is None or not len(
-        weights
-    ) else np.asarray(weights)
+    labels, weights = np.asarray(data.get_label()), data.get_weight()
+    return labels, np.asarray(weights) if weights is not None and len(weights) else None

@@ -4,6 +4,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,12 @@ import pandas as pd
 from sklearn.exceptions import ConvergenceWarning
 
 from convfy.compare.files import tidy
-from convfy.compare.models import MODELS, Tuned, make_preprocessor, tune
+from convfy.compare.models import TUNERS, losses_by_strength, make_preprocessor, settings_for
 from convfy.compare.report import ARGMAX, BAYES, CONVFY, Comparison, Method
 from convfy.errors import whole_number
 from convfy.labels import Coding, bind
 from convfy.labels.names import places
 from convfy.sklearn.folds import make_folds
-from convfy.sklearn.tuned import default_strengths
 from convfy.tasks import Reject, SingleLabelTask, Task, TopK
 
 # Each inner fit must still see two classes.
@@ -39,8 +39,8 @@ def compare(
 ) -> Comparison:
     """Score cross-entropy with argmax, cross-entropy with the Bayes decision, and convfy.
 
-    All three see the same shuffled folds. Inside each, cross-entropy and convfy choose among
-    equally many candidates by the task's loss; the two cross-entropy methods share one model.
+    All three see the same shuffled folds. Inside each, cross-entropy and convfy get the same tuner
+    and equally many candidates; the two cross-entropy methods share one model.
 
     Args:
         table: the features and the labels.
@@ -52,21 +52,22 @@ def compare(
         random_state: the seed of the folds.
         progress: a function, such as `print`, that gets a line for each fold.
     """
-    if model not in MODELS:
-        raise ValueError(f"model must be one of {MODELS}, got {model!r}")
+    if model not in TUNERS:
+        raise ValueError(f"model must be one of {tuple(TUNERS)}, got {model!r}")
     if not isinstance(task, SingleLabelTask | None):
         raise TypeError(f"compare needs a task with one class in each row, got {task!r}")
     table = tidy(table, label, drop)
     X, y = table.drop(columns=label), np.asarray(table[label])
     _check_classes(label, y)
     coding = bind(task, table[label])
-    strengths = default_strengths(coding.task, coding.size)
+    (module, name), settings = TUNERS[model], settings_for(model, coding)
+    tuner = getattr(import_module(module), name)
     shared: dict[str, Any] = {"task": coding.task, "random_state": random_state}
     if isinstance(task, Reject):
         shared["reject_label"] = coding.decisions.tolist()[-1]
 
     losses, log_losses = np.empty((3, len(y))), np.empty((2, len(y)))
-    seconds, fits = np.zeros(2), []
+    seconds, validation = np.zeros(2), []
     splits = make_folds(whole_number("folds", folds, 2), X, y, y, None, random_state)
     for number, (train, test) in enumerate(splits, 1):
         progress(f"fold {number} of {len(splits)}")
@@ -75,18 +76,22 @@ def compare(
             preprocessor.fit_transform(X.iloc[train]),
             preprocessor.transform(X.iloc[test]),
         )
-        for side, grid in enumerate(([0.0], strengths)):
+        by_strength: dict[float, float] = {}
+        for side, arguments in enumerate(settings):
             start = time.perf_counter()
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                fit = tune(model, features, y[train], grid, len(strengths), **shared)
+                fit = tuner(**arguments, **shared).fit(features, y[train])
             seconds[side] += (time.perf_counter() - start) / len(splits)
             mean = _probabilities(fit, coding, held_out)
             truth = mean[np.arange(len(test)), coding.encode(y[test])]
             log_losses[side, test] = -np.log(np.maximum(truth, _LEAST_PROBABILITY))
-            losses[1 + side, test] = coding.loss(fit.model.predict(held_out), y[test])
+            losses[1 + side, test] = coding.loss(fit.predict(held_out), y[test])
             if side == 0:
-                losses[0, test] = coding.loss(coding.decode(_argmax(coding.task, mean)), y[test])
-            fits.append(fit._replace(model=None))
+                losses[0, test] = coding.loss(
+                    coding.decode(argmax_decision(coding.task, mean)), y[test]
+                )
+            by_strength |= losses_by_strength(fit)
+        validation.append(list(by_strength.values()))
 
     methods = []
     for name, rows, side in zip((ARGMAX, BAYES, CONVFY), losses, (0, 0, 1), strict=True):
@@ -99,15 +104,16 @@ def compare(
                 standard_error=float(change.std(ddof=1) / np.sqrt(len(y))),
                 log_loss=float(log_losses[side].mean()),
                 fit_seconds=float(seconds[side]),
-                settings=_typical(fits[side::2]),
+                settings=settings[side],
             )
         )
-    validation = np.array([fit.validation for fit in fits[1::2]])
     notes = [
         *table.attrs["notes"],
         f"rows in each class: {dict(Counter(y.tolist()).most_common(30))}",
     ]
-    return Comparison(coding.task, model, label, len(y), methods, strengths, validation, notes)
+    return Comparison(
+        coding.task, model, label, len(y), methods, list(by_strength), np.array(validation), notes
+    )
 
 
 def _check_classes(label: Any, y: np.ndarray) -> None:
@@ -122,22 +128,15 @@ def _check_classes(label: Any, y: np.ndarray) -> None:
         )
 
 
-def _probabilities(fit: Tuned, coding: Coding, X: np.ndarray) -> np.ndarray:
+def _probabilities(fit: Any, coding: Coding, X: np.ndarray) -> np.ndarray:
     """Return a probability for every class of the whole table, in the order of the scores."""
     mean = np.zeros((len(X), coding.size))
-    mean[:, places(fit.model.classes_, coding.classes)] = fit.model.predict_proba(X)
+    mean[:, places(fit.classes_, coding.classes)] = fit.predict_proba(X)
     return coding.by_score(mean)
 
 
-def _argmax(task: Task, mean: np.ndarray) -> np.ndarray:
+def argmax_decision(task: Task, mean: np.ndarray) -> np.ndarray:
     """Return the decision of someone who takes the most probable class for certain."""
     if not isinstance(task, TopK):
         mean = np.arange(mean.shape[1]) == mean.argmax(axis=1, keepdims=True)
     return np.asarray(task.decide(mean))
-
-
-def _typical(fits: list[Tuned]) -> dict[str, Any]:
-    """Return the settings of the middle fold among those with the commonest strength."""
-    strength = Counter(fit.settings["strength"] for fit in fits).most_common(1)[0][0]
-    chosen = [fit.settings for fit in fits if fit.settings["strength"] == strength]
-    return sorted(chosen, key=lambda settings: list(settings.values()))[len(chosen) // 2]

@@ -1,7 +1,6 @@
 """The models that are compared, each tuned on its own training rows."""
 
-from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from sklearn.compose import make_column_selector, make_column_transformer
@@ -9,26 +8,21 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from convfy.sklearn import ConvFYClassifierCV
-from convfy.sklearn.folds import make_folds
+from convfy.labels import Coding
+from convfy.sklearn.tuned import default_strengths
 
-MODELS = ("linear", "lightgbm", "xgboost")
+TUNERS = {
+    "linear": ("convfy.sklearn", "ConvFYClassifierCV"),
+    "lightgbm": ("convfy.lightgbm", "BoostedClassifierCV"),
+    "xgboost": ("convfy.xgboost", "BoostedClassifierCV"),
+}
+"""The module and class of each model."""
 
+# Half the default grid and three folds, since every outer fold tunes twice.
 _CS_FOR_EACH_STRENGTH = 5
 _INNER_FOLDS = 3
-_LEARNING_RATE = 0.1
-_MOST_ROUNDS = 500
-_PATIENCE = 30
 # Keeps a column of identifiers from becoming a column for each row.
 _MOST_CATEGORIES = 64
-
-
-class Tuned(NamedTuple):
-    model: Any
-    settings: dict[str, Any]
-    """The chosen arguments."""
-    validation: np.ndarray
-    """For each strength, its best loss on the inner held-out rows."""
 
 
 def make_preprocessor() -> Any:
@@ -49,38 +43,21 @@ def make_preprocessor() -> Any:
     )
 
 
-def tune(model: str, X: Any, y: Any, strengths: list[float], effort: int, **shared: Any) -> Tuned:
-    """Fit the best of some candidates. `effort` stands for that many strengths.
+def settings_for(model: str, coding: Coding) -> list[dict[str, Any]]:
+    """Return the tuner's arguments for cross-entropy, and for convfy, with as many candidates."""
+    if model != "linear":
+        return [{"strength": 0.0}, {}]
 
-    With fewer strengths, the rest of the effort goes to finer steps of `C`, or to more learning
-    rates.
-    """
-    finer = effort // len(strengths)
-    if model == "linear":
-        Cs = np.logspace(-3, 3, finer * _CS_FOR_EACH_STRENGTH).tolist()
-        fitted = ConvFYClassifierCV(strengths=strengths, Cs=Cs, cv=_INNER_FOLDS, **shared).fit(X, y)
-        settings = {"strength": fitted.strength_, "C": float(f"{fitted.C_:.3g}")}
-        return Tuned(fitted, settings, fitted.losses_.mean(axis=0).min(axis=1))
+    def grid(strengths: int) -> dict[str, Any]:
+        Cs = np.logspace(-3, 3, strengths * _CS_FOR_EACH_STRENGTH)
+        return {"Cs": [float(f"{C:.2g}") for C in Cs], "cv": _INNER_FOLDS}
 
-    booster = import_module(f"convfy.{model}").BoostedClassifier
-    train, test = make_folds(_INNER_FOLDS + 1, X, y, y, None, shared["random_state"])[0]
-    # The only row of a class stays in training.
-    unseen = ~np.isin(y[test], y[train])
-    train, test = np.r_[train, test[unseen]], test[~unseen]
-    rates = _LEARNING_RATE * 2.0 ** (np.arange(finer) - finer // 2)
-    candidates: list[dict[str, Any]] = [
-        {"strength": strength, "learning_rate": float(rate)}
-        for strength in strengths
-        for rate in rates
-    ]
-    losses = []
-    for settings in candidates:
-        trial = booster(
-            n_estimators=_MOST_ROUNDS, early_stopping_rounds=_PATIENCE, **settings, **shared
-        )
-        trial.fit(X[train], y[train], eval_set=[(X[test], y[test])])
-        settings["n_estimators"] = max(trial.n_iter_, 1)
-        losses.append(min(trial.evals_result_[0], default=0))
-    settings = candidates[int(np.argmin(losses))]
-    fitted = booster(**settings, **shared).fit(X, y)
-    return Tuned(fitted, settings, np.reshape(losses, (len(strengths), -1)).min(axis=1))
+    return [{"strengths": [0.0]} | grid(len(default_strengths(coding.task, coding.size))), grid(1)]
+
+
+def losses_by_strength(tuner: Any) -> dict[float, float]:
+    """Return a fitted tuner's least held-out loss at each strength that it tried."""
+    if not hasattr(tuner, "strengths_"):
+        return {tuner.strength: tuner.losses_.min()}
+    least = np.nanmin(tuner.losses_.mean(axis=0), axis=1)
+    return dict(zip(tuner.strengths_.tolist(), least, strict=True))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from convfy.compare.models import TUNERS
 from convfy.tasks import CostMatrix, Task
 
 ARGMAX, BAYES, CONVFY = "cross-entropy, argmax", "cross-entropy, Bayes decision", "convfy"
@@ -28,7 +29,7 @@ class Method:
     fit_seconds: float
     """For one fold, tuning included."""
     settings: dict[str, Any]
-    """Typical of those that the folds chose."""
+    """The arguments of its tuner."""
 
     @property
     def differs(self) -> bool:
@@ -47,7 +48,7 @@ class Comparison:
     """Cross-entropy with argmax, with the Bayes decision, and convfy."""
     strengths: list[float]
     validation: np.ndarray
-    """convfy's loss while tuning, as (folds, strengths)."""
+    """The least loss while tuning, as (folds, strengths)."""
     notes: list[str]
     source: str = ""
     """Python that sets `table`, for `code`."""
@@ -73,22 +74,18 @@ class Comparison:
     @property
     def code(self) -> str:
         """The lines that fit the winner on the whole table."""
-        module, name = (
-            ("sklearn", "ConvFYClassifier")
-            if self.model == "linear"
-            else (self.model, "BoostedClassifier")
-        )
+        module, name = TUNERS[self.model]
         task = "tasks.ZeroOne()" if self.winner.name == ARGMAX else f"tasks.{_source(self.task)}"
-        settings = ", ".join(f"{key}={value!r}" for key, value in self.winner.settings.items())
+        settings = "".join(f", {key}={value!r}" for key, value in self.winner.settings.items())
         return "\n".join(
             [
                 "from sklearn.pipeline import make_pipeline",
                 "from convfy import compare, tasks",
-                f"from convfy.{module} import {name}",
+                f"from {module} import {name}",
                 "",
                 *filter(None, [self.source]),
                 f"task = {task}",
-                f"model = make_pipeline(compare.make_preprocessor(), {name}(task, {settings}))",
+                f"model = make_pipeline(compare.make_preprocessor(), {name}(task{settings}))",
                 f"model.fit(table.drop(columns={self.label!r}), table[{self.label!r}])",
             ]
         )

@@ -12,7 +12,7 @@ from sklearn.utils.validation import validate_data
 from convfy.entropies import Entropy
 from convfy.loss import ConvFY
 from convfy.sklearn.base import TaskClassifier
-from convfy.sklearn.linear import Linear, LinearFit
+from convfy.sklearn.linear import Linear, LinearFit, Options
 from convfy.sklearn.training import Targets
 from convfy.tasks import Task
 
@@ -22,6 +22,12 @@ class LinearClassifier(TaskClassifier):
 
     coef_: np.ndarray
     intercept_: np.ndarray
+    fit_intercept: bool
+    tol: float
+    max_iter: int
+
+    def _options(self) -> Options:
+        return Options(self.fit_intercept, self.tol, self.max_iter)
 
     def _read_features(self, X: Any, reset: bool) -> Any:
         return validate_data(
@@ -120,10 +126,8 @@ class ConvFYClassifier(LinearClassifier):
         X = self._read_features(X, reset=True)
         targets = self._read_targets(X, y, sample_weight, costs)
         loss = ConvFY(targets.coding.task, self.strength, self.entropy)
-        problem = LinearFit(X, targets, self.fit_intercept)
-        start = problem.start(loss)
         resumes = self.warm_start and self.__sklearn_is_fitted__()
-        if resumes and self.coef_.shape == start.coef.shape:
-            start = self._model()
-        self._set_model(targets, loss, *problem.run(loss, self.C, start, self.tol, self.max_iter))
+        fits = resumes and self.coef_.shape == (targets.n_outputs, X.shape[1])
+        problem = LinearFit(X, targets, self._options())
+        self._set_model(targets, loss, *problem.run(loss, self.C, self._model() if fits else None))
         return self

@@ -7,10 +7,16 @@ import numpy as np
 from sklearn.model_selection import GroupKFold, check_cv
 from sklearn.utils import check_random_state
 
+from convfy.errors import whole_number
+from convfy.sklearn.training import Targets
+
+Fold = tuple[np.ndarray, np.ndarray]
+"""The indices of the training rows and of the held-out rows."""
+
 
 def make_folds(
     cv: Any, X: Any, y: Any, labels: np.ndarray, groups: Any, random_state: Any
-) -> list[tuple[np.ndarray, np.ndarray]]:
+) -> list[Fold]:
     """Return the (train, test) rows of a splitter, or of `cv` shuffled folds.
 
     Shuffled folds keep groups together. Without groups they are stratified by `labels`, and a
@@ -18,6 +24,7 @@ def make_folds(
     """
     if not isinstance(cv, Integral):
         return list(check_cv(cv).split(X, y, groups))
+    whole_number("cv", cv, 2)
     if groups is not None:
         return list(GroupKFold(cv, shuffle=True, random_state=random_state).split(X, y, groups))
     order = check_random_state(random_state).permutation(len(labels))
@@ -26,3 +33,13 @@ def make_folds(
     fold = np.empty(len(labels), int)
     fold[order] = np.arange(len(labels)) % int(cv)
     return [(np.flatnonzero(fold != k), np.flatnonzero(fold == k)) for k in np.unique(fold)]
+
+
+def weighted_folds(
+    cv: Any, X: Any, y: Any, targets: Targets, groups: Any, random_state: Any
+) -> list[Fold]:
+    """Return those of `make_folds` that have weight on both sides."""
+    folds = make_folds(cv, X, y, targets.labels, groups, random_state)
+    if not (folds := [it for it in folds if all(targets.weights[rows].any() for rows in it)]):
+        raise ValueError("no fold has weight on both its training and its held-out rows")
+    return folds

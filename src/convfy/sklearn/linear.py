@@ -29,6 +29,12 @@ class Linear(NamedTuple):
     intercept: np.ndarray
 
 
+class Options(NamedTuple):
+    fit_intercept: bool
+    tol: float
+    max_iter: int
+
+
 class _Block(NamedTuple):
     X: Any
     targets: Targets
@@ -50,8 +56,8 @@ class LinearFit:
     makes the number of iterations, and the meaning of `tol`, independent of the features' units.
     """
 
-    def __init__(self, X: Any, targets: Targets, fit_intercept: bool) -> None:
-        self._targets, self._fit_intercept = targets, fit_intercept
+    def __init__(self, X: Any, targets: Targets, options: Options) -> None:
+        self._targets, self._options, fit_intercept = targets, options, options.fit_intercept
         self._total, size = targets.weights.sum(), targets.coding.size
         shares = targets.weights / self._total
         if sparse.issparse(X):
@@ -74,7 +80,6 @@ class LinearFit:
 
     def _sums(self, loss: ConvFY, coef: np.ndarray, intercept: np.ndarray) -> list[Any]:
         parts: list[Any] = [None] * len(self._blocks)
-
         blocks, threads = iter(range(len(parts))), Threads()
 
         def work() -> None:
@@ -84,15 +89,20 @@ class LinearFit:
         threads.share(work, min(threads.limit(), len(parts)))
         return [sum(column) / self._total for column in zip(*parts, strict=True)]
 
-    def start(self, loss: ConvFY) -> Linear:
-        """Return the model with no weights, and intercepts at the scores for the prior."""
-        intercept = self._targets.start(loss) * self._fit_intercept
-        return Linear(np.zeros((len(intercept), len(self._means))), intercept)
+    def least_sum_of_squares(self) -> float:
+        """Return that of the feature that varies least, or infinity if none varies."""
+        # Rounding the mean leaves a constant feature a variance of about its epsilon squared.
+        varies = self._variances > (1e-12 * self._means) ** 2
+        return float(self._total * self._variances[varies].min(initial=np.inf))
 
     def run(
-        self, loss: ConvFY, C: float, start: Linear, tol: float, max_iter: int, warn: bool = True
+        self, loss: ConvFY, C: float, start: Linear | None = None, warn: bool = True
     ) -> tuple[Linear, int]:
-        """Return the fitted model and the number of iterations."""
+        """Return the fitted model and the number of iterations. By default, start at the prior."""
+        fit_intercept, tol, max_iter = self._options
+        if start is None:
+            intercept = self._targets.start(loss) * fit_intercept
+            start = Linear(np.zeros((len(intercept), len(self._means))), intercept)
         penalty = 1 / (C * self._total)
         # The prior gives a rough curvature for each output; one row's worth is the least.
         prior = self._targets.prior[-len(start.intercept) :]
@@ -107,10 +117,10 @@ class LinearFit:
                 loss, coef, intercept - self._means_left @ coef
             )
             by_coef += penalty * coef - np.outer(self._means_left, by_intercept)
-            gradient = np.vstack([by_coef, by_intercept * self._fit_intercept]) / units
+            gradient = np.vstack([by_coef, by_intercept * fit_intercept]) / units
             return value + penalty * np.vdot(coef, coef) / 2, gradient.ravel()
 
-        intercept = (start.intercept + start.coef @ self._means) * self._fit_intercept
+        intercept = (start.intercept + start.coef @ self._means) * fit_intercept
         # The blocks already use every core, and idle BLAS threads would spin on them.
         with _thread_pools().limit(limits=1, user_api="blas"):
             result = optimize.minimize(

@@ -100,6 +100,10 @@ class Targets:
         sizes = (self.coding.size,) if isinstance(loss.task, SingleLabelTask) else ()
         return np.asarray(loss.task.loss(decisions, self.labels, *sizes))
 
+    def row_losses(self, loss: ConvFY, outputs: np.ndarray) -> np.ndarray:
+        """Return the discrete loss and the surrogate loss, as (2, rows)."""
+        return np.array([self.task_loss(loss, outputs), self.value_and_grad(loss, outputs)[0]])
+
 
 def scores_from_outputs(outputs: np.ndarray, size: int) -> np.ndarray:
     """Give two classes the scores (-output / 2, output / 2); pass other outputs through."""

@@ -7,14 +7,14 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.base import _fit_context
 from sklearn.utils._param_validation import Interval
-from sklearn.utils.parallel import Parallel, delayed
 
 from convfy.entropies import Entropy
 from convfy.errors import positive_number
 from convfy.loss import ConvFY
 from convfy.sklearn.classifier import ConvFYClassifier, LinearClassifier
-from convfy.sklearn.folds import make_folds
-from convfy.sklearn.linear import LinearFit
+from convfy.sklearn.folds import Fold, weighted_folds
+from convfy.sklearn.linear import Linear, LinearFit
+from convfy.sklearn.paths import Candidate, follow_paths, path_weights
 from convfy.sklearn.training import Targets
 from convfy.tasks import Ordinal, Task
 
@@ -32,11 +32,11 @@ def default_strengths(task: Task, size: int) -> list[float]:
 
 
 class ConvFYClassifierCV(LinearClassifier):
-    """`ConvFYClassifier`, with `C` and `strength` chosen by the task's cross-validated loss.
+    """A linear classifier that tunes `C` and `strength` by the task's cross-validated loss.
 
-    In each fold, each strength follows a warm-started path from the smallest `C` up. A tie goes
-    to the lower strength, and then to the lower held-out surrogate loss. Only the final fit warns
-    if it does not converge.
+    Each strength follows a warm-started path from the smallest `C` up, until its models clearly
+    overfit. The pairs that the folds cannot tell from the best one are fitted on all rows, and
+    averaged into one linear model. Only the heaviest pair's fit warns if it does not converge.
 
     Args:
         task: the discrete loss; `ZeroOne()` by default.
@@ -45,15 +45,18 @@ class ConvFYClassifierCV(LinearClassifier):
         Cs: the values of `C` to try, or how many to space from 1e-4 to 1e4.
         cv: a splitter, or a number of shuffled folds: stratified, or by `groups` if `fit` gets any.
         random_state: the seed of those folds.
-        n_jobs: how many paths to follow at once, in separate processes.
-        verbose: print a line for each finished path.
+        n_jobs: how many fits to run at once, in separate processes.
+        verbose: print a line for each strength and `C`.
         fit_intercept, tol, max_iter, reject_label: as for `ConvFYClassifier`.
 
     Attributes:
-        C_, strength_: the chosen values. The other attributes of `ConvFYClassifier` describe the
-            model fitted with them on all rows.
-        Cs_, strengths_: the values tried, in rising order.
-        losses_: the task's mean held-out loss, as (folds, strengths, Cs).
+        C_, strength_: the best pair. A tie goes to the lower strength, and then to the lower
+            held-out surrogate loss.
+        Cs_, strengths_: the grid, in rising order.
+        losses_: the task's mean held-out loss, as (folds, strengths, Cs); NaN past a path's end.
+        weights_: the weight of each pair in the average, as (strengths, Cs).
+        coef_, intercept_, loss_: the average, whose strength is the average strength. The other
+            attributes are those of `ConvFYClassifier`.
     """
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
@@ -103,7 +106,7 @@ class ConvFYClassifierCV(LinearClassifier):
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, costs: Any = None, groups: Any = None
     ) -> Self:
-        """Choose `C` and `strength`, and fit the model with them on all rows."""
+        """Cross-validate the grid, and fit its best pairs on all rows."""
         X = self._read_features(X, reset=True)
         targets = self._read_targets(X, y, sample_weight, costs)
         task, size = targets.coding.task, targets.coding.size
@@ -115,68 +118,44 @@ class ConvFYClassifierCV(LinearClassifier):
         self.strengths_ = np.array([loss.strength for loss in losses])
         self.Cs_ = np.unique([positive_number("each of Cs", C) for C in Cs])
 
-        folds = make_folds(
-            5 if self.cv is None else self.cv, X, y, targets.labels, groups, self.random_state
-        )
-        folds = [fold for fold in folds if all(targets.weights[rows].any() for rows in fold)]
-        if not folds:
-            raise ValueError("no fold has weight on both its training and its held-out rows")
-        held_out = self._follow_paths(X, targets, folds, losses)
-        self.losses_ = held_out[..., 0]
-        fold_weights = [targets.weights[test].sum() for _, test in folds]
-        task_loss, surrogate = np.moveaxis(np.average(held_out, 0, fold_weights), -1, 0)
-        is_best = np.isclose(task_loss, task_loss.min(), rtol=1e-9, atol=0)
-        strength = int(is_best.any(axis=1).argmax())
-        self.strength_ = float(self.strengths_[strength])
-        self.C_ = float(self.Cs_[np.where(is_best, surrogate, np.inf)[strength].argmin()])
-
-        problem, loss = LinearFit(X, targets, self.fit_intercept), losses[strength]
-        fitted = problem.run(loss, self.C_, problem.start(loss), self.tol, self.max_iter)
-        self._set_model(targets, loss, *fitted)
+        cv = 5 if self.cv is None else self.cv
+        folds = weighted_folds(cv, X, y, targets, groups, self.random_state)
+        candidates = []
+        for candidate in follow_paths(
+            X, targets, folds, losses, self.Cs_, self._options(), self.n_jobs
+        ):
+            candidates.append(candidate)
+            if self.verbose:
+                strength, C = self.strengths_[candidate.place[0]], self.Cs_[candidate.place[1]]
+                print(f"strength {strength:g}, C={C:.3g}: {candidate.task_loss:.4g}", flush=True)
+        self._weigh(candidates, targets, folds)
+        self._fit_average(X, targets, losses)
         return self
 
-    def _follow_paths(
-        self, X: Any, targets: Targets, folds: list[Any], losses: list[ConvFY]
-    ) -> np.ndarray:
-        """Return held-out (task loss, surrogate loss), as (folds, strengths, Cs, 2)."""
-        settings = self.Cs_, self.fit_intercept, self.tol, self.max_iter
-        jobs = [
-            delayed(_path)(X, targets, fold, loss, *settings) for fold in folds for loss in losses
-        ]
-        paths: list[np.ndarray] = []
-        for path in Parallel(self.n_jobs, return_as="generator")(jobs):
-            fold, strength = divmod(len(paths), len(losses))
-            paths.append(path)
-            if self.verbose:
-                print(
-                    f"fold {fold + 1}/{len(folds)}, strength {self.strengths_[strength]:g}: "
-                    f"loss {path[:, 0].min():.4g} at C={self.Cs_[path[:, 0].argmin()]:.3g}",
-                    flush=True,
-                )
-        return np.reshape(paths, (len(folds), len(losses), len(self.Cs_), 2))
+    def _weigh(self, candidates: list[Candidate], targets: Targets, folds: list[Fold]) -> None:
+        row_weights = [targets.weights[test] for _, test in folds]
+        self.weights_ = np.zeros((len(self.strengths_), len(self.Cs_)))
+        self.losses_ = np.full((len(folds), *self.weights_.shape), np.nan)
+        weights = path_weights(candidates, np.concatenate(row_weights))
+        for (place, fold_losses, *_), weight in zip(candidates, weights, strict=True):
+            self.weights_[place] = weight
+            for fold, rows in enumerate(fold_losses):
+                self.losses_[fold][place] = np.average(rows, weights=row_weights[fold])
+        least = min(it.task_loss for it in candidates)
+        tied = (it for it in candidates if np.isclose(it.task_loss, least, rtol=1e-9, atol=0))
+        strength, C = min(tied, key=lambda it: (it.place[0], it.surrogate)).place
+        self.strength_, self.C_ = float(self.strengths_[strength]), float(self.Cs_[C])
 
-
-def _path(
-    X: Any,
-    targets: Targets,
-    fold: tuple[np.ndarray, np.ndarray],
-    loss: ConvFY,
-    Cs: np.ndarray,
-    fit_intercept: bool,
-    tol: float,
-    max_iter: int,
-) -> np.ndarray:
-    """Return the held-out (task loss, surrogate loss) for each of the rising `Cs`."""
-    train, test = fold
-    problem, features, held_out = (
-        LinearFit(X[train], targets[train], fit_intercept),
-        X[test],
-        targets[test],
-    )
-    model, results = problem.start(loss), []
-    for C in Cs:
-        model, _ = problem.run(loss, C, model, tol, max_iter, warn=False)
-        outputs = features @ model.coef.T + model.intercept
-        rows = held_out.task_loss(loss, outputs), held_out.value_and_grad(loss, outputs)[0]
-        results.append(np.average(rows, axis=1, weights=held_out.weights))
-    return np.array(results)
+    def _fit_average(self, X: Any, targets: Targets, losses: list[ConvFY]) -> None:
+        problem, most_iterations = LinearFit(X, targets, self._options()), 0
+        total = Linear(np.zeros((targets.n_outputs, X.shape[1])), np.zeros(targets.n_outputs))
+        for loss, weights in zip(losses, self.weights_, strict=True):
+            model = None
+            for C, weight in zip(self.Cs_[weights > 0], weights[weights > 0], strict=True):
+                model, iterations = problem.run(loss, C, model, warn=weight == self.weights_.max())
+                most_iterations = max(most_iterations, iterations)
+                for part, addition in zip(total, model, strict=True):
+                    part += weight * addition
+        strength = float(self.strengths_ @ self.weights_.sum(axis=1))
+        loss = ConvFY(targets.coding.task, strength, self.entropy)
+        self._set_model(targets, loss, total, most_iterations)

@@ -1,0 +1,63 @@
+"""What the boosted classifiers do with their features."""
+
+from abc import abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.utils.validation import validate_data
+
+from convfy.boosting.features import Categories, as_numbers, find_categories, is_dask
+from convfy.sklearn.base import TaskClassifier
+from convfy.sklearn.training import Targets
+
+
+class Rows(NamedTuple):
+    """A float matrix, and its targets."""
+
+    X: Any
+    targets: Targets
+
+    def take(self, rows: np.ndarray) -> "Rows":
+        return Rows(self.X[rows], self.targets[rows])
+
+
+class TreeClassifier(TaskClassifier):
+    """A classifier that takes categories, missing cells and Dask collections."""
+
+    _categories: Categories
+
+    @abstractmethod
+    def _outputs_of(self, X: Any) -> np.ndarray:
+        """Return the model's outputs for a float matrix."""
+
+    def _read_training(self, X: Any, y: Any, sample_weight: Any, costs: Any) -> Rows:
+        if not is_dask(X) and not hasattr(X, "iloc"):
+            X = as_numbers(X, {})
+        validate_data(self, _header(X), skip_check_array=True)
+        self._categories = find_categories(X)
+        X = as_numbers(X, self._categories)
+        y, sample_weight = (a.compute() if is_dask(a) else a for a in (y, sample_weight))
+        return Rows(X, self._read_targets(np.empty((X.shape[0], 0)), y, sample_weight, costs))
+
+    def _read_features(self, X: Any) -> Any:
+        if not is_dask(X) and not hasattr(X, "iloc") and not self._categories:
+            X = as_numbers(X, {})
+        validate_data(self, _header(X), skip_check_array=True, reset=False)
+        return as_numbers(X, self._categories)
+
+    def _outputs(self, X: Any) -> np.ndarray:
+        X = self._read_features(X)
+        if not is_dask(X):
+            return self._outputs_of(X)
+        chunks = X.chunks[0], self._outputs_of(np.zeros((1, X.shape[1]))).shape[1:]
+        return np.asarray(X.map_blocks(self._outputs_of, chunks=chunks, meta=np.empty((0, 0))))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+
+def _header(X: Any) -> Any:
+    """Return something with the columns of `X` whose shape is known."""
+    return (X._meta if hasattr(X, "iloc") else np.empty((1, X.shape[1]))) if is_dask(X) else X

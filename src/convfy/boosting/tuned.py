@@ -1,0 +1,145 @@
+"""The boosted classifier that tunes itself."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.model_selection import ParameterGrid
+
+from convfy.blending import blend_weights
+from convfy.boosting.classifier import BaseBoostedClassifier
+from convfy.boosting.features import is_dask
+from convfy.boosting.progress import best_rounds
+from convfy.boosting.trees import Rows, TreeClassifier
+from convfy.entropies import Entropy
+from convfy.errors import whole_number
+from convfy.loss import ConvFY
+from convfy.sklearn.folds import Fold, weighted_folds
+from convfy.tasks import Task
+
+Grid = Mapping[str, Sequence[Any]]
+
+
+class BaseBoostedClassifierCV(TreeClassifier):
+    """An average of boosted classifiers, weighted by the task's cross-validated loss.
+
+    Each candidate of the grid gets the number of rounds at which its loss, over all folds, is
+    least. Those that the folds cannot tell from the best one are fitted on all rows, and their
+    scores are averaged by `blend_weights`. It takes what `BoostedClassifier` does, except Dask.
+
+    Args:
+        task: the discrete loss; `ZeroOne()` by default.
+        strength: that of each candidate for which the grid gives none.
+        entropy: "shannon", "squared", "tsallis" or an `Entropy`.
+        param_grid: as for GridSearchCV, over `strength` and the library's own parameters. By
+            default, trees of two sizes, each with all or half of the columns.
+        cv: a splitter, or a number of shuffled folds: stratified, or by `groups` if `fit` gets any.
+        n_estimators: the most rounds.
+        early_stopping_rounds: a fold ends after this many rounds that do not lower its loss.
+        random_state: the seed of the folds and of the library.
+        n_jobs: the library's number of threads.
+        reject_label: as for `ConvFYClassifier`.
+
+    Attributes:
+        candidates_: the settings of each candidate, with its `n_estimators`.
+        losses_: the task's mean held-out loss of each candidate.
+        weights_: the weight of each candidate in the average.
+        estimators_: the fitted `BoostedClassifier` of each candidate, or None at weight 0.
+        best_params_: the settings of the best candidate.
+    """
+
+    _member_type: ClassVar[type[BaseBoostedClassifier]]
+    _default_grid: ClassVar[Grid]
+    __metadata_request__fit: ClassVar = {"groups": True}
+
+    def __init__(
+        self,
+        task: Task | None = None,
+        *,
+        strength: float = 4.0,
+        entropy: str | Entropy = "shannon",
+        param_grid: Grid | Sequence[Grid] | None = None,
+        cv: Any = 3,
+        n_estimators: int = 300,
+        early_stopping_rounds: int = 50,
+        random_state: int | np.random.RandomState | None = 0,
+        n_jobs: int | None = None,
+        reject_label: Any = None,
+    ) -> None:
+        self.task = task
+        self.strength = strength
+        self.entropy = entropy
+        self.param_grid = param_grid
+        self.cv = cv
+        self.n_estimators = n_estimators
+        self.early_stopping_rounds = early_stopping_rounds
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+        self.reject_label = reject_label
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, costs: Any = None, groups: Any = None
+    ) -> Self:
+        """Cross-validate the candidates, and fit the best ones on all rows."""
+        if is_dask(X):
+            raise ValueError("cross-validation does not work with Dask: use BoostedClassifier")
+        whole_number("early_stopping_rounds", self.early_stopping_rounds, 1)
+        candidates = self._candidates()
+        rows = self._read_training(X, y, sample_weight, costs)
+        folds = weighted_folds(self.cv, rows.X, y, rows.targets, groups, self.random_state)
+        losses, rounds = zip(*(self._validate(it, rows, folds) for it in candidates), strict=True)
+        row_weights = np.concatenate([rows.targets.weights[test] for _, test in folds])
+        self.candidates_ = [
+            settings | {"n_estimators": count}
+            for settings, count in zip(candidates, rounds, strict=True)
+        ]
+        self.losses_ = np.average(losses, axis=1, weights=row_weights)
+        self.weights_ = blend_weights(losses, row_weights)
+        self.best_params_ = self.candidates_[self.losses_.argmin()]
+        self.estimators_ = [
+            self._fit_member(settings, rows) if weight else None
+            for settings, weight in zip(self.candidates_, self.weights_, strict=True)
+        ]
+        strength = float(self.weights_ @ [settings["strength"] for settings in candidates])
+        self._set_fitted(rows.targets, ConvFY(rows.targets.coding.task, strength, self.entropy))
+        return self
+
+    def _candidates(self) -> list[dict[str, Any]]:
+        grid = ParameterGrid(self._default_grid if self.param_grid is None else self.param_grid)
+        if not len(grid):
+            raise ValueError("param_grid has no candidates")
+        shared = {"task", "entropy", "n_estimators", "early_stopping_rounds", "reject_label"}
+        for name in shared.intersection(name for settings in grid for name in settings):
+            raise ValueError(f"all candidates share {name}: pass it by name, not in param_grid")
+        return [{"strength": self.strength} | settings for settings in grid]
+
+    def _validate(
+        self, settings: dict[str, Any], rows: Rows, folds: list[Fold]
+    ) -> tuple[np.ndarray, int]:
+        """Return the task's loss of each held-out row, and the best number of rounds."""
+        names = "n_estimators", "early_stopping_rounds"
+        settings = settings | {name: getattr(self, name) for name in names}
+        losses, curves = [], []
+        for train, test in folds:
+            held_out = rows.take(test)
+            member = self._fit_member(settings, rows.take(train), held_out)
+            losses.append(held_out.targets.task_loss(member.loss_, member._outputs_of(held_out.X)))
+            curves.append(np.array(member._curves[0] or [(0, 0)]) * held_out.targets.weights.sum())
+        # A fold that has ended keeps its last loss.
+        rounds = np.arange(max(map(len, curves)))
+        total = sum(curve.take(rounds, axis=0, mode="clip") for curve in curves)
+        return np.concatenate(losses), best_rounds(total)
+
+    def _fit_member(self, settings: dict[str, Any], train: Rows, *evals: Rows) -> Any:
+        names = "task", "entropy", "random_state", "n_jobs", "reject_label"
+        shared = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        member = self._member_type(**shared | settings)
+        for name in vars(self).keys() & {"_categories", "n_features_in_", "feature_names_in_"}:
+            setattr(member, name, getattr(self, name))
+        return member._fit_rows(member._checked_params(evals), train, list(evals))
+
+    def _outputs_of(self, X: Any) -> np.ndarray:
+        members = zip(self.weights_, self.estimators_, strict=True)
+        return np.asarray(
+            sum(weight * it._outputs_of(X) for weight, it in members if it is not None)
+        )
