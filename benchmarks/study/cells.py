@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+ARGMAX, BAYES = "cross-entropy, argmax", "cross-entropy, Bayes"
+BLEND_AT_0, CONVFY_ALONE, CONVFY = "blend at strength 0", "convfy, best candidate", "convfy"
+
 MODELS = ("linear", "network", "lightgbm")
 LABEL_SET_TASKS = ("Hamming", "F1")
 

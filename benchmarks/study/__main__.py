@@ -1,0 +1,41 @@
+"""Run the cells that the results file lacks, and print the tables of docs/results.md."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from joblib import Parallel, delayed, parallel_config
+
+from benchmarks.study.cells import CELLS, QUICK_CELLS
+from benchmarks.study.measure import measure
+from benchmarks.study.records import read_records
+from benchmarks.study.report import tables
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser("python -m benchmarks.study", description=__doc__)
+    parser.add_argument("data", type=Path, help="the data folder; see docs/data.md")
+    parser.add_argument("results", type=Path, help="a JSON Lines file, which gets a line per cell")
+    parser.add_argument("--quick", action="store_true", help="only four small data sets")
+    parser.add_argument("--jobs", type=int, default=-1, help="cells at once (default: all cores)")
+    options = parser.parse_args(arguments)
+    options.results.touch()
+    done = read_records(options.results)
+    pending = [cell for cell in (QUICK_CELLS if options.quick else CELLS) if cell not in done]
+    with parallel_config("loky", inner_max_num_threads=1):
+        parallel = Parallel(options.jobs, batch_size=1, return_as="generator_unordered")
+        records = parallel(delayed(measure)(options.data, cell) for cell in pending)
+        for count, record in enumerate(records, 1):
+            with options.results.open("a") as file:
+                print(json.dumps(record), file=file)
+            print(
+                "{}/{}: {task}, {data}, {model}".format(count, len(pending), **record),
+                file=sys.stderr,
+            )
+    for name, table in tables(read_records(options.results)).items():
+        print(f"<!-- {name} -->\n{table}\n")
+
+
+if __name__ == "__main__":
+    main()

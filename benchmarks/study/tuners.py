@@ -1,0 +1,49 @@
+"""Tuning each kind of model, with convfy's defaults and with the strength held at 0.
+
+Each tuner returns its blend, and the best of its candidates alone.
+"""
+
+from benchmarks.study.network import tune_network
+from convfy.lightgbm import BoostedClassifierCV
+from convfy.sklearn import ConvFYClassifier, ConvFYClassifierCV
+from convfy.sklearn.folds import make_folds
+from convfy.sklearn.tuned import default_strengths
+
+# From this many training rows, trees and networks are validated on the first fold alone.
+_LARGE = 4000
+
+
+def inner_folds(kind, train):
+    """Return the folds on which every method of a cell is tuned."""
+    count = (ConvFYClassifierCV if kind == "linear" else BoostedClassifierCV)().cv
+    folds = make_folds(count, train.X, train.y, train.y, None, 0)
+    return folds[:1] if kind != "linear" and len(train.y) >= _LARGE else folds
+
+
+def count_linear_candidates(coding):
+    return ConvFYClassifierCV().Cs * len(default_strengths(coding.task, coding.size))
+
+
+def linear(coding, train, folds, cross_entropy):
+    shared = {"task": coding.task, "reject_label": coding.size}
+    grid = {"strengths": [0], "Cs": count_linear_candidates(coding)} if cross_entropy else {}
+    blend = ConvFYClassifierCV(cv=folds, **shared, **grid).fit(train.X, train.y, costs=train.costs)
+    best = ConvFYClassifier(strength=blend.strength_, C=blend.C_, **shared)
+    return blend, best.fit(train.X, train.y, costs=train.costs)
+
+
+def lightgbm(coding, train, folds, cross_entropy):
+    blend = BoostedClassifierCV(coding.task, cv=folds, n_jobs=1, reject_label=coding.size)
+    if cross_entropy:
+        blend.set_params(strength=0)
+    blend.fit(train.X, train.y, costs=train.costs)
+    return blend, blend.estimators_[blend.losses_.argmin()]
+
+
+def network(coding, train, folds, cross_entropy):
+    return tune_network(
+        coding, train, folds, 0 if cross_entropy else BoostedClassifierCV().strength
+    )
+
+
+TUNERS = {"linear": linear, "network": network, "lightgbm": lightgbm}
