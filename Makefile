@@ -1,27 +1,29 @@
 # Each target sets up what it needs, in a virtual environment inside this folder.
 PYTHON ?= python3
+VENV = .venv
+DEMO_VENV = .venv-demo
 
 .PHONY: demo test lint
 
-demo: .venv-demo/ready
-	.venv-demo/bin/convfy demo
+demo: $(DEMO_VENV)/demo-ready
+	$(DEMO_VENV)/bin/convfy demo
 
 # Idle OpenMP threads would spin on the cores that the other test processes need.
-test: .venv/ready
-	OMP_WAIT_POLICY=PASSIVE .venv/bin/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
+test: $(VENV)/ready
+	OMP_WAIT_POLICY=PASSIVE $(VENV)/bin/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
-lint: .venv/ready
-	.venv/bin/ruff check .
-	.venv/bin/ruff format --check .
-	.venv/bin/mypy
+lint: $(VENV)/ready
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
 
-.venv-demo/ready: pyproject.toml
-	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/pip install --quiet --editable .
+$(DEMO_VENV)/demo-ready: pyproject.toml
+	$(PYTHON) -m venv $(DEMO_VENV)
+	$(DEMO_VENV)/bin/pip install --quiet --editable .
 	touch $@
 
-.venv/ready: pyproject.toml
-	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet "pip>=25.1"
-	.venv/bin/pip install --quiet --editable . --group dev
+$(VENV)/ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet "pip>=25.1"
+	$(VENV)/bin/pip install --quiet --editable . --group dev
 	touch $@

@@ -1,30 +1,64 @@
-"""Every Python block of the README and the docs runs; a page's blocks share their names."""
+"""Every code block of the README and the docs runs; a page's blocks share their names and files."""
 
+import os
 import re
 import runpy
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from tools import api_page
+
 ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def run_command(line):
+    words, environment = shlex.split(line, comments=True), dict(os.environ)
+    environment["PATH"] = f"{sys.prefix}/bin{os.pathsep}{environment['PATH']}"
+    if words[0] == "make":
+        # In this environment in place of a new one, and without running the tests inside a test.
+        words += [f"--directory={ROOT}", f"VENV={sys.prefix}", f"DEMO_VENV={sys.prefix}"]
+        words += [f"--old-file={sys.prefix}/{name}" for name in ("ready", "demo-ready")]
+        environment["PYTEST_ADDOPTS"] = "--version"
+    subprocess.run(words, env=environment, check=True)
+
+
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if BLOCK.search(page.read_text()) and page != api_page.PAGE],
+    ids=lambda page: page.name,
 )
-def test_python_blocks_run(page, tmp_path, monkeypatch):
+def test_code_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "docs"}
-    for block in BLOCK.findall(page.read_text()):
-        exec(compile(block, page.name, "exec"), names)
+    for language, block in BLOCK.findall(page.read_text()):
+        if language == "python":
+            exec(compile(block, page.name, "exec"), names)
+            continue
+        assert language == "sh"
+        for line in block.splitlines():
+            run_command(line)
+
+
+def test_the_api_page_is_the_docstrings_whose_examples_are_doctests():
+    assert api_page.PAGE.read_text() == api_page.page(), "run python tools/api_page.py"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_relative_links_lead_somewhere(page):
-    for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / link if link else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w-]", "", it.lower().replace(" ", "-")) for it in headings
+            ]
 
 
 @pytest.mark.parametrize("example", ["torch_costs.py", "jax_costs.py"])

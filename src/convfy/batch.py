@@ -67,9 +67,8 @@ class Batch:
         known = xp.where(bad, xp.nan, xp.ones_like(value))
         if not with_grad:
             return known * value, None
-        return known * value, known[:, None] * (
-            mean - cast(one_hot(classes, mean.shape[1]), mean.dtype)
-        )
+        grad = mean - cast(one_hot(classes, mean.shape[1]), mean.dtype)
+        return known * value, known[:, None] * grad
 
     def against_mean(self, target: Array) -> tuple[Array, Array]:
         """Return rows of unweighted losses and gradients for checked, encoded labels."""

@@ -132,9 +132,8 @@ class Product(Domain):
 
     def _split(self, array: Array) -> tuple[Array, Array]:
         edge = self.count * self.width
-        return array[..., :edge].reshape((*array.shape[:-1], self.count, self.width)), array[
-            ..., edge:
-        ]
+        blocks = array[..., :edge].reshape((*array.shape[:-1], self.count, self.width))
+        return blocks, array[..., edge:]
 
     def _join(self, blocks: Array, rest: Array) -> Array:
         flat = blocks.reshape((*blocks.shape[:-2], self.count * self.width))
@@ -161,10 +160,8 @@ class Product(Domain):
 
     def conjugate(self, entropy: Entropy, scores: Array) -> tuple[Array, Array]:
         blocks, rest = self._split(scores)
-        (values, means), (value, mean) = (
-            Simplex().conjugate(entropy, blocks),
-            Cube().conjugate(entropy, rest),
-        )
+        values, means = Simplex().conjugate(entropy, blocks)
+        value, mean = Cube().conjugate(entropy, rest)
         return namespace(scores).sum(values, axis=-1) + value, self._join(means, mean)
 
     def scores(self, entropy: Entropy, mean: Array) -> Array:

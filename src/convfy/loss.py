@@ -23,27 +23,34 @@ _quiet = np.errstate(all="ignore")
 
 
 class Solution(NamedTuple):
-    """Everything that one solve gives, for each row."""
+    """Everything that one solve gives, for each row.
+
+    Attributes:
+        conjugate: the convolved conjugate of the scores.
+        mean: its gradient, the estimate of the expected label encoding.
+        decision: the link's decision.
+        gap: the duality gap in units of cost. Times strength / spread, it bounds the error of
+            `conjugate`.
+    """
 
     conjugate: Array
-    """The convolved conjugate of the scores."""
     mean: Array
-    """Its gradient: the estimate of the expected label encoding."""
     decision: Array
-    """The link's decision."""
     gap: Array
-    """The duality gap in units of cost. Times strength / spread, it bounds `conjugate`'s error."""
 
 
 class Regret(NamedTuple):
-    """The two sides of the regret bound, for each row: `target <= bound`."""
+    """The two sides of the regret bound, for each row: `target <= bound`.
+
+    Attributes:
+        target: the expected discrete loss of the link's decision, above that of the Bayes decision.
+        surrogate: the expected value of this loss, above its minimum.
+        bound: `surrogate * spread / (strength * heaviest weight)`; infinite at strength 0.
+    """
 
     target: Array
-    """The expected discrete loss of the link's decision, above that of the Bayes decision."""
     surrogate: Array
-    """The expected value of this loss, above its minimum."""
     bound: Array
-    """`surrogate * spread / (strength * heaviest weight)`; infinite at strength 0."""
 
 
 @dataclass(frozen=True, init=False)

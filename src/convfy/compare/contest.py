@@ -72,10 +72,8 @@ def compare(
     for number, (train, test) in enumerate(splits, 1):
         progress(f"fold {number} of {len(splits)}")
         preprocessor = make_preprocessor()
-        features, held_out = (
-            preprocessor.fit_transform(X.iloc[train]),
-            preprocessor.transform(X.iloc[test]),
-        )
+        features = preprocessor.fit_transform(X.iloc[train])
+        held_out = preprocessor.transform(X.iloc[test])
         by_strength: dict[float, float] = {}
         for side, arguments in enumerate(settings):
             start = time.perf_counter()

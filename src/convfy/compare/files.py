@@ -54,10 +54,8 @@ def tidy(
 
     What was left out, or read as categories, is listed in `attrs["notes"]`.
     """
-    drop, notes = (
-        [drop] if isinstance(drop, str) else list(drop),
-        list(table.attrs.get("notes", [])),
-    )
+    drop = [drop] if isinstance(drop, str) else list(drop)
+    notes = list(table.attrs.get("notes", []))
     for name, count in Counter(table.columns).items():
         if count > 1 and name not in drop:
             raise ValueError(f"{count} columns are named {name!r}")

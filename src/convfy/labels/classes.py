@@ -69,10 +69,8 @@ class ClassCoding(Coding):
         if isinstance(task, Ordinal) and are_numbers(self.classes):
             return np.asarray(task.penalty(task.values(answers) - y.astype(float)))
         unseen = places(y, self.classes) < 0
-        if not isinstance(task, ZeroOne | Reject | TopK) or are_numbers(y) != are_numbers(
-            self.classes
-        ):
-            unseen[:] = False
+        unseen &= isinstance(task, ZeroOne | Reject | TopK)
+        unseen &= are_numbers(y) == are_numbers(self.classes)
         losses = task.loss(answers, self.encode(np.where(unseen, self.classes[0], y)), self.size)
         rejected = answers == self.size if isinstance(task, Reject) else False
         return np.where(unseen & ~np.asarray(rejected), 1.0, losses)

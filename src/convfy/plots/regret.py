@@ -53,6 +53,8 @@ def regret_bound(
         line = ends * (bound / surrogate).max() if weight else task.spread(size) * (2 * ends) ** 0.5
         axes.loglog(ends, line, color=colour, label=f"{name}: slope {'1' if weight else '½'}")
     axes.set(xlabel="surrogate regret", ylabel="target regret")
+    axes.set_ylim(bottom=task.spread(size) * 10.0 ** -(_DECADES + 1))
+    axes.set_xlim(left=10.0 ** -(2 * _DECADES + 3))
     axes.legend(title="worst case", frameon=False, loc="upper left")
     return figure
 

@@ -66,11 +66,8 @@ class TaskClassifier(ClassifierMixin, BaseEstimator, ABC):
         return Targets.read(coding, y, sample_weight, costs)
 
     def _set_fitted(self, targets: Targets, loss: ConvFY) -> None:
-        self._coding, self.has_row_costs_, self.loss_ = (
-            targets.coding,
-            targets.costs is not None,
-            loss,
-        )
+        self._coding, self.loss_ = targets.coding, loss
+        self.has_row_costs_ = targets.costs is not None
 
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self)

@@ -57,6 +57,11 @@ class ConvFYClassifierCV(LinearClassifier):
         weights_: the weight of each pair in the average, as (strengths, Cs).
         coef_, intercept_, loss_: the average, whose strength is the average strength. The other
             attributes are those of `ConvFYClassifier`.
+
+    >>> from sklearn.datasets import load_iris
+    >>> X, y = load_iris(return_X_y=True)
+    >>> ConvFYClassifierCV(Cs=[0.1, 10]).fit(X, y).weights_.shape
+    (3, 2)
     """
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {

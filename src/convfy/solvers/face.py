@@ -71,10 +71,8 @@ def _extend(problem: Problem, basis: _Basis) -> _Basis:
     residual = _orthogonal(problem, basis, _orthogonal(problem, basis, edge))
     energy = dot(residual, problem.base_hvp(mean, residual))
     # What rounding leaves of a difference that is already in the span is far smaller than this.
-    is_new = energy > 100 * float(xp.finfo(mean.dtype).eps) * dot(
-        edge, problem.base_hvp(mean, edge)
-    )
-    is_new = is_new & (energy > float(xp.finfo(mean.dtype).eps) ** 2) & (in_mixture | is_tied)
+    epsilon, full = float(xp.finfo(mean.dtype).eps), dot(edge, problem.base_hvp(mean, edge))
+    is_new = (energy > 100 * epsilon * full) & (energy > epsilon**2) & (in_mixture | is_tied)
     unit = fill_rows(~is_new, 0.0, residual / xp.sqrt(xp.where(is_new, energy, 1.0))[:, None])
     vectors = fill_rows(one_hot(basis.tried, basis.vectors.shape[1]), unit[:, None], basis.vectors)
     return basis._replace(vectors=vectors, tried=slot, finished=~in_mixture & ~is_new)

@@ -59,9 +59,8 @@ class RankingSolver(Solver):
         places, weights = decompose(self.exposure(scores, found), self.discounts(scores))
         tail = order[:, None, places.shape[2] :]
         head = order[positions(len(order), order)[:, None, None], places]
-        return xp.concat(
-            [head, xp.broadcast_to(tail, (*head.shape[:2], tail.shape[2]))], axis=-1
-        ), weights
+        tail = xp.broadcast_to(tail, (*head.shape[:2], tail.shape[2]))
+        return xp.concat([head, tail], axis=-1), weights
 
     def mixture_risk(self, scores: Array, found: Any, mean: Array) -> Array:
         return -dot(self.exposure(scores, found), take(mean, found[0]))

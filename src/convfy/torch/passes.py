@@ -67,7 +67,7 @@ class Passes:
         kernel, rows, classes = self._on_host(scores, labels)
         values, summary, bad_labels = kernel.summarize(rows, classes, ignored, TORCH.threads)
         if bad_labels:
-            self.differentiable(scores, target, False)  # raises, naming the label
+            self.refuse_labels(scores, target)
         return torch.from_numpy(values), torch.from_numpy(summary)
 
     def backward(self, scores: Tensor, target: Target, saved: Tensor, weights: Tensor) -> Tensor:
@@ -101,8 +101,12 @@ class Passes:
             values, grads = self.loss(scores, labels, costs=costs), scores.new_empty(0)
         return values if ignored is None else fill_rows(ignored, 0.0, values), grads
 
+    def refuse_labels(self, scores: Tensor, target: Target) -> None:
+        """Raise the core's error for labels that a kernel found out of range."""
+        self.differentiable(scores, target, False)
+
     def _on_host(self, scores: Tensor, labels: Tensor | None) -> tuple[Any, np.ndarray, Any]:
-        rows = (scores.float() if scores.dtype.itemsize < 4 else scores).numpy(force=True)
+        rows = TORCH.to_host(scores.to(working_dtype(scores)))
         kernel = self.loss.solver(rows.shape[1], rows.itemsize).kernel
         return kernel, rows, None if labels is None else labels.numpy(force=True)
 

@@ -64,9 +64,7 @@ class _Reduced(torch.autograd.Function):
             scores.numpy(), classes, ignore_index, TORCH.threads
         )
         if bad:
-            passes.differentiable(
-                scores, Target(labels, ignore_index), False
-            )  # raises, naming the label
+            passes.refuse_labels(scores, Target(labels, ignore_index))
         count = (int(np.count_nonzero(classes != ignore_index)) or 1) if mean else 1
         ctx.save_for_backward(scores, labels)
         ctx.state = plan, summary, count, smoothing
