@@ -7,7 +7,7 @@ import pytest
 from cases import CASES, CLASS_CASES, rng_for
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
-from sklearn.datasets import make_classification
+from sklearn.datasets import load_iris, make_classification
 from sklearn.model_selection import KFold
 from sklearn.utils.estimator_checks import check_estimator
 
@@ -92,12 +92,22 @@ def test_the_default_grid_takes_a_table_with_text_and_a_class_of_one_row(module)
     assert_array_equal(model.estimators_[model.weights_.argmax()].predict(frame)[:180], y[:180])
 
 
+@each_library
+@pytest.mark.parametrize("rows", [30, 50, 70])
+def test_a_small_table_is_learned(module, rows):
+    features, y = load_iris(return_X_y=True)
+    train, test = np.split(np.random.default_rng(0).permutation(150), [rows])
+    model = module.BoostedClassifierCV(n_estimators=100, n_jobs=1).fit(features[train], y[train])
+    assert model.score(features[test], y[test]) > 0.85
+
+
 @pytest.mark.parametrize(
     ("settings", "features", "message"),
     [
         ({"param_grid": {"entropy": ["squared"]}}, X, "all candidates share entropy"),
         ({"param_grid": []}, X, "no candidates"),
         ({"param_grid": {"objective": ["binary"]}}, X, "objective='binary' cannot be used"),
+        ({"param_grid": {"strenght": [0]}}, X, "strenght is no parameter"),
         ({"cv": 1}, X, "cv must be a whole number of at least 2"),
         ({"early_stopping_rounds": None}, X, "early_stopping_rounds must be a whole number"),
         ({}, dask.array.from_array(X), "does not work with Dask"),
@@ -114,4 +124,7 @@ def test_scikit_learn_checks():
     model = lightgbm.BoostedClassifierCV(param_grid=grid, n_estimators=5, cv=2, n_jobs=1)
     results = check_estimator(model, on_fail=None)
     assert len(results) > 50
-    assert {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"} == {}
+    # LightGBM's bins and leaves count rows, so a weight of 2 is not a repeated row.
+    assert {r["check_name"] for r in results if r["status"] == "failed"} == {
+        f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")
+    }

@@ -1,6 +1,7 @@
 """The boosters: objectives, early stopping, tables, model files and Dask."""
 
 import json
+from decimal import Decimal
 from pathlib import Path
 
 import dask.array
@@ -12,6 +13,7 @@ import pandas as pd
 import pytest
 import xgboost as xgb
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from sklearn.base import clone
 from sklearn.datasets import make_classification
 from sklearn.utils.estimator_checks import check_estimator
@@ -140,6 +142,17 @@ def table():
 
 
 @each_library
+def test_numbers_held_as_objects_and_sparse_arrays_are_numbers(module):
+    objects = pd.DataFrame(X).astype(object)
+    objects[0], objects.iloc[0, 1], numbers = objects[0].map(Decimal), pd.NA, X.copy()
+    numbers[0, 1] = np.nan
+    model = module.BoostedClassifier(**FAST)
+    expected = model.fit(numbers[:400], Y[:400], eval_set=None).predict_proba(numbers)
+    assert_allclose(model.predict_proba(sparse.csr_array(numbers)), expected)
+    assert_allclose(model.fit(objects[:400], Y[:400]).predict_proba(objects), expected)
+
+
+@each_library
 def test_text_columns_and_missing_cells(module):
     frame, y = table()
     model = module.BoostedClassifier(n_estimators=40, n_jobs=1).fit(frame, y)
@@ -207,12 +220,15 @@ def test_files_that_cannot_be_read_or_written_are_refused(module, tmp_path, monk
 def test_bad_settings_are_named(module):
     for settings, y, message in [
         ({"objective": "multiclass"}, Y, "objective='multiclass' cannot be used"),
+        ({"class_weight": "balanced"}, Y, "class_weight='balanced' cannot be used"),
         ({"booster": "gblinear"}, Y, "has no trees"),
         ({"early_stopping_rounds": 5}, Y, "needs an eval_set"),
         ({"task": Hamming()}, np.eye(3)[Y], "boosting needs a task with one class in each row"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             module.BoostedClassifier(**settings).fit(X, y)
+    with pytest.raises(ValueError, match="in eval_set: y has 3"):
+        module.BoostedClassifier().fit(X, Y, eval_set=[(X, Y + 1)])
     assert clone(module.BoostedClassifier().set_params(max_depth=2)).get_params()["max_depth"] == 2
 
 

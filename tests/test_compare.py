@@ -104,7 +104,9 @@ def test_the_command_reports_and_its_code_builds_the_winner(
     clean, options, capsys, tmp_path, monkeypatch
 ):
     for library in ("lightgbm", "xgboost"):
-        monkeypatch.setattr(f"convfy.{library}.BoostedClassifierCV._default_grid", {"n_jobs": [1]})
+        monkeypatch.setattr(
+            f"convfy.{library}.BoostedClassifierCV._default_grid", lambda *_: {"n_jobs": [1]}
+        )
     (tmp_path / "costs.csv").write_text(",lend,refuse\nhigh,9,0\nlow,0,2\n[b]mid$^$,1,1\n")
     assert main([*clean, *options, "--json"]) == 0
     printed = capsys.readouterr()

@@ -49,6 +49,11 @@ def test_without_a_usable_feature_the_model_is_the_prior_and_costs_are_not_trans
     assert model.predict([[1]]).tolist() == [True]
 
 
+def test_a_column_of_dates_is_named(make):
+    with pytest.raises(TypeError, match="column 'day' has type datetime"):
+        make().fit(pd.DataFrame({"size": X[:, 0], "day": pd.date_range("2020", periods=150)}), Y)
+
+
 def test_weights_count(make):
     weights = np.array([1, 2, 5])[Y]
     model = make().fit(np.c_[np.arange(150) % 2], Y, weights)

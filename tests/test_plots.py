@@ -39,6 +39,14 @@ def test_the_reject_region_has_the_area_that_geometry_gives():
     assert [text.get_text() for text in figure.legends[0].texts] == ["0", "1", "2", "reject"]
 
 
+def test_named_regions_stay_in_view_at_a_high_strength():
+    task = tasks.CostMatrix(np.c_[1 - np.eye(3), [0.2] * 3], list("abc"), [*"abc", "ask"])
+    figure = plots.decision_regions(ConvFY(task, 4))
+    assert [text.get_text() for text in figure.legends[0].texts] == ["a", "b", "c", "ask"]
+    image = np.asarray(figure.axes[1].images[0].get_array())
+    assert len(np.unique(image[image[..., 3] > 0.5], axis=0)) == 4
+
+
 def test_a_set_of_classes_is_one_decision():
     texts = plots.decision_regions(ConvFY(tasks.TopK(2))).legends[0].texts
     assert [text.get_text() for text in texts] == ["0, 1", "0, 2", "1, 2"]
@@ -71,6 +79,9 @@ def test_rejections_among_text_classes():
         (lambda: plots.regret_bound(strength=0), "above 0"),
         (lambda: plots.reliability({"m": [[0.5, 0.5]]}, [2]), r"labels\[0\] is 2"),
         (lambda: plots.rejections_against_errors({"m": [0]}, [0], reject_label=1), "shape"),
+        (lambda: plots.rejections_against_errors({"m": [[0]]}, [0], reject_label=1), "no pred"),
+        (lambda: plots.rejections_against_errors({"m": [["a", 2]]}, [0, 1], reject_label=2), "'a'"),
+        (lambda: plots.reliability([[0.5, 0.5]], [0]), "must map names"),
     ],
 )
 def test_bad_arguments_are_named(draw, message):

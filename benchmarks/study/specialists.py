@@ -29,7 +29,14 @@ def _tuned_threshold(coding, train, folds, cross_entropy):
     if "C" in settings:
         model = LogisticRegression(C=settings["C"], max_iter=1000)
     else:
-        names = "n_estimators", "num_leaves", "colsample_bytree", "n_jobs", "random_state"
+        names = (
+            "n_estimators",
+            "num_leaves",
+            "colsample_bytree",
+            "min_child_samples",
+            "n_jobs",
+            "random_state",
+        )
         model = lightgbm.LGBMClassifier(verbosity=-1, **{name: settings[name] for name in names})
 
     def mean_cost(y, predicted, costs=None):

@@ -1,8 +1,9 @@
 """The loss for LightGBM."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 from urllib.parse import quote, unquote
 
 import lightgbm
@@ -46,6 +47,14 @@ class BoostedClassifier(BaseBoostedClassifier):
         *("objective", "objective_type", "app", "application", "loss", "num_class", "num_classes"),
         *("metric", "metrics", "metric_types", "class_weight", "scale_pos_weight", "is_unbalance"),
     )
+
+    def _checked_params(self, eval_set: Sequence[Any]) -> dict[str, Any]:
+        params = super()._checked_params(eval_set)
+        # LightGBM ignores a name that it does not know, and at this verbosity says nothing.
+        known = lightgbm.basic._ConfigAliases._get_all_param_aliases().values()
+        for name in params.keys() - set().union(*known):
+            raise ValueError(f"{name} is no parameter of BoostedClassifier or of LightGBM")
+        return params
 
     def _train(
         self, objective: Any, params: dict[str, Any], train: Rows, evals: list[Rows]
@@ -108,4 +117,8 @@ class BoostedClassifier(BaseBoostedClassifier):
 class BoostedClassifierCV(BaseBoostedClassifierCV):
     __doc__ = BaseBoostedClassifierCV.__doc__
     _member_type = BoostedClassifier
-    _default_grid: ClassVar[Grid] = {"num_leaves": [8, 31], "colsample_bytree": [0.5, 1.0]}
+
+    def _default_grid(self, rows: int) -> Grid:
+        # With LightGBM's own 20 rows in a leaf, the folds of a small table could not split at all.
+        leaf = min(20, max(1, rows // 20))
+        return {"num_leaves": [8, 31], "colsample_bytree": [0.5, 1.0], "min_child_samples": [leaf]}

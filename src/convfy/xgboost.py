@@ -1,7 +1,7 @@
 """The loss for XGBoost."""
 
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import xgboost
@@ -52,6 +52,7 @@ class BoostedClassifier(BaseBoostedClassifier):
         "num_target",
         "base_score",
         "eval_metric",
+        "class_weight",
         "scale_pos_weight",
         "missing",
     )
@@ -109,4 +110,6 @@ class BoostedClassifier(BaseBoostedClassifier):
 class BoostedClassifierCV(BaseBoostedClassifierCV):
     __doc__ = BaseBoostedClassifierCV.__doc__
     _member_type = BoostedClassifier
-    _default_grid: ClassVar[Grid] = {"max_depth": [3, 6], "colsample_bytree": [0.5, 1.0]}
+
+    def _default_grid(self, rows: int) -> Grid:
+        return {"max_depth": [3, 6], "colsample_bytree": [0.5, 1.0]}

@@ -130,9 +130,10 @@ class BaseBoostedClassifier(TreeClassifier):
         sample_weight: Any = None,
         costs: Any = None,
         *,
-        eval_set: Sequence[tuple[Any, ...]] = (),
+        eval_set: Sequence[tuple[Any, ...]] | None = None,
     ) -> Self:
         """Fit the trees. Each of `eval_set` is `(X, y)`, and may go on with weights and costs."""
+        eval_set = eval_set or ()
         if not all(isinstance(entry, tuple | list) and 2 <= len(entry) <= 4 for entry in eval_set):
             raise ValueError("eval_set must be a list of (X, y), each with any weights and costs")
         if is_dask(X) and (eval_set or costs is not None):
@@ -194,8 +195,11 @@ class BaseBoostedClassifier(TreeClassifier):
             raise ValueError(
                 "eval_set needs costs, as (X, y, weights, costs), exactly when fit has them"
             )
-        check_consistent_length(X, y)
-        return Rows(self._read_features(X), Targets.read(train.coding, y, weights, costs))
+        try:
+            check_consistent_length(X, y)
+            return Rows(self._read_features(X), Targets.read(train.coding, y, weights, costs))
+        except ValueError as error:
+            raise ValueError(f"in eval_set: {error}") from error
 
     def _outputs_of(self, X: Any) -> np.ndarray:
         return np.asarray(self._raw(X).reshape(X.shape[0], len(self.start_)) + self.start_)

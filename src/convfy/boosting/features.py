@@ -1,8 +1,10 @@
 """Turning a table into numbers for a booster, the same way for training and prediction."""
 
+from numbers import Number
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 from sklearn.utils.validation import check_array
 
 Categories = dict[int, list[str]]
@@ -18,7 +20,10 @@ def find_categories(X: Any) -> Categories:
         if dtype.kind in "OSU":
             values = X.iloc[:, [place]].dropna().drop_duplicates()
             values = values.compute() if is_dask(values) else values
-            categories[place] = sorted({_text(value) for value in values.iloc[:, 0]})
+            values = values.iloc[:, 0].tolist()
+            # A database gives its numbers as objects. Only a Categorical makes numbers categories.
+            if dtype.name == "category" or not all(isinstance(it, Number) for it in values):
+                categories[place] = sorted({_text(value) for value in values})
     return categories
 
 
@@ -38,13 +43,18 @@ def as_numbers(X: Any, categories: Categories) -> Any:
             known = {value: index for index, value in enumerate(values)}
             lookup = np.array([*(known.get(_text(value), np.nan) for value in seen), np.nan])
             X.isetitem(place, lookup[codes])
-    return check_array(
+    if hasattr(X, "iloc"):
+        X = X.copy(deep=False)
+        for place in np.flatnonzero(X.dtypes == np.object_):
+            X.isetitem(place, X.iloc[:, place].to_numpy(float, na_value=np.nan))
+    X = check_array(
         X,
         accept_sparse="csr",
         dtype=[np.float64, np.float32],
         ensure_all_finite="allow-nan",
         accept_large_sparse=False,
     )
+    return sparse.csr_matrix(X) if sparse.issparse(X) else X  # neither predicts a sparse array
 
 
 def is_dask(X: Any) -> bool:

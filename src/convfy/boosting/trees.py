@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.utils.validation import validate_data
 
 from convfy.boosting.features import Categories, as_numbers, find_categories, is_dask
-from convfy.sklearn.base import TaskClassifier
+from convfy.sklearn.base import TaskClassifier, refuse_times
 from convfy.sklearn.training import Targets
 
 
@@ -31,6 +31,7 @@ class TreeClassifier(TaskClassifier):
         """Return the model's outputs for a float matrix."""
 
     def _read_training(self, X: Any, y: Any, sample_weight: Any, costs: Any) -> Rows:
+        refuse_times(X)
         if not is_dask(X) and not hasattr(X, "iloc"):
             X = as_numbers(X, {})
         validate_data(self, _header(X), skip_check_array=True)

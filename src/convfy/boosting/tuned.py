@@ -1,5 +1,6 @@
 """The boosted classifier that tunes itself."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -25,14 +26,16 @@ class BaseBoostedClassifierCV(TreeClassifier):
 
     Each candidate of the grid gets the number of rounds at which its loss, over all folds, is
     least. Those that the folds cannot tell from the best one are fitted on all rows, and their
-    scores are averaged by `blend_weights`. It takes what `BoostedClassifier` does, except Dask.
+    scores are averaged by `blend_weights`. It takes the data that `BoostedClassifier` does, but
+    not on Dask.
 
     Args:
         task: the discrete loss; `ZeroOne()` by default.
         strength: that of each candidate for which the grid gives none.
         entropy: "shannon", "squared", "tsallis" or an `Entropy`.
-        param_grid: as for GridSearchCV, over `strength` and the library's own parameters. By
-            default, trees of two sizes, each with all or half of the columns.
+        param_grid: as for GridSearchCV, over `strength` and the library's own parameters. A
+            fixed one is a list of one value. By default, trees of two sizes, each with all or
+            half of the columns.
         cv: a splitter, or a number of shuffled folds: stratified, or by `groups` if `fit` gets any.
         n_estimators: the most rounds.
         early_stopping_rounds: a fold ends after this many rounds that do not lower its loss.
@@ -42,14 +45,14 @@ class BaseBoostedClassifierCV(TreeClassifier):
 
     Attributes:
         candidates_: the settings of each candidate, with its `n_estimators`.
-        losses_: the task's mean held-out loss of each candidate.
+        losses_: the task's mean held-out loss of each candidate. Each fold counts at its own best
+            round, so this is a little optimistic.
         weights_: the weight of each candidate in the average.
         estimators_: the fitted `BoostedClassifier` of each candidate, or None at weight 0.
         best_params_: the settings of the best candidate.
     """
 
     _member_type: ClassVar[type[BaseBoostedClassifier]]
-    _default_grid: ClassVar[Grid]
     __metadata_request__fit: ClassVar = {"groups": True}
 
     def __init__(
@@ -84,8 +87,8 @@ class BaseBoostedClassifierCV(TreeClassifier):
         if is_dask(X):
             raise ValueError("cross-validation does not work with Dask: use BoostedClassifier")
         whole_number("early_stopping_rounds", self.early_stopping_rounds, 1)
-        candidates = self._candidates()
         rows = self._read_training(X, y, sample_weight, costs)
+        candidates = self._candidates(rows.X.shape[0])
         folds = weighted_folds(self.cv, rows.X, y, rows.targets, groups, self.random_state)
         losses, rounds = zip(*(self._validate(it, rows, folds) for it in candidates), strict=True)
         row_weights = np.concatenate([rows.targets.weights[test] for _, test in folds])
@@ -104,8 +107,13 @@ class BaseBoostedClassifierCV(TreeClassifier):
         self._set_fitted(rows.targets, ConvFY(rows.targets.coding.task, strength, self.entropy))
         return self
 
-    def _candidates(self) -> list[dict[str, Any]]:
-        grid = ParameterGrid(self._default_grid if self.param_grid is None else self.param_grid)
+    @abstractmethod
+    def _default_grid(self, rows: int) -> Grid:
+        """Return the library's grid for a table of this many rows."""
+
+    def _candidates(self, rows: int) -> list[dict[str, Any]]:
+        given = self.param_grid
+        grid = ParameterGrid(self._default_grid(rows) if given is None else given)
         if not len(grid):
             raise ValueError("param_grid has no candidates")
         shared = {"task", "entropy", "n_estimators", "early_stopping_rounds", "reject_label"}

@@ -64,17 +64,20 @@ def _across_boundaries(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return random means, and for each a mean on either side of the edge of its region."""
     task.check_size(size)
-    start, outer = rng.dirichlet(np.full(size, 2 / size), (2, _POINTS))
+    # Some regions lie in the middle of the simplex, and others in a corner.
+    draws = [rng.dirichlet(np.full(size, total / size), 8 * _POINTS) for total in (0.4, 3)]
+    start, outer = rng.permutation(np.vstack(draws)).reshape(2, -1, size)
     decisions = task.decide(start)
 
     def has_left(means: np.ndarray) -> np.ndarray:
         return np.asarray(task.risk(decisions, means) > task.risk(task.decide(means), means))
 
-    inner, crosses = start, has_left(outer)
-    if not crosses.any():
+    if not len(crosses := np.flatnonzero(has_left(outer))[:_POINTS]):
         raise ValueError(f"random means nearly all have the same Bayes decision under {task}")
+    start, outer, decisions = start[crosses], outer[crosses], decisions[crosses]
+    inner = start
     for _ in range(_HALVINGS):
         middle = (inner + outer) / 2
         left = has_left(middle)[:, None]
         inner, outer = np.where(left, inner, middle), np.where(left, middle, outer)
-    return start[crosses], inner[crosses], outer[crosses]
+    return start, inner, outer

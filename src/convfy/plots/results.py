@@ -41,6 +41,7 @@ def reliability(probabilities: Mapping[str, Any], labels: Any, *, n_bins: int = 
     >>> figure.axes[0].lines[-1].get_xydata().tolist()
     [[0.25, 0.25], [0.75, 0.75]]
     """
+    _check_named("probabilities", probabilities)
     figure, axes = panels()
     axes.plot([0, 1], [0, 1], color="0.75", linewidth=1)
     for name, given in probabilities.items():
@@ -71,6 +72,7 @@ def rejections_against_errors(
     >>> figure.axes[0].lines[0].get_xydata().tolist()
     [[0.0, 0.25], [0.5, 0.0]]
     """
+    _check_named("predictions", predictions)
     labels = np.asarray(labels, object)
     figure, axes = panels()
     for name, listed in predictions.items():
@@ -81,6 +83,10 @@ def rejections_against_errors(
                 f"got {predicted.shape}"
             )
         rejected = predicted == reject_label
+        if not rejected.any():
+            raise ValueError(f"no prediction of {name} is reject_label={reject_label!r}")
+        if (answers := set(predicted[~rejected])) and not answers & set(labels):
+            raise ValueError(f"no prediction of {name}, such as {answers.pop()!r}, is among labels")
         rejections, errors = rejected.mean(axis=1), (~rejected & (predicted != labels)).mean(axis=1)
         order = np.argsort(rejections, kind="stable")
         axes.plot(rejections[order], errors[order], "o-", markersize=4, label=name)
@@ -89,3 +95,8 @@ def rejections_against_errors(
     axes.set_ylim(bottom=0)
     axes.legend(frameon=False)
     return figure
+
+
+def _check_named(argument: str, values: object) -> None:
+    if not isinstance(values, Mapping):
+        raise TypeError(f'{argument} must map names to them, as in {{"model": {argument}}}')

@@ -1,5 +1,6 @@
 """The shape of the loss, for two and three classes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from matplotlib.figure import Figure
 
 from convfy.loss import ConvFY
 from convfy.plots.canvas import panels
-from convfy.tasks import Reject, SingleLabelTask
+from convfy.tasks import CostMatrix, Ordinal, Reject, SingleLabelTask, Task
 
 _PIXELS = 500
 _CORNERS = np.array([[0, 0], [1, 0], [0.5, 3**0.5 / 2]])
@@ -66,8 +67,8 @@ def decision_regions(loss: ConvFY | None = None) -> Figure:
     """Plot the decisions for three classes, over the means and over the scores.
 
     On the left, each mean has its Bayes decision. On the right, the scores are the logarithms of
-    the point and have the link's decision. It is pale where the mixture holds several: the
-    boundaries on the left have widened into those bands.
+    the point, times any strength above 1, and have the link's decision. It is pale where the
+    mixture holds several: the boundaries on the left have widened into those bands.
 
     >>> from convfy.tasks import Reject
     >>> len(decision_regions(ConvFY(Reject(0.3))).axes)
@@ -77,15 +78,18 @@ def decision_regions(loss: ConvFY | None = None) -> Figure:
     across, up = np.meshgrid(*[(np.arange(_PIXELS) + 0.5) / _PIXELS] * 2)
     points = np.stack([1 - across - up / 2, across - up / 2, up], axis=-1)
     inside = (points > 0).all(axis=-1)
-    means = points[inside]
-    mixed, weights = loss.mixture(np.log(means))
+    means, zoom = points[inside], max(1, loss.strength)
+    mixed, weights = loss.mixture(np.log(means) * zoom)
     # A set of classes is one decision, in whatever order it is listed.
     found = np.sort(np.stack([loss.task.decide(means), mixed[:, 0]]).reshape(2 * len(means), -1))
     decisions, numbers = np.unique(found, axis=0, return_inverse=True)
-    colours = colormaps["tab10"](np.arange(len(decisions)) % 10)
+    colours = colormaps["tab10" if len(decisions) <= 10 else "tab20"](
+        np.arange(len(decisions)) % 20
+    )
 
+    classes, names = _names(loss.task)
     figure, pair = panels(2)
-    titles = "the Bayes decision for a mean", "the link, at the softmax of the scores"
+    titles = "the Bayes decision for a mean", f"the link, at softmax(scores / {zoom:g})"
     opacities: Any = 0.85, np.where(weights[:, 0] < 1, 0.4, 0.85)
     for axes, title, chosen, opacity in zip(
         pair, titles, numbers.reshape(2, -1), opacities, strict=True
@@ -94,19 +98,26 @@ def decision_regions(loss: ConvFY | None = None) -> Figure:
         image[inside] = colours[chosen]
         image[inside, 3] = opacity
         axes.imshow(image, origin="lower", extent=(0, 1, 0, _CORNERS[2, 1]))
-        _frame_triangle(axes, title)
+        _frame_triangle(axes, title, classes)
     for decision, colour in zip(decisions, colours, strict=True):
-        rejects = isinstance(loss.task, Reject) and decision[0] == 3
-        name = "reject" if rejects else ", ".join(map(str, decision))
+        name = ", ".join(str(names[index]) for index in decision)
         pair[0].fill([], [], color=colour, alpha=0.85, label=name)
     figure.legend(title="decision", loc="center", frameon=False)
     return figure
 
 
-def _frame_triangle(axes: Any, title: str) -> None:
+def _names(task: Task) -> tuple[Sequence[Any], Sequence[Any]]:
+    """Return the names of three classes, and of the decisions."""
+    if isinstance(task, CostMatrix):
+        return task.classes or range(3), task.decisions or range(task.costs.shape[1])
+    classes = (task.levels if isinstance(task, Ordinal) else None) or range(3)
+    return classes, [*classes, "reject"] if isinstance(task, Reject) else classes
+
+
+def _frame_triangle(axes: Any, title: str, classes: Sequence[Any]) -> None:
     axes.fill(*_CORNERS.T, fill=False, edgecolor="0.2")
-    for index, (across, up) in enumerate(_CORNERS):
-        axes.text(across, up + (0.03 if up else -0.06), f"class {index}", ha="center")
+    for name, (across, up) in zip(classes, _CORNERS, strict=True):
+        axes.text(across, up + (0.03 if up else -0.06), f"class {name}", ha="center")
     axes.set(title=title, xlim=(-0.1, 1.1), ylim=(-0.1, 0.97))
     axes.set_axis_off()
 

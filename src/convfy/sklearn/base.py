@@ -14,6 +14,13 @@ from convfy.sklearn.training import Targets, scores_from_outputs
 from convfy.tasks import LabelSetTask, SingleLabelTask, Task, ZeroOne
 
 
+def refuse_times(X: Any) -> None:
+    """Raise for a DataFrame's column of dates or durations, which has no unit as a number."""
+    for name, dtype in X.dtypes.items() if hasattr(X, "columns") and hasattr(X, "iloc") else ():
+        if dtype.kind in "mM":
+            raise TypeError(f"column {name!r} has type {dtype}: turn it into numbers, or drop it")
+
+
 class TaskClassifier(ClassifierMixin, BaseEstimator, ABC):
     """A classifier that reads decisions and probabilities from its outputs through `loss_`.
 

@@ -11,7 +11,7 @@ from sklearn.utils.validation import validate_data
 
 from convfy.entropies import Entropy
 from convfy.loss import ConvFY
-from convfy.sklearn.base import TaskClassifier
+from convfy.sklearn.base import TaskClassifier, refuse_times
 from convfy.sklearn.linear import Linear, LinearFit, Options
 from convfy.sklearn.training import Targets
 from convfy.tasks import Task
@@ -30,6 +30,7 @@ class LinearClassifier(TaskClassifier):
         return Options(self.fit_intercept, self.tol, self.max_iter)
 
     def _read_features(self, X: Any, reset: bool) -> Any:
+        refuse_times(X)
         return validate_data(
             self, X, reset=reset, accept_sparse="csr", dtype=[np.float64, np.float32]
         )
