@@ -8,6 +8,7 @@ from convfy.lightgbm import BoostedClassifierCV
 from convfy.sklearn import ConvFYClassifier, ConvFYClassifierCV
 from convfy.sklearn.folds import make_folds
 from convfy.sklearn.tuned import default_strengths
+from convfy.torch import ConvFYLoss
 
 # From this many training rows, trees and networks are validated on the first fold alone.
 _LARGE = 4000
@@ -41,9 +42,7 @@ def lightgbm(coding, train, folds, cross_entropy):
 
 
 def network(coding, train, folds, cross_entropy):
-    return tune_network(
-        coding, train, folds, 0 if cross_entropy else BoostedClassifierCV().strength
-    )
+    return tune_network(coding, train, folds, 0 if cross_entropy else ConvFYLoss().strength)
 
 
 TUNERS = {"linear": linear, "network": network, "lightgbm": lightgbm}

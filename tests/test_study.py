@@ -1,0 +1,83 @@
+"""The study's statistics and its command, and the page that reports it."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.datasets import make_classification
+from sklearn.metrics import log_loss
+
+from benchmarks.study import __main__ as command
+from benchmarks.study import network, report
+from benchmarks.study.cells import BAYES, CELLS, CONVFY, MODELS, Cell
+from benchmarks.study.data import load
+from benchmarks.study.measure import probability_figures
+from benchmarks.study.records import read_records
+from tools.simulation import mean_regrets, table_world
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    X, y = make_classification(240, 4, class_sep=2, flip_y=0.1, random_state=0)
+    table = pd.DataFrame(X).assign(split=["train", "test"] * 120, label=np.where(y, "bad", "good"))
+    table.to_csv(tmp_path / "german_credit.csv.gz", index=False)
+    return tmp_path
+
+
+def test_the_command_measures_each_cell_once(folder, monkeypatch, capsys):
+    cells = [Cell("published costs", "german_credit", model) for model in MODELS]
+    monkeypatch.setattr(network, "CHECKPOINTS", [10, 40])
+    monkeypatch.setattr(
+        "convfy.lightgbm.BoostedClassifierCV._default_grid",
+        lambda *_: {"min_child_samples": [5], "num_leaves": [4], "colsample_bytree": [1.0]},
+    )
+    monkeypatch.setattr("torch.set_num_threads", lambda count: None)
+    results = folder / "results.jsonl"
+    for wanted in (cells[:1], cells):
+        monkeypatch.setattr(command, "CELLS", wanted)
+        command.main([str(folder), str(results), "--jobs", "1"])
+    assert [json.loads(line)["model"] for line in results.read_text().splitlines()] == [*MODELS]
+    for methods in read_records(results).values():
+        # Refusing every applicant costs 0.5.
+        assert all(0 < figures["loss"] < 0.5 for figures in methods.values())
+    assert "| all | 3 |" in capsys.readouterr().out
+
+
+def test_noise_changes_training_labels_alone(folder):
+    [clean], [noisy] = (
+        load(folder, Cell(task, "german_credit", "linear"))[1] for task in ("0-1", "0-1, noisy")
+    )
+    assert 0.05 < (clean[0].y != noisy[0].y).mean() < 0.25
+    assert (clean[1].y == noisy[1].y).all()
+
+
+def test_holm_stops_at_the_first_p_value_that_fails():
+    assert report.holm([0.04, 0.012, 0.0166, 0.03]).tolist() == [False, True, True, False]
+
+
+def test_probability_figures():
+    stated, labels = np.array([[0.9, 0.1]] * 4 + [[0.5, 0.5]]), np.array([0, 0, 0, 1, 1])
+    figures = probability_figures(stated, labels)
+    assert figures["log_loss"] == pytest.approx(log_loss(labels, stated))
+    assert figures["calibration"] == pytest.approx(4 / 5 * (0.9 - 0.75))
+
+
+def test_the_page_shows_every_cell_of_the_stored_results():
+    records, page = read_records(), (ROOT / "docs" / "results.md").read_text()
+    assert sorted(records) == sorted(CELLS)
+    shown = dict(re.findall(r"<!-- (\w+) -->\n(.*?)\n(?:\n|\Z)", page, re.DOTALL))
+    assert shown == report.tables(records)
+    ratios = [methods[CONVFY]["loss"] / methods[BAYES]["loss"] for methods in records.values()]
+    assert f"{np.prod(ratios) ** (1 / len(ratios)):.3f}" in (ROOT / "README.md").read_text()
+
+
+def test_simulated_regrets_fall_with_the_rows():
+    regrets = mean_regrets(table_world, [100, 10_000], repeats=1)
+    assert (regrets[:, 1] < regrets[:, 0] / 5).all()
+    target, surrogate = regrets[1].T
+    assert (target <= 3 * surrogate).all()
