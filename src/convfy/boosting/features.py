@@ -45,7 +45,7 @@ def as_numbers(X: Any, categories: Categories) -> Any:
             X.isetitem(place, lookup[codes])
     if hasattr(X, "iloc"):
         X = X.copy(deep=False)
-        for place in np.flatnonzero(X.dtypes == np.object_):
+        for place in np.flatnonzero(X.dtypes == np.object_).tolist():
             X.isetitem(place, X.iloc[:, place].to_numpy(float, na_value=np.nan))
     X = check_array(
         X,
