@@ -10,7 +10,7 @@ import numpy as np
 
 __all__ = ["blend_weights"]
 
-# Lighter models than those at this distance changed no held-out loss, and each one costs a fit.
+# Keeping the models beyond this distance gains next to nothing, and each one costs a fit.
 _MOST_STANDARD_ERRORS = 2
 
 

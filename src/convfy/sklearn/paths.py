@@ -12,7 +12,7 @@ from convfy.sklearn.folds import Fold
 from convfy.sklearn.linear import Linear, LinearFit, Options
 from convfy.sklearn.training import Targets
 
-# Fits past this rise of the held-out surrogate loss are the slowest, and added nothing to a blend.
+# Fits past this rise of the held-out surrogate loss are the slowest, and add little to a blend.
 _OVERFITTED = 1.1
 # Below this value of C * rows * variance, the penalty may still hide a feature with a small unit.
 _FREE_FEATURE = 10
