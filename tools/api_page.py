@@ -56,7 +56,8 @@ def call(name, function):
         return name
     listed = inspect.signature(function).parameters.values()
     bare = [it.replace(annotation=it.empty) for it in listed if it.name not in ("self", "cls")]
-    return f"{name}{inspect.Signature(bare)}"
+    # The repr of a default that is a function holds its address.
+    return name + re.sub(r"<function .*? at \w+>", "...", str(inspect.Signature(bare)))
 
 
 def methods(kind, public, described):
