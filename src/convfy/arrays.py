@@ -18,12 +18,12 @@ def one_hot(indices: Array, size: int) -> Array:
 
 def pick(values: Array, indices: Array) -> Array:
     """Return `values[row, indices[row]]` for each row. Further axes of `values` are kept."""
-    return values[positions(values.shape[0], values), indices]
+    return take(values, indices[:, None])[:, 0]
 
 
 def take(values: Array, indices: Array) -> Array:
-    """Return `values[row, indices[row, j]]` for (rows, size) values."""
-    return values[positions(values.shape[0], values)[:, None], indices]
+    """Return `values[row, indices[row, j]]`. Further axes of `values` are kept."""
+    return backend_of(values).take(values, indices)
 
 
 def best_first(values: Array) -> Array:
@@ -44,6 +44,16 @@ def as_integers(values: Array) -> Array:
 def dot(left: Array, right: Array) -> Array:
     """Return the inner product along the last axis."""
     return namespace(left).sum(left * right, axis=-1)
+
+
+def matmul(left: Array, right: Array) -> Array:
+    """Return `left @ right` at full precision, whatever the array library's global setting."""
+    return backend_of(left).matmul(left, right)
+
+
+def solve_positive(matrices: Array, sides: Array) -> Array:
+    """Solve (rows, n, n) positive definite systems for (rows, n, count) right-hand sides."""
+    return backend_of(matrices).solve_positive(matrices, sides)
 
 
 def dot_with_scores(scores: Array, weights: Array) -> Array:

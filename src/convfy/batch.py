@@ -6,6 +6,7 @@ from convfy.arrays import at_most, cast, dot_with_scores, one_hot, pick
 from convfy.backends import Array, backend_of, namespace
 from convfy.solvers import Solver
 from convfy.targets import weighted_class_losses
+from convfy.tasks import Task
 from convfy.tasks.single_label import SingleLabelTask, read_indices
 
 
@@ -15,7 +16,8 @@ class Batch:
     With costs per row, `stakes` is each row's weight, and the solver works in units of it.
     """
 
-    def __init__(self, scores: Array, solver: Solver, stakes: Array = None) -> None:
+    def __init__(self, task: Task, scores: Array, solver: Solver, stakes: Array = None) -> None:
+        self.named = task.by_name
         self.scores, self.rows = scores, as_rows(scores)
         self.solver, self.problem, self.stakes = solver, solver.problem, stakes
 
@@ -34,6 +36,7 @@ class Batch:
 
     def beside(self, name: str, array: Array) -> Array:
         """Return the rows of an argument that must have the scores' shape."""
+        array = self.named(array, name)
         array = read_scores(backend_of(self.scores).asarray(array, self.scores), name)
         if array.shape != self.scores.shape:
             raise ValueError(
@@ -48,6 +51,7 @@ class Batch:
 
     def value_and_grad(self, labels: Array, with_grad: bool) -> tuple[Array, Array]:
         """Return rows of unweighted losses and gradients for the user's labels."""
+        labels = self.named(labels, "labels", is_row=self.scores.ndim == 1)
         labels = backend_of(self.scores).asarray(labels, self.scores)
         if fused := self.solver.fused(self.scores, labels, with_grad):
             return fused

@@ -2,6 +2,7 @@
 
 import math
 from numbers import Integral, Real
+from typing import Any
 
 from convfy.backends import Array, backend_of
 
@@ -10,8 +11,18 @@ class ConvergenceError(ArithmeticError):
     """The general solver could not close the duality gap of a row."""
 
 
+def _plain(name: str, value: Any) -> object:
+    """Take the number out of an array without axes, such as a schedule gives."""
+    if getattr(value, "ndim", None) != 0:
+        return value
+    if backend_of(value).is_differentiated(value):
+        raise TypeError(f"{name} must be a fixed number, not one that is traced or learned")
+    return value.item()
+
+
 def finite_number(name: str, value: object) -> float:
     """Return `value` as a float, or raise an error that names the argument."""
+    value = _plain(name, value)
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not math.isfinite(value):
@@ -28,6 +39,7 @@ def positive_number(name: str, value: object) -> float:
 
 def whole_number(name: str, value: object, least: int) -> int:
     """Return `value` as an int of at least `least`, or raise an error that names the argument."""
+    value = _plain(name, value)
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}")
     return int(value)

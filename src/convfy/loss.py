@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convfy.arrays import at_least, cast, dot, fill_rows, pick
-from convfy.backends import Array, backend_of, namespace
+from convfy.arrays import at_least, cast, dot, fill_rows
+from convfy.backends import Array, Method, backend_of, keeps_sharding, namespace
 from convfy.batch import Batch, read_scores
 from convfy.entropies import Entropy, as_entropy
 from convfy.errors import finite_number
@@ -18,8 +18,13 @@ from convfy.tasks import CostMatrix, Task, ZeroOne
 from convfy.tasks.base import portable
 from convfy.tasks.row_costs import RowCosts, RowTables, read_row_costs
 
-# Masked classes and NaN rows are part of the contract, so NumPy has nothing to warn of.
-_quiet = np.errstate(all="ignore")
+# Lists to rank come in any number of lengths, and each length has a solver.
+_MOST_SOLVERS = 32
+
+
+def _on_rows(method: Method) -> Method:
+    # Masked classes and NaN rows are part of the contract, so NumPy has nothing to warn of.
+    return np.errstate(all="ignore")(keeps_sharding(method))
 
 
 class Solution(NamedTuple):
@@ -104,11 +109,11 @@ class ConvFY:
         for name, value in (("task", task), ("entropy", entropy)):
             if not isinstance(value, Hashable):
                 raise TypeError(f"{name} must be hashable, as a frozen dataclass is, got {value!r}")
-        if finite_number("strength", strength) < 0:
+        if (strength := finite_number("strength", strength)) < 0:
             raise ValueError(f"strength must be 0 or more, got {strength}")
         vars(self).update(
             task=ZeroOne() if task is None else task,
-            strength=float(strength),
+            strength=strength,
             entropy=as_entropy(entropy),
             kernels=kernels,
             _solvers={},
@@ -117,7 +122,7 @@ class ConvFY:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_solvers": {}}
 
-    @_quiet
+    @_on_rows
     def __call__(self, scores: Array, labels: Array, *, costs: Array = None) -> Array:
         """Return the loss of each row. For a soft label its minimum over scores is 0."""
         batch = self.batch(scores, costs)
@@ -127,7 +132,7 @@ class ConvFY:
         """Return the gradient of each row's loss: its mean less its encoded label."""
         return self.value_and_grad(scores, labels, costs=costs)[1]
 
-    @_quiet
+    @_on_rows
     def value_and_grad(
         self, scores: Array, labels: Array, *, costs: Array = None
     ) -> tuple[Array, Array]:
@@ -136,26 +141,30 @@ class ConvFY:
         value, grad = batch.value_and_grad(labels, with_grad=True)
         return batch.weighted(value), batch.weighted(grad)
 
-    @_quiet
+    @_on_rows
     def hvp(self, scores: Array, vector: Array, *, costs: Array = None) -> Array:
         """Multiply each row of `vector` by the Hessian of that row's loss, for any label."""
         batch = self.batch(scores, costs)
         vector, (_, mean) = batch.beside("vector", vector), batch.solver.optimum(batch.rows)
         return batch.weighted(batch.solver.hvp(batch.rows, mean, vector))
 
-    @_quiet
+    @_on_rows
     def predict_proba(self, scores: Array, *, costs: Array = None) -> Array:
-        """Return the mean: the estimated probabilities. This is not the softmax of the scores."""
-        batch = self.batch(scores, costs)
-        return batch.shaped(batch.solver.optimum(batch.rows)[1])
+        """Return the estimated probabilities. They are not the softmax of the scores.
 
-    @_quiet
+        They are the mean, moved by under 1e-8 (1e-5 in float32) so that `task.decide` of them is
+        `predict`. `solve` gives the exact mean.
+        """
+        batch = self.batch(scores, costs)
+        return batch.shaped(batch.solver.probabilities(batch.rows))
+
+    @_on_rows
     def predict(self, scores: Array, *, costs: Array = None) -> Array:
         """Return the heaviest decision of the mixture; a tie goes to the lower index."""
         batch = self.batch(scores, costs)
         return batch.shaped(batch.solver.decide(batch.rows))
 
-    @_quiet
+    @_on_rows
     def mixture(self, scores: Array, *, costs: Array = None) -> tuple[Array, Array]:
         """Return the optimal mixture as (decisions, weights), along an axis after the batch axes.
 
@@ -166,19 +175,18 @@ class ConvFY:
         decisions, weights = batch.solver.mixture(batch.rows)
         return batch.shaped(decisions), batch.shaped(weights)
 
-    @_quiet
+    @_on_rows
     def sample(self, scores: Array, rng: Any = None, *, costs: Array = None) -> Array:
-        """Draw a decision from each row's mixture: the randomised link.
+        """Draw a decision from an optimal mixture of each row: the randomised link.
 
         `rng` is a seed, a NumPy or torch generator, or a JAX key.
         """
         batch = self.batch(scores, costs)
-        backend = backend_of(batch.rows)
-        decisions, weights = batch.solver.mixture(batch.rows)
-        passed = backend.xp.cumulative_sum(weights, axis=1) <= backend.uniform(rng, weights[:, :1])
-        return batch.shaped(pick(decisions, backend.xp.sum(passed[:, :-1], axis=1)))
+        shape = batch.rows.shape[0], batch.solver.draws_per_row
+        draws = backend_of(batch.rows).uniform(rng, shape, batch.rows)
+        return batch.shaped(batch.solver.sample(batch.rows, draws))
 
-    @_quiet
+    @_on_rows
     def solve(self, scores: Array, *, costs: Array = None) -> Solution:
         """Return the conjugate, the mean, the decision and the duality gap."""
         batch = self.batch(scores, costs)
@@ -187,24 +195,24 @@ class ConvFY:
         conjugate, mean, decision = map(batch.shaped, (conjugate, mean, decision))
         return Solution(conjugate, mean, decision, batch.weighted(gap))
 
-    @_quiet
+    @_on_rows
     def regret(self, scores: Array, mean: Array, *, costs: Array = None) -> Regret:
         """Return both regrets and the bound, when the true expected label encoding is `mean`."""
         batch = self.batch(scores, costs)
         xp, problem, task = namespace(batch.rows), batch.problem, batch.problem.task
         mean = task.read_mean(batch.beside("mean", mean), "mean")
         surrogate, _ = batch.against_mean(mean)
-        decisions, weights = batch.solver.mixture(batch.rows)
+        decision, weight = batch.solver.weighted_decision(batch.rows)
         invalid, best = xp.isnan(surrogate), task.best_decision(mean)
-        target = task.risk(fill_rows(invalid, best, decisions[:, 0]), mean) - task.risk(best, mean)
+        target = task.risk(fill_rows(invalid, best, decision), mean) - task.risk(best, mean)
         target = fill_rows(invalid, xp.nan, at_least(target, 0.0))
-        rate = problem.row_scale(batch.rows) * weights[:, 0]
+        rate = problem.row_scale(batch.rows) * weight
         bound = xp.where(rate == 0, xp.inf, surrogate / rate)
         if batch.stakes is not None:
             bound = xp.where(batch.stakes == 0, 0.0, bound)
         return Regret(*map(batch.weighted, (target, surrogate, bound)))
 
-    @_quiet
+    @_on_rows
     def scores_for(self, mean: Array, *, costs: Array = None) -> Array:
         """Return scores whose mean is `mean`; they minimise the loss for that soft label.
 
@@ -212,7 +220,7 @@ class ConvFY:
         >>> loss.predict_proba(loss.scores_for([0.7, 0.2, 0.1])).round(6)
         array([0.7, 0.2, 0.1])
         """
-        batch = self.batch(read_scores(mean, "mean"), costs)
+        batch = self.batch(read_scores(self.task.by_name(mean, "mean"), "mean"), costs)
         problem, task = batch.problem, batch.problem.task
         mean = task.read_mean(batch.rows, "mean")
         encoding = cast(task.loss_encoding(task.best_decision(mean), problem.size), mean.dtype)
@@ -220,12 +228,13 @@ class ConvFY:
 
     def batch(self, scores: Array, costs: Array = None) -> Batch:
         """Check one call's scores and costs, and pair them with their solver. For front ends."""
-        scores = read_scores(scores)
+        scores = self.task.read_masks(read_scores(self.task.by_name(scores, "scores")))
         size, itemsize = scores.shape[-1], scores.dtype.itemsize
         if costs is None:
-            return Batch(scores, self.solver(size, itemsize))
+            return Batch(self.task, scores, self.solver(size, itemsize))
         table, spread = costs if isinstance(costs, RowCosts) else self._read_costs(costs, scores)
-        return Batch(scores, self.solver(size, itemsize, table.shape[1]).for_rows(table), spread)
+        solver = self.solver(size, itemsize, table.shape[1]).for_rows(table)
+        return Batch(self.task, scores, solver, spread)
 
     def solver(self, size: int, itemsize: int, n_decisions: int | None = None) -> Solver:
         """Return the solver for rows of `size` floats of `itemsize` bytes. For front ends.
@@ -233,13 +242,16 @@ class ConvFY:
         With `n_decisions` it is the solver for costs per row.
         """
         solvers: dict[Any, Solver] = vars(self)["_solvers"]
-        if (key := (size, itemsize, n_decisions)) not in solvers:
+        if (solver := solvers.get(key := (size, itemsize, n_decisions))) is None:
+            if len(solvers) >= _MOST_SOLVERS:
+                solvers.clear()
             # A strength that vanishes in the scores' type would make the weights 0 / 0.
             tiny = float(np.finfo(f"f{itemsize}").smallest_normal) ** 0.75
             strength = self.strength if self.strength > tiny else 0.0
             task = portable(self.task) if n_decisions is None else RowTables(n_decisions)
-            solvers[key] = solver_for(Problem(task, self.entropy, strength, size), self.kernels)
-        return solvers[key]
+            problem = Problem(task, self.entropy, strength, size)
+            solver = solvers[key] = solver_for(problem, self.kernels)
+        return solver
 
     def _read_costs(self, costs: Array, scores: Array) -> RowCosts:
         check_row_costs(self.task, np.shape(costs), scores.shape)

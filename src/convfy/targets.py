@@ -6,6 +6,15 @@ it differs from the core's soft-label loss by a constant, and is not 0 at its mi
 
 from convfy.arrays import cast, dot, dot_with_scores
 from convfy.backends import Array, backend_of, namespace
+from convfy.errors import refuse
+from convfy.masks import is_masked
+
+
+def read_class_weights(name: str, weights: Array) -> Array:
+    """Refuse a negative weight, for which the loss has no minimum; or make it NaN."""
+    is_negative = weights < 0
+    refuse(is_negative, name, weights, "probabilities must not be negative")
+    return namespace(weights).where(is_negative, float("nan"), weights)
 
 
 def weighted_class_losses(
@@ -24,5 +33,5 @@ def weighted_class_losses(
 def smoothing_target(scores: Array) -> Array:
     """Return equal probabilities for the classes that are not masked."""
     xp = namespace(scores)
-    present = cast(scores != -xp.inf, scores.dtype)
+    present = cast(~is_masked(scores - xp.max(scores, axis=-1, keepdims=True)), scores.dtype)
     return present / xp.sum(present, axis=-1, keepdims=True)

@@ -5,6 +5,7 @@ does not promise to survive a fork or calls from several threads.
 """
 
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -46,3 +47,17 @@ class Threads:
         for helper in helpers:
             if not helper.cancel():
                 helper.result()
+
+
+def run_interruptibly(job: Callable[[], object], stop: Callable[[], None]) -> None:
+    """Run compiled code so that Ctrl-C, which only the main thread's Python sees, calls `stop`."""
+    main = threading.main_thread()
+    if threading.current_thread() is not main or not main.is_alive():
+        job()
+        return
+    with ThreadPoolExecutor(1, thread_name_prefix="convfy") as runner:
+        try:
+            runner.submit(job).result()
+        except BaseException:
+            stop()
+            raise

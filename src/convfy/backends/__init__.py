@@ -1,14 +1,17 @@
 """What NumPy, torch and JAX do differently, beyond the array API standard."""
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from convfy.backends.base import Array, Backend
 
-__all__ = ["Array", "Backend", "backend_of", "namespace"]
+__all__ = ["Array", "Backend", "Method", "backend_of", "keeps_sharding", "namespace"]
 
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _NUMPY = Backend()
 
@@ -27,6 +30,18 @@ def backend_of(array: object) -> Backend:
 
         return JAX
     return _NUMPY
+
+
+def keeps_sharding(method: Method) -> Method:
+    """Let a method whose first argument is a batch of rows take one that is spread over devices."""
+    first = method.__code__.co_varnames[1]
+
+    @wraps(method)
+    def call(self: object, *arguments: Any, **options: Any) -> Any:
+        backend = backend_of(arguments[0] if arguments else options.get(first))
+        return backend.sharded_call(method, self, *arguments, **options)
+
+    return cast(Method, call)
 
 
 def namespace(array: object) -> Any:

@@ -62,9 +62,10 @@ class Backend:
         """Return NumPy's view of an array that is on the host."""
         return np.asarray(array)
 
-    def uniform(self, rng: Any, like: Array) -> Array:
-        """Draw numbers in [0, 1) with the shape of `like`, from a NumPy generator or seed."""
-        return self.asarray(np.random.default_rng(rng).random(tuple(like.shape)), like)
+    def uniform(self, rng: Any, shape: tuple[int, ...], like: Array) -> Array:
+        """Draw numbers in [0, 1) beside `like` and of its type, from a NumPy generator or seed."""
+        draws = np.random.default_rng(rng).random(shape, np.dtype(f"f{like.dtype.itemsize}"))
+        return self.asarray(draws, like)
 
     def opaque(self, function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
         """Call a row-wise `function` where automatic differentiation cannot see it.
@@ -89,6 +90,19 @@ class Backend:
         """Make the results of an opaque solve differentiable in `scores`, to any order."""
         return conjugate, mean
 
+    def matmul(self, left: Array, right: Array) -> Array:
+        """Implement `arrays.matmul`."""
+        return left @ right
+
+    def solve_positive(self, matrices: Array, sides: Array) -> Array:
+        """Implement `arrays.solve_positive`."""
+        return self.xp.linalg.solve(matrices, sides)
+
+    def take(self, values: Array, indices: Array) -> Array:
+        """Implement `arrays.take`."""
+        rows = self.xp.arange(values.shape[0], device=self.device(values))
+        return values[rows[:, None], indices]
+
     def marks(self, indices: Array, size: int) -> Array:
         """Implement `arrays.marks`."""
         marked = np.zeros((*indices.shape[:-1], size), bool)
@@ -98,6 +112,10 @@ class Backend:
     def running_max(self, values: Array) -> Array:
         """Return the largest value so far along axis 1."""
         return np.maximum.accumulate(values, axis=1)
+
+    def sharded_call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Call `function`, whose results keep the sharding of the first array's leading axes."""
+        return function(*arguments, **options)
 
     def repeat(self, count: int, step: Callable[[State], State], state: State) -> State:
         """Apply `step` to `state`, `count` times."""

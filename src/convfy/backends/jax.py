@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from convfy.backends import jax_sharding as sharding
 from convfy.backends.base import Array, Backend, HessianProduct, State
 
 
@@ -39,12 +40,12 @@ class JaxBackend(Backend):
         # XLA compiles the array code, and gives the same numbers with and without `jit`.
         return False
 
-    def uniform(self, rng: Any, like: Array) -> Array:
+    def uniform(self, rng: Any, shape: tuple[int, ...], like: Array) -> Array:
         if isinstance(rng, jax.Array):
-            return jax.random.uniform(rng, like.shape, like.dtype)
+            return jax.random.uniform(rng, shape, like.dtype)
         if isinstance(like, jax.core.Tracer):
             raise TypeError(f"rng must be a JAX key in a traced function, got {rng!r}")
-        return super().uniform(rng, like)
+        return super().uniform(rng, shape, like)
 
     def opaque(self, function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
         return _compiled(function, *map(self.detach, arrays))
@@ -70,6 +71,21 @@ class JaxBackend(Backend):
     ) -> tuple[Array, Array]:
         return _conjugate(hvp, table, scores, mean, conjugate), _mean(hvp, table, scores, mean)
 
+    def matmul(self, left: Array, right: Array) -> Array:
+        return jnp.matmul(left, right, precision="highest")
+
+    def solve_positive(self, matrices: Array, sides: Array) -> Array:
+        # JAX's LAPACK calls wait on its thread pool, and hang when CPU devices have filled that.
+        product = partial(self.matmul, matrices)
+        eliminate = partial(_eliminate, self.detach(matrices))
+        return jax.lax.custom_linear_solve(
+            product, sides, lambda _, it: eliminate(it), symmetric=True
+        )
+
+    def take(self, values: Array, indices: Array) -> Array:
+        # With the rows as a batch axis, and not as an index, sharded rows stay where they are.
+        return jax.vmap(lambda row, places: row[places])(values, indices)
+
     def marks(self, indices: Array, size: int) -> Array:
         blank = jnp.zeros((*indices.shape[:-1], size), bool)
         return jnp.put_along_axis(blank, indices, True, axis=-1, inplace=False)
@@ -77,8 +93,11 @@ class JaxBackend(Backend):
     def running_max(self, values: Array) -> Array:
         return jax.lax.cummax(values, axis=1)
 
+    def sharded_call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        return sharding.call_with_automatic_axes(function, arguments, options)
+
     def repeat(self, count: int, step: Callable[[State], State], state: State) -> State:
-        result: State = jax.lax.fori_loop(0, count, lambda _, old: step(old), state)
+        result: State = jax.lax.fori_loop(0, count, lambda _, old: step(old), sharding.alike(state))
         return result
 
     def iterate(
@@ -91,7 +110,7 @@ class JaxBackend(Backend):
         def masked_step(old: State) -> Any:
             active = is_active(old)
             return jax.tree.map(
-                lambda new, kept: jnp.where(active.reshape(-1, *[1] * (new.ndim - 1)), new, kept),
+                lambda new, kept: jnp.where(jnp.expand_dims(active, range(1, new.ndim)), new, kept),
                 step(old),
                 old,
             )
@@ -99,15 +118,7 @@ class JaxBackend(Backend):
         def run(part: State) -> State:
             return jax.lax.while_loop(lambda old: jnp.any(is_active(old)), masked_step, part)
 
-        rows = state[0].shape[0]
-        if rows <= rows_at_once:
-            return run(state)
-        # The last part is filled up with copies of the last row.
-        parts = jnp.minimum(jnp.arange(rows + -rows % rows_at_once), rows - 1)
-        parts = parts.reshape(-1, rows_at_once)
-        done = jax.lax.map(run, jax.tree.map(lambda field: field[parts], state))
-        joined: State = jax.tree.map(lambda field: field.reshape(-1, *field.shape[2:])[:rows], done)
-        return joined
+        return sharding.map_in_parts(run, sharding.alike(state), rows_at_once)
 
 
 JAX = JaxBackend()
@@ -115,9 +126,25 @@ JAX = JaxBackend()
 
 @partial(jax.jit, static_argnums=0)
 def _compiled(function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
-    # Accelerators round products to 10 bits by default, far above the solver's tolerance.
+    # A user's task may have products too, which accelerators round to 10 bits by default.
     with jax.default_matmul_precision("highest"):
         return tuple(function(*arrays))
+
+
+def _eliminate(matrices: Array, sides: Array) -> Array:
+    """Solve by Gauss-Jordan elimination, as far as the last column that is not diagonal."""
+    size = matrices.shape[1]
+    places = jnp.arange(size)
+    is_coupled = jnp.any((matrices != 0) & (places[:, None] != places), axis=(0, 1))
+
+    def clear_column(place: Array, system: Array) -> Array:
+        row = system[:, place]
+        factors = jnp.where(places == place, 0, system[:, :, place] / row[:, place, None])
+        return system - factors[:, :, None] * row[:, None]
+
+    count = jnp.max(jnp.where(is_coupled, places + 1, 0), initial=0)
+    system = jax.lax.fori_loop(0, count, clear_column, jnp.concat([matrices, sides], axis=2))
+    return system[:, :, size:] / jnp.diagonal(system[:, :, :size], axis1=1, axis2=2)[:, :, None]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -1,6 +1,5 @@
 """The torch back end."""
 
-import ctypes
 import os
 import weakref
 from collections.abc import Callable
@@ -10,11 +9,15 @@ import array_api_compat.torch
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C._functorch import get_unwrapped, is_batchedtensor, is_functorch_wrapped_tensor
-from torch.autograd import forward_ad
 
 from convfy.backends.base import Array, Backend, HessianProduct
-from convfy.backends.torch_rules import Conjugate, Mean, Opaque, Undifferentiated
+from convfy.backends.torch_private import (
+    is_transformed,
+    is_vmapped,
+    openmp_team,
+    outside_transforms,
+)
+from convfy.backends.torch_rules import Conjugate, Mean, Opaque, Undifferentiated, without_autocast
 from convfy.threads import Threads
 
 
@@ -26,8 +29,8 @@ class _TorchThreads(Threads):
     """
 
     def __init__(self) -> None:
-        if parallel := getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None):
-            self.team = ctypes.cast(parallel, ctypes.c_void_p).value or 0
+        self.team = openmp_team()
+        if self.team:
             # A forked child would wait for ever on its parent's workers.
             os.register_at_fork(after_in_child=lambda: setattr(self, "team", 0))
 
@@ -46,13 +49,17 @@ class TorchBackend(Backend):
         if not isinstance(values, Tensor):
             # torch cannot share memory that is read-only or runs backwards.
             values = torch.from_numpy(np.require(values, requirements=["C", "W", "E"]))
-        return values if like is None else values.to(like.device)
+        if like is None:
+            return values
+        # Apple's GPUs refuse float64, so it is narrowed before it is sent.
+        values = values.to(self.widest(like)) if values.dtype == torch.float64 else values
+        return values.to(like.device)
 
     def constant(self, values: np.ndarray, like: Array) -> Array:
         key = (id(values), like.device)
         if key not in self._constants:
             # The copy outlives this call, so it must not belong to inference mode or a transform.
-            with torch.inference_mode(False), torch._C._DisableFuncTorch():
+            with torch.inference_mode(False), outside_transforms():
                 table = torch.tensor(values, dtype=self.widest(like), device=like.device)
             self._constants[key] = table
             weakref.finalize(values, self._constants.pop, key, None)
@@ -68,11 +75,7 @@ class TorchBackend(Backend):
         return array.detach()
 
     def readable(self, array: Array) -> bool:
-        while is_functorch_wrapped_tensor(array):
-            if is_batchedtensor(array):
-                return False
-            array = get_unwrapped(array)
-        return bool(array.is_cpu)
+        return array.is_cpu and not torch.compiler.is_compiling() and not is_vmapped(array)
 
     def is_differentiated(self, array: Array) -> bool:
         return (array.requires_grad and torch.is_grad_enabled()) or is_transformed()
@@ -87,11 +90,11 @@ class TorchBackend(Backend):
         )
         return view
 
-    def uniform(self, rng: Any, like: Array) -> Array:
+    def uniform(self, rng: Any, shape: tuple[int, ...], like: Array) -> Array:
         if rng is None or isinstance(rng, torch.Generator):
             device = like.device if rng is None else rng.device
-            return torch.rand(like.shape, generator=rng, dtype=like.dtype, device=device).to(like)
-        return super().uniform(rng, like)
+            return torch.rand(shape, generator=rng, dtype=like.dtype, device=device).to(like)
+        return super().uniform(rng, shape, like)
 
     def opaque(self, function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
         return Opaque.apply(function, *(array.detach() for array in arrays))
@@ -116,6 +119,12 @@ class TorchBackend(Backend):
         point = hvp, table, scores, mean
         return Conjugate.apply(*point, conjugate), Mean.apply(*point)
 
+    def matmul(self, left: Array, right: Array) -> Array:
+        # Neither autocast nor the setting for float32 products touches float64.
+        wide = self.widest(left)
+        with without_autocast(left):
+            return (left.to(wide) @ right.to(wide)).to(left.dtype)
+
     def marks(self, indices: Array, size: int) -> Array:
         blank = torch.zeros((*indices.shape[:-1], size), dtype=torch.bool, device=indices.device)
         return blank.scatter(-1, indices, True)
@@ -125,8 +134,3 @@ class TorchBackend(Backend):
 
 
 TORCH = TorchBackend()
-
-
-def is_transformed() -> bool:
-    """Tell whether `torch.func` or forward-mode differentiation is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -9,6 +9,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from convfy.backends.base import HessianProduct
+from convfy.backends.torch_private import forward_mode
+
+
+def without_autocast(like: Tensor) -> torch.autocast:
+    """Return a context in which operations on the device of `like` keep their types."""
+    return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)
 
 
 class Opaque(torch.autograd.Function):
@@ -16,7 +22,7 @@ class Opaque(torch.autograd.Function):
 
     @staticmethod
     def forward(function: Callable[..., tuple[Tensor, ...]], *arrays: Tensor) -> Any:
-        with torch.autocast("cpu" if arrays[0].is_meta else arrays[0].device.type, enabled=False):
+        with without_autocast(arrays[0]):
             return tuple(function(*arrays))
 
     @staticmethod
@@ -39,7 +45,7 @@ def _outer_forward_mode(ctx: Any) -> Iterator[list[Tensor]]:
 
     torch runs these rules with forward mode off, which makes a `jvp` of a `jvp` silently zero.
     """
-    with forward_ad._set_fwd_grad_enabled(True):
+    with forward_mode():
         yield [forward_ad.unpack_dual(saved).primal for saved in ctx.saved_tensors]
 
 

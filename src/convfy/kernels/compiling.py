@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import pickle
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 
 import numba
 import numpy as np
+from numba.extending import is_jitted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -61,11 +63,24 @@ def compiled(function: Any, arguments: tuple[Any, ...], name: Any, **names: Any)
     version = hashlib.sha256(_sources() + repr(arguments).encode()).hexdigest()[:16]
     copy = FunctionType(function.__code__, function.__globals__ | names, function.__name__)
     copy.__qualname__ = f"{name.__module__.rpartition('.')[2]}_{name.__name__}_{version}"
+    if not is_jitted(numba.njit(copy)):
+        raise RuntimeError("NUMBA_DISABLE_JIT is set")
     with _lock:
         try:
-            return numba.njit(arguments, cache=True, **OPTIONS)(copy)
+            return _through_cache(copy, arguments)
         except (RuntimeError, OSError):  # no folder can take the cache
             return numba.njit(arguments, **OPTIONS)(copy)
+
+
+def _through_cache(function: Any, arguments: tuple[Any, ...]) -> Any:
+    kernel = numba.njit(cache=True, **OPTIONS)(function)
+    try:
+        kernel.compile(arguments)
+    except (EOFError, pickle.UnpicklingError):  # a file was cut, as by a full disk
+        kernel.recompile()  # this empties the cache's index
+        kernel.compile(arguments)
+    kernel.disable_compile()
+    return kernel
 
 
 @cache

@@ -55,7 +55,7 @@ class DenseKernel:
         else:
             assert isinstance(task, CostMatrix)
             least = task.least_losses()[None] / problem.spread
-            self._useful, self._tables = task.useful, task.useful_regrets[None] / problem.spread
+            self._useful, self._tables = task.useful, task.useful_regrets[None]
         # Each class's lowest cost shifts its score, whatever the mixture is.
         self._common_shift = strength * float(least.min()) if len(least) == 1 else 0.0
         self._head_starts = packed(strength * least - self._common_shift)
@@ -108,7 +108,9 @@ class DenseKernel:
         inputs = packed(scores), labels, *own, constant
         arguments = inputs, (*solved, outcomes), slots, self._settings
         room = scratch_vectors(size, slots, len(self._useful))
-        if not _compiled(scores.dtype)(arguments, rows, self._nanoseconds, room, threads):
+        # A support that fills its slots takes about two steps for each.
+        slowest = slots * size * (len(self._useful) + slots**2) / 4
+        if not _compiled(scores.dtype)(arguments, rows, self._nanoseconds, room, threads, slowest):
             return solved
 
         crowded = outcomes == dense_rows.OUT_OF_SLOTS

@@ -19,6 +19,7 @@ from convfy.kernels.dense_lanes import (
     runner_up,
 )
 from convfy.kernels.dense_step import line_search, set_direction, set_hessian
+from convfy.kernels.launch import is_interrupted
 from convfy.kernels.memory import numbers, skip
 from convfy.kernels.simd import bits, full, lane, maximum, minimum, where
 
@@ -176,7 +177,7 @@ def solve(
                         for j in range(means.shape[1]):
                             means[next_row, j] = math.nan
                     next_row += 1
-        if not bits(at.row[0] >= 0.0):
+        if not bits(at.row[0] >= 0.0) or is_interrupted(scratch):
             return unsolved
 
         count = where(ends, 0.0, count)

@@ -52,10 +52,9 @@ class FBetaKernel(OnePassKernel):
         outputs = outputs_for(scores, with_result)
         labels = np.empty((0, 0), bool) if labels is None else labels
         arguments = scores, labels, *outputs, self._credit, self._settings
-        run = _compiled(scores.dtype)
-        return (
-            None if run(arguments, len(scores), self._nanoseconds, self._room, threads) else outputs
-        )
+        # A row that fills its slots takes about this many times as long as one of a fitted model.
+        work = len(scores), self._nanoseconds, self._room, threads, 100 * self._nanoseconds
+        return None if _compiled(scores.dtype)(arguments, *work) else outputs
 
 
 build = FBetaKernel

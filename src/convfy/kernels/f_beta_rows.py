@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from convfy import newton_limits
 from convfy.kernels.compiling import inlined, merged
+from convfy.kernels.launch import is_interrupted
 from convfy.kernels.memory import numbers, skip, vectors
 
 # Enough for random scores on 53 labels at strength 30; a fitted model needs under 10.
@@ -255,6 +256,8 @@ def run(
     (width, n_labels), size, unsolved = credit.shape, scores.shape[1], 0
     at = _lay_out(scratch[thread], n_labels, size)
     for row in range(first, last):
+        if is_interrupted(scratch):
+            break
         count = 0
         for label in range(labels.shape[1]):
             count += labels[row, label]

@@ -11,14 +11,18 @@ from numba import int64, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from convfy.kernels.compiling import OPTIONS, compiled, writes
+from convfy.kernels.compiling import OPTIONS, compiled, inlined, writes
 from convfy.kernels.simd import VECTOR_BYTES
-from convfy.threads import Threads
+from convfy.threads import Threads, run_interruptibly
 
 # The least work, in nanoseconds, that gains from a thread: OpenMP's workers are already spinning,
 # while the pool's must be woken and handed the GIL.
 _WORK_FOR_TEAM = 15_000
 _WORK_FOR_POOL = 100_000
+# Compiled code does not see Ctrl-C. Past this much work the caller waits for it in Python, and
+# threads claim parts short enough to stop between them.
+_WORK_TO_WATCH = 300_000_000
+_LONGEST_PART = 100_000_000
 _PARTS_PER_THREAD = 8
 _ROWS_IN_BLOCK = 16
 
@@ -44,32 +48,54 @@ class RowKernel:
         )
 
     def __call__(
-        self, arguments: tuple[Any, ...], rows: int, nanoseconds: float, room: int, threads: Threads
+        self,
+        arguments: tuple[Any, ...],
+        rows: int,
+        nanoseconds: float,
+        room: int,
+        threads: Threads,
+        slowest: float = 0.0,
     ) -> int:
         """Run over `rows` rows of about `nanoseconds` each, with `room` vectors of scratch.
 
+        A function whose rows can take far longer, up to `slowest`, must watch `is_interrupted`.
         Returns the sum of what the function returns.
         """
-        progress, length = np.zeros(3, np.int64), (room + 1) * self._lanes  # 1 for alignment
-        count = min(
-            int(rows * nanoseconds / (_WORK_FOR_TEAM if threads.team else _WORK_FOR_POOL)), rows
-        )
-        if count < 2 or (count := min(count, threads.limit())) < 2:
-            self.entry(
-                0, 1, progress, rows, rows, (*arguments, np.zeros((1, length), self._scratch))
-            )
+        # One vector more for alignment, and one for the flag.
+        progress, length = np.zeros(3, np.int64), (room + 2) * self._lanes
+        work = _WORK_FOR_TEAM if threads.team else _WORK_FOR_POOL
+        count = min(int(rows * nanoseconds / work), rows)
+        count = min(count, threads.limit()) if count > 1 else 1
+        is_long = rows * max(nanoseconds, slowest) > _WORK_TO_WATCH
+        if count == 1 and not is_long:
+            scratch = np.zeros((1, length), self._scratch)
+            self.entry(0, 1, progress, rows, rows, (*arguments, scratch))
             return int(progress[_TOTAL])
-        step = -(-rows // (count * _PARTS_PER_THREAD))
+        step = min(-(-rows // (count * _PARTS_PER_THREAD)), int(_LONGEST_PART / nanoseconds) + 1)
         step += -step % (_ROWS_IN_BLOCK if rows >= count * _ROWS_IN_BLOCK else 1)
         # OpenMP ends the workers that a smaller team leaves out, so the whole team is called.
         count = threads.limit() if threads.team else count
         scratch = np.zeros((min(count, -(-rows // step)), length), self._scratch)
         job = progress, step, rows, (*arguments, scratch)
         if threads.team:
-            self.entry(threads.team, count, *job)
+            run = partial(self.entry, threads.team, count, *job)
         else:
-            threads.share(partial(self.entry, 0, 1, *job), count)
+            run = partial(threads.share, partial(self.entry, 0, 1, *job), count)
+
+        def stop() -> None:
+            progress[_NEXT_ROW], scratch[0, -1] = rows, 1
+
+        if is_long:
+            run_interruptibly(run, stop)
+        else:
+            run()
         return int(progress[_TOTAL])
+
+
+@inlined
+def is_interrupted(scratch: Any) -> Any:
+    """Tell whether the caller has given up, as after Ctrl-C, and will read no result."""
+    return scratch[0, -1] != 0
 
 
 _take_parts: Any = None  # each kernel's copy of `_entry` sees its own

@@ -8,11 +8,14 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from convfy.arrays import at_least, cast, dot, fill_rows, positions
+from convfy.arrays import at_least, cast, dot, fill_rows, pick, take
 from convfy.backends import Array, backend_of, namespace
+from convfy.kernels import compiles
 from convfy.problem import Problem
 from convfy.solvers.face import face_basis, face_hvp
+from convfy.solvers.general_ties import break_ties
 from convfy.solvers.newton import tolerances
+from convfy.solvers.ties import nudge_for
 from convfy.tasks import NO_DECISION
 from convfy.tasks.base import ThroughNumPy
 from convfy.threads import Threads
@@ -72,6 +75,26 @@ class Solver(ABC):
         decision = self.link(scores)
         return self.support(scores, found)[0][:, 0] if decision is None else decision
 
+    def heaviest_weight(self, scores: Array, found: Any) -> Array:
+        """Return the weight of the heaviest decision."""
+        return self.support(scores, found)[1][:, 0]
+
+    @property
+    def draws_per_row(self) -> int:
+        """How many uniform numbers `draw` needs for a row."""
+        return 1
+
+    def draw(self, scores: Array, found: Any, draws: Array) -> Array:
+        """Return a random decision of an optimal mixture, from (rows, `draws_per_row`) numbers."""
+        xp, (decisions, weights) = namespace(scores), self.support(scores, found)
+        passed = xp.cumulative_sum(weights, axis=1) <= draws
+        return pick(decisions, xp.sum(passed[:, :-1], axis=1))
+
+    def break_ties(self, scores: Array, found: Any, mean: Array) -> Array:
+        """Move `mean` so that its one Bayes decision is the heaviest; see `solvers.ties`."""
+        mixture = self.support(scores, found)
+        return break_ties(self.problem, mean, *mixture, nudge_for(scores), scores.dtype)
+
     def mixture_risk(self, scores: Array, found: Any, mean: Array) -> Array:
         """Return the risk under `mean` of a decision drawn from the mixture."""
         decisions, weights = self.support(scores, found)
@@ -98,7 +121,9 @@ class Solver(ABC):
 
     def has_kernel_for(self, scores: Array) -> bool:
         """Tell whether a CPU kernel can take these scores."""
-        return self.kernel_module is not None and backend_of(scores).on_host(scores)
+        if self.kernel_module is None or not backend_of(scores).on_host(scores):
+            return False
+        return compiles(self.kernel_module, max(scores.dtype.itemsize, 4))
 
     def for_rows(self, table: Array) -> Self:
         """Return the solver for rows with these costs; see `Problem.for_rows`."""
@@ -124,6 +149,20 @@ class Solver(ABC):
         direct = self._opaque(("_link",), scores)
         return (direct or self._opaque(("_search", "_heaviest"), scores))[0]
 
+    def probabilities(self, scores: Array) -> Array:
+        """Return the mean with its ties broken. Its derivatives are those of the exact mean."""
+        conjugate, exact, untied = self._opaque(("_search", "_probabilities"), scores)
+        return self._with_derivatives(scores, conjugate, exact)[1] + (untied - exact)
+
+    def weighted_decision(self, scores: Array) -> tuple[Array, Array]:
+        """Return the link's decision, and its weight in the mixture."""
+        decision, weight = self._opaque(("_search", "_weighted_decision"), scores)
+        return decision, weight
+
+    def sample(self, scores: Array, draws: Array) -> Array:
+        """Return the randomised link's decision; see `draw`."""
+        return self._opaque(("_search_with_draws", "_draw"), scores, draws)[0]
+
     def mixture(self, scores: Array) -> tuple[Array, Array]:
         """Return the optimal mixture as (decisions, weights)."""
         decisions, weights = self._opaque(("_search", "_mixture"), scores)
@@ -139,13 +178,13 @@ class Solver(ABC):
         face = self._opaque(("_search", "_face"), scores)
         return cast(self.face_hvp(face, mean, vector), mean.dtype)
 
-    def _opaque(self, steps: tuple[str, ...], scores: Array) -> Any:
+    def _opaque(self, steps: tuple[str, ...], scores: Array, *others: Array) -> Any:
         """Call these methods in turn, each on the last one's results, unseen by autodiff."""
         backend, table, task = backend_of(scores), self.problem.table(scores), self.problem.task
+        arrays = scores, *others
         if isinstance(task, ThroughNumPy):
-            return backend.through_numpy(_Call(self, steps), table, scores, name=task.name)
+            return backend.through_numpy(_Call(self, steps), table, *arrays, name=task.name)
         # One call for each, so that JAX compiles the search once for all that read it.
-        arrays = (scores,)
         for step in steps:
             arrays = backend.opaque(_Call(self.for_rows(None), (step,)), table, *arrays)
         return arrays
@@ -169,6 +208,9 @@ class Solver(ABC):
         found = _on_host(self.kernel.search, scores) if compiled else ()
         return scores, invalid, *(found or self.search(scores))
 
+    def _search_with_draws(self, scores: Array, draws: Array) -> tuple[Array, ...]:
+        return draws, *self._search(scores)
+
     def _kernel_optimum(self, scores: Array) -> tuple[Array, ...]:
         return _on_host(self.kernel.optimum, scores) or self._optimum(*self._search(scores))
 
@@ -187,6 +229,19 @@ class Solver(ABC):
 
     def _heaviest(self, scores: Array, invalid: Array, *found: Array) -> tuple[Array, ...]:
         return (fill_rows(invalid, NO_DECISION, self.heaviest(scores, found)),)
+
+    def _probabilities(self, scores: Array, invalid: Array, *found: Array) -> tuple[Array, ...]:
+        conjugate, mean = self._evaluate(scores, found)
+        return _reported(scores, invalid, conjugate, mean, self.break_ties(scores, found, mean))
+
+    def _weighted_decision(self, scores: Array, invalid: Array, *found: Array) -> tuple[Array, ...]:
+        weight = _reported(scores, invalid, self.heaviest_weight(scores, found))
+        return *self._heaviest(scores, invalid, *found), *weight
+
+    def _draw(
+        self, draws: Array, scores: Array, invalid: Array, *found: Array
+    ) -> tuple[Array, ...]:
+        return (fill_rows(invalid, NO_DECISION, self.draw(scores, found, draws)),)
 
     def _mixture(self, scores: Array, invalid: Array, *found: Array) -> tuple[Array, ...]:
         decisions, weights = self.support(scores, found)
@@ -233,8 +288,7 @@ def heaviest_first(decisions: Array, weights: Array, order: Array) -> tuple[Arra
     Slots of weight 0 repeat the heaviest decision, so that every slot is a valid decision.
     """
     order = order[:, : used_columns(weights > 0)]
-    rows = positions(weights.shape[0], weights)[:, None]
-    decisions, weights = decisions[rows, order], weights[rows, order]
+    decisions, weights = take(decisions, order), take(weights, order)
     return fill_rows(weights == 0, decisions[:, :1], decisions), weights
 
 

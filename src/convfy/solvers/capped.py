@@ -9,6 +9,7 @@ from typing import Any
 
 from convfy.arrays import (
     as_integers,
+    at_least,
     best_first,
     cast,
     dot,
@@ -23,7 +24,9 @@ from convfy.entropies import Squared
 from convfy.roots import count_while
 from convfy.solvers.base import Solver
 from convfy.solvers.level import average
-from convfy.solvers.permutations import decompose
+from convfy.solvers.permutations import decompose, items_at
+from convfy.solvers.shuffling import shuffled_ranking
+from convfy.solvers.ties import nudge_for, tilt
 from convfy.tasks import PrecisionAtK, TopK
 
 
@@ -77,7 +80,23 @@ class _CappedSolver(Solver):
             found[0][:, 0] == -xp.inf, profile, take(self.shares(scores, found), order)
         )
         places, weights = decompose(shares, profile, lambda it: xp.sort(it[:, : self.k], axis=-1))
-        return self.decision(order[positions(len(order), order)[:, None, None], places]), weights
+        return self.decision(items_at(order, places)), weights
+
+    def heaviest_weight(self, scores: Array, found: Any) -> Array:
+        xp, order = namespace(scores), best_first(scores)
+        last_in, first_out = xp.unstack(
+            take(self.shares(scores, found), order[:, self.k - 1 : self.k + 1]), axis=1
+        )
+        return xp.where(found[0][:, 0] == -xp.inf, 1.0, xp.minimum(last_in, 1 - first_out))
+
+    @property
+    def draws_per_row(self) -> int:
+        return 1 + self.problem.size
+
+    def draw(self, scores: Array, found: Any, draws: Array) -> Array:
+        ranking = shuffled_ranking(lambda it: self.lowered(it, self.search(it)), scores, draws)
+        chosen = namespace(scores).sort(ranking[:, : self.k], axis=-1)
+        return self.decision(take(chosen, best_first(take(scores, chosen))))
 
     def face(self, scores: Array, found: Any, mean: Array) -> tuple[Array, ...]:
         # A share that rounding alone keeps from 0 or 1 does not move with the others.
@@ -100,6 +119,12 @@ class TopKSolver(_CappedSolver):
     def mixture_risk(self, scores: Array, found: Any, mean: Array) -> Array:
         return dot(1 - self.shares(scores, found), mean)
 
+    def break_ties(self, scores: Array, found: Any, mean: Array) -> Array:
+        # The k classes are also listed in order, so each of their places has a step of its own.
+        places = cast(namespace(scores).argsort(best_first(scores), axis=-1), mean.dtype)
+        steps = at_least(1 - places / self.k, 0.0)
+        return tilt(mean, self.shares(scores, found) + steps, nudge_for(scores))
+
 
 class PrecisionSolver(_CappedSolver):
     def decision(self, chosen: Array) -> Array:
@@ -110,3 +135,7 @@ class PrecisionSolver(_CappedSolver):
 
     def mixture_risk(self, scores: Array, found: Any, mean: Array) -> Array:
         return -dot(self.shares(scores, found), mean) / self.k
+
+    def break_ties(self, scores: Array, found: Any, mean: Array) -> Array:
+        favour = self.shares(scores, found) + cast(self.link(scores), mean.dtype)
+        return mean - nudge_for(scores) * (1 - favour / 2) * mean

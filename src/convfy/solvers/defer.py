@@ -6,15 +6,22 @@ weight is how far its score falls, over the strength; bisection makes the weight
 
 from typing import Any
 
-from convfy.arrays import at_least, at_most, best_first, cast, dot, positions
+from convfy.arrays import at_least, at_most, best_first, cast, dot, one_hot, positions
 from convfy.backends import Array, namespace
 from convfy.roots import bisect, half_the_bits
 from convfy.solvers.base import Solver, heaviest_first
+from convfy.solvers.ties import lead_share, nudge_for, tilt
 from convfy.tasks import Defer
 
 
 class DeferSolver(Solver):
     """`search` finds (the weight of every decision,)."""
+
+    @property
+    def n_classes(self) -> int:
+        task = self.problem.task
+        assert isinstance(task, Defer)
+        return self.problem.size - len(task.fees)
 
     def fees(self, scores: Array) -> Array:
         task = self.problem.task
@@ -23,9 +30,7 @@ class DeferSolver(Solver):
 
     def search(self, scores: Array) -> tuple[Array, ...]:
         xp, problem = namespace(scores), self.problem
-        task, entropy, strength = problem.task, problem.entropy, problem.strength
-        assert isinstance(task, Defer)
-        split = problem.size - len(task.fees)
+        entropy, strength, split = problem.entropy, problem.strength, self.n_classes
         classes, experts, fees = scores[:, :split], scores[:, split:], self.fees(scores)[split:]
 
         def weights(position: Array) -> Array:
@@ -40,9 +45,14 @@ class DeferSolver(Solver):
             return at_least(xp.concat([classes - level, fall], axis=-1), 0.0) / strength
 
         ones, steps = xp.ones_like(scores[:, 0]), 2 * half_the_bits(scores)
-        low, high, share = bisect(lambda at: 1 - xp.sum(weights(at), axis=-1), -ones, ones, steps)
-        # The weights can jump where an expert's chance reaches 1, so the ends are blended.
-        return ((1 - share[:, None]) * weights(low) + share[:, None] * weights(high),)
+        low, high, _ = bisect(lambda at: 1 - xp.sum(weights(at), axis=-1), -ones, ones, steps)
+        # The weights can jump between the ends, by 1 / strength, so those of the light end are
+        # filled up to a sum of 1 with what the heavy end has more.
+        light = weights(high)
+        jump = at_least(weights(low) - light, 0.0)
+        total, missing = xp.sum(jump, axis=-1), at_least(1 - xp.sum(light, axis=-1), 0.0)
+        filled = light + jump * (missing / xp.where(total > 0, total, 1.0))[:, None]
+        return (filled / xp.sum(filled, axis=-1, keepdims=True),)
 
     def shift(self, scores: Array, found: Any) -> tuple[Array, Array]:
         strength = self.problem.strength
@@ -50,6 +60,22 @@ class DeferSolver(Solver):
 
     def heaviest(self, scores: Array, found: Any) -> Array:
         return namespace(scores).argmax(found[0], axis=-1)
+
+    def break_ties(self, scores: Array, found: Any, mean: Array) -> Array:
+        xp, (weights,), fees = namespace(scores), found, self.fees(scores)
+        split, nudge = self.n_classes, nudge_for(scores)
+        is_chosen = one_hot(self.heaviest(scores, found), scores.shape[1])
+        favour = weights + cast(is_chosen, weights.dtype)
+        classes = tilt(mean[:, :split], favour[:, :split], nudge / 2)
+        # A chosen expert rises above the best class, and the others fall below what is chosen.
+        experts, fees, is_chosen = mean[:, split:], fees[split:], is_chosen[:, split:]
+        best = xp.max(classes, axis=-1, keepdims=True)
+        heaviest = xp.max(weights, axis=-1, keepdims=True)
+        risen = at_most(xp.maximum(experts, best + fees + nudge * (1 + heaviest) / 4), 1.0)
+        best = xp.max(xp.where(is_chosen, risen - fees, best), axis=-1, keepdims=True)
+        ceiling = best + fees - nudge / 2 * lead_share(heaviest, weights[:, split:])
+        fallen = xp.minimum(experts, at_least(ceiling, 0.0))
+        return xp.concat([classes, xp.where(is_chosen, risen, fallen)], axis=-1)
 
     def support(self, scores: Array, found: Any) -> tuple[Array, Array]:
         decisions = namespace(scores).broadcast_to(positions(scores.shape[1], scores), scores.shape)

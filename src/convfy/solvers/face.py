@@ -9,7 +9,17 @@ import math
 from functools import partial
 from typing import NamedTuple
 
-from convfy.arrays import cast, dot, fill_rows, one_hot, pad_slots, pick, positions
+from convfy.arrays import (
+    cast,
+    dot,
+    fill_rows,
+    matmul,
+    one_hot,
+    pad_slots,
+    pick,
+    positions,
+    solve_positive,
+)
 from convfy.backends import Array, backend_of, namespace
 from convfy.problem import Problem
 from convfy.solvers.newton import combine, encode, tolerances
@@ -53,8 +63,8 @@ def face_hvp(problem: Problem, basis: Array, mean: Array, vector: Array) -> Arra
     curved = problem.base_hvp(mean[:, None], basis)
     identity = one_hot(positions(basis.shape[1], basis), basis.shape[1])
     free = xp.all(basis == 0, axis=-1, keepdims=True)
-    gram = curved @ xp.matrix_transpose(basis) + cast(identity & free, basis.dtype)
-    along = xp.linalg.solve(gram, curved @ vector[:, :, None])[..., 0]
+    gram = matmul(curved, xp.matrix_transpose(basis)) + cast(identity & free, basis.dtype)
+    along = solve_positive(gram, matmul(curved, vector[:, :, None]))[..., 0]
     return problem.base_hvp(mean, vector - combine(along, basis))
 
 
@@ -79,7 +89,7 @@ def _extend(problem: Problem, basis: _Basis) -> _Basis:
 
 
 def _orthogonal(problem: Problem, basis: _Basis, vector: Array) -> Array:
-    along = (basis.vectors @ problem.base_hvp(basis.mean, vector)[:, :, None])[..., 0]
+    along = matmul(basis.vectors, problem.base_hvp(basis.mean, vector)[:, :, None])[..., 0]
     return vector - combine(along, basis.vectors)
 
 

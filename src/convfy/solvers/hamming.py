@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from convfy.arrays import as_integers, best_first, positions, take
+from convfy.arrays import as_integers, at_most, best_first, positions, take
 from convfy.backends import Array, namespace
 from convfy.solvers.base import Solver, heaviest_first, used_columns
+from convfy.solvers.ties import lead_share, nudge_for
 from convfy.tasks import Hamming
 
 
@@ -35,10 +36,25 @@ class HammingSolver(Solver):
     def heaviest(self, scores: Array, found: Any) -> Array:
         return as_integers(found[0] > 0.5)
 
+    def doubt(self, found: Any) -> Array:
+        """Return the chance that the mixture departs from the heaviest decision in each label."""
+        return namespace(found[0]).minimum(found[0], 1 - found[0])
+
+    def heaviest_weight(self, scores: Array, found: Any) -> Array:
+        return 1 - namespace(scores).max(self.doubt(found), axis=-1)
+
+    def draw(self, scores: Array, found: Any, draws: Array) -> Array:
+        return as_integers((found[0] > 0.5) != (self.doubt(found) > draws))
+
+    def break_ties(self, scores: Array, found: Any, mean: Array) -> Array:
+        xp, doubt = namespace(scores), self.doubt(found)
+        lead = nudge_for(scores) * self.threshold * lead_share(1 - doubt, doubt)
+        above = xp.maximum(mean, at_most(self.threshold + lead, 1.0))
+        return xp.where(found[0] > 0.5, above, xp.minimum(mean, self.threshold - lead))
+
     def support(self, scores: Array, found: Any) -> tuple[Array, Array]:
         # Slot i flips the i least certain labels of the heaviest decision.
-        xp, (chances,) = namespace(scores), found
-        doubt = xp.minimum(chances, 1 - chances)
+        xp, (chances,), doubt = namespace(scores), found, self.doubt(found)
         order, slots = best_first(doubt), used_columns(doubt > 0) + 1
         ones = xp.ones_like(doubt[:, :1])
         edges = xp.concat([ones, take(doubt, order), 0 * ones], axis=-1)

@@ -8,11 +8,12 @@ weights sum to 1. With a reject option it stops early, where the top probability
 import math
 from typing import Any
 
-from convfy.arrays import at_least, at_most, best_first, cast, dot, pick, positions
+from convfy.arrays import at_least, at_most, best_first, cast, dot, fill_rows, pick, positions
 from convfy.backends import Array, namespace
 from convfy.entropies import Squared
 from convfy.roots import count_while
 from convfy.solvers.base import Solver, heaviest_first
+from convfy.solvers.ties import lead_share, nudge_for, overtake, tilt
 from convfy.tasks import Reject
 
 
@@ -50,6 +51,10 @@ class ZeroOneSolver(Solver):
     def order(self, scores: Array, weights: Array) -> Array:
         """Return the decisions from heaviest to lightest."""
         return best_first(scores)
+
+    def break_ties(self, scores: Array, found: Any, mean: Array) -> Array:
+        weights = self.weights(scores, found)[:, : scores.shape[1]]
+        return tilt(mean, weights + cast(scores == 0, mean.dtype), nudge_for(scores))
 
     def mixture_risk(self, scores: Array, found: Any, mean: Array) -> Array:
         return dot(self.weights(scores, found), 1 - mean)
@@ -124,6 +129,20 @@ class RejectSolver(ZeroOneSolver):
 
     def order(self, scores: Array, weights: Array) -> Array:
         return best_first(weights)
+
+    def break_ties(self, scores: Array, found: Any, mean: Array) -> Array:
+        xp, weights = namespace(scores), self.weights(scores, found)
+        pair = xp.max(weights[:, :-1], axis=-1), weights[:, -1]
+        answers = pair[0] >= pair[1]
+        mean = fill_rows(answers, super().break_ties(scores, found, mean), mean)
+        # The lowered classes pass the cap together: upwards to answer, and downwards to reject.
+        lowered = cast(scores >= found[0], mean.dtype)
+        edge = fill_rows(answers, lowered, -lowered)
+        lead, share = (
+            dot(edge, mean - (1 - self.cost)),
+            lead_share(xp.maximum(*pair), xp.minimum(*pair)),
+        )
+        return overtake(self.problem.domain, mean, edge, lead, share, nudge_for(scores))
 
     def mixture_risk(self, scores: Array, found: Any, mean: Array) -> Array:
         weights = self.weights(scores, found)

@@ -8,7 +8,18 @@ from functools import partial
 from typing import NamedTuple
 
 from convfy import newton_limits
-from convfy.arrays import at_least, at_most, cast, dot, fill_rows, one_hot, pick, positions
+from convfy.arrays import (
+    at_least,
+    at_most,
+    cast,
+    dot,
+    fill_rows,
+    matmul,
+    one_hot,
+    pick,
+    positions,
+    solve_positive,
+)
 from convfy.backends import Array, backend_of, namespace
 from convfy.problem import Problem
 
@@ -38,7 +49,7 @@ def encode(problem: Problem, decisions: Array, like: Array) -> tuple[Array, Arra
 
 def combine(weights: Array, columns: Array) -> Array:
     """Return each row's weighted sum of its slots."""
-    return (weights[:, None, :] @ columns)[:, 0]
+    return matmul(weights[:, None, :], columns)[:, 0]
 
 
 def tolerances(problem: Problem, like: Array) -> newton_limits.Tolerances:
@@ -67,7 +78,7 @@ def newton_step(problem: Problem, state: Progress) -> Progress:
     anchor_column, anchor_offset = pick(columns, anchor), pick(offsets, anchor)
     edges = fill_rows(newcomer, best_column[:, None], columns) - anchor_column[:, None]
     edge_offsets = xp.where(newcomer, best_offset[:, None], offsets) - anchor_offset[:, None]
-    risks = (edges @ mean[:, :, None])[..., 0] + edge_offsets
+    risks = matmul(edges, mean[:, :, None])[..., 0] + edge_offsets
     best_risk = dot(best_column - anchor_column, mean) + best_offset - anchor_offset
     highest = xp.max(xp.where(used, risks, -xp.inf), axis=1)
     lowest = xp.min(xp.where(used, risks, xp.inf), axis=1)
@@ -82,7 +93,8 @@ def newton_step(problem: Problem, state: Progress) -> Progress:
         stalled & (state.steps % 2 == 1), problem.conjugate(shifted / newton_limits.BLUR)[1], mean
     )
     direction = _direction(
-        problem.strength * (problem.base_hvp(blurred[:, None], edges) @ xp.matrix_transpose(edges)),
+        problem.strength
+        * matmul(problem.base_hvp(blurred[:, None], edges), xp.matrix_transpose(edges)),
         risks,
         free=used & ~is_anchor,
         newcomer=newcomer & (lowest - best_risk > noise)[:, None],
@@ -147,7 +159,7 @@ def _direction(
     system = hessian * free[:, :, None] * free[:, None, :]
     system = system + identity * (limits.gap * free + (1 - free))[:, :, None]
     coupling = combine(newcomer, hessian)
-    solved = xp.linalg.solve(system, xp.stack([risks * free, coupling * free], axis=-1))
+    solved = solve_positive(system, xp.stack([risks * free, coupling * free], axis=-1))
     without, response = -solved[..., 0], solved[..., 1]
     pivot = at_least(dot(coupling, newcomer - response), 0.0) + limits.gap
     joining = -(dot(risks, newcomer) + dot(coupling, without)) / pivot

@@ -3,14 +3,24 @@
 import math
 from typing import Any
 
-from convfy.arrays import cast, dot
+from convfy.arrays import at_least, cast, dot, one_hot, pick, widen
 from convfy.backends import Array, namespace
 from convfy.roots import bisect, count_while, half_the_bits
 from convfy.solvers.base import Solver, heaviest_first
+from convfy.solvers.newton import encode
+from convfy.solvers.ties import lead_share, nudge_for, overtake
+from convfy.tasks import Ordinal
 
 
 class OrdinalSolver(Solver):
     """`search` finds (the lower level, the weight of the upper one)."""
+
+    @property
+    def is_quantile(self) -> bool:
+        """Whether the Bayes decision is a quantile, as the median is for absolute error."""
+        task = self.problem.task
+        assert isinstance(task, Ordinal)
+        return task.error != "squared"
 
     def line(self, scores: Array, lower: Array) -> tuple[Array, Array]:
         """Return the shifted scores for the level `lower`, and their change up to the next."""
@@ -41,6 +51,19 @@ class OrdinalSolver(Solver):
         # A tie, to within what the search resolves, goes to the lower level.
         xp, (lower, weight) = namespace(scores), found
         return xp.where(weight > 0.5 + 64 * float(xp.finfo(weight.dtype).eps), lower + 1, lower)
+
+    def break_ties(self, scores: Array, found: Any, mean: Array) -> Array:
+        xp, problem, (lower, weight) = namespace(scores), self.problem, found
+        chosen, mean = self.heaviest(scores, found), widen(mean)
+        rival, nudge = 2 * lower + 1 - chosen, nudge_for(scores)
+        if self.is_quantile:
+            # A level is the quantile over a range as wide as its probability, and the step from
+            # one end of that range, of up to half the nudge, must not pass the other.
+            lacking = at_least(0.6 * nudge - pick(mean, chosen), 0.0)[:, None]
+            mean = mean + lacking * (cast(one_hot(chosen, problem.size), mean.dtype) - mean)
+        edge = encode(problem, rival, mean)[0] - encode(problem, chosen, mean)[0]
+        share = lead_share(xp.maximum(weight, 1 - weight), xp.minimum(weight, 1 - weight))
+        return overtake(problem.domain, mean, edge, dot(edge, mean), share, nudge)
 
     def support(self, scores: Array, found: Any) -> tuple[Array, Array]:
         xp, (lower, weight) = namespace(scores), found

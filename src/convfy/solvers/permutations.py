@@ -60,10 +60,7 @@ def decompose(
     xp = backend.xp
     width = used_columns((point > 0) | (profile > 0))
     point, profile = widen(point[:, :width]), widen(profile[:width])
-    # The point is only as exact as the scores that it came from.
-    outside = xp.max(xp.cumulative_sum(point - profile, axis=-1), axis=-1)
-    outside = xp.maximum(outside, xp.sum(profile - point, axis=-1))
-    tolerance = 2 * at_least(outside, 0.0) + 8 * width * float(xp.finfo(point.dtype).eps)
+    tolerance = _tolerance(point, profile)
     used = xp.zeros_like(xp.argmax(point, axis=-1))
     identity = finish(xp.broadcast_to(positions(width, point), point.shape))[:, None]
     mass = xp.ones_like(tolerance)
@@ -77,17 +74,44 @@ def decompose(
     return heaviest_first(state.orders, state.weights, xp.argsort(later, axis=-1, stable=True))
 
 
+def first_weight(point: Array, profile: Array) -> Array:
+    """Return the weight that `decompose` gives the identity."""
+    xp, point, profile = namespace(point), widen(point), widen(profile)
+    tolerance = _tolerance(point, profile)
+    vertex = xp.broadcast_to(profile, point.shape)
+    return _largest_weight(profile, point, vertex, xp.ones_like(tolerance), tolerance)
+
+
+def items_at(order: Array, places: Array) -> Array:
+    """Return `order[row, places[row, slot, j]]`."""
+    rows, slots, width = places.shape
+    return take(order, places.reshape((rows, slots * width))).reshape(places.shape)
+
+
+def _tolerance(point: Array, profile: Array) -> Array:
+    # The point is only as exact as the scores that it came from.
+    xp = namespace(point)
+    outside = xp.max(xp.cumulative_sum(point - profile, axis=-1), axis=-1)
+    outside = xp.maximum(outside, xp.sum(profile - point, axis=-1))
+    return 2 * at_least(outside, 0.0) + 8 * point.shape[1] * float(xp.finfo(point.dtype).eps)
+
+
+def _largest_weight(
+    profile: Array, rest: Array, vertex: Array, mass: Array, tolerance: Array
+) -> Array:
+    """Return the most weight on `vertex` that leaves of `rest` a mixture of permutations."""
+    backend = backend_of(rest)
+    cut = _Cut(rest, vertex, mass, tolerance, mass, backend.xp.full_like(mass, _MOST_CUTS))
+    weight = backend.iterate(partial(_cut, profile), cut, lambda it: it.cuts_left > 0, 2**22).weight
+    return backend.xp.where(mass - weight <= tolerance, mass, weight)
+
+
 def _peel(profile: Array, finish: Callable[[Array], Array], state: _Peeling) -> _Peeling:
-    backend = backend_of(state.rest)
-    xp, width = backend.xp, state.rest.shape[1]
+    xp, width = namespace(state.rest), state.rest.shape[1]
     order = fill_rows(state.used == 0, positions(width, profile), best_first(state.rest))
     vertex = profile[xp.argsort(order, axis=-1)]
-    cut = _Cut(
-        state.rest, vertex, state.mass, state.tolerance, state.mass, 0 * state.used + _MOST_CUTS
-    )
-    cut = backend.iterate(partial(_cut, profile), cut, lambda it: it.cuts_left > 0, 2**22)
-    is_last = (state.mass - cut.weight <= state.tolerance) | (state.used == width - 1)
-    weight = xp.where(is_last, state.mass, cut.weight)
+    weight = _largest_weight(profile, state.rest, vertex, state.mass, state.tolerance)
+    weight = xp.where(state.used == width - 1, state.mass, weight)
     slot = one_hot(state.used, width)
     return _Peeling(
         state.rest - weight[:, None] * vertex,

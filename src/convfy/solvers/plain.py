@@ -20,6 +20,9 @@ class PlainSolver(Solver):
         decisions = self.problem.task.best_decision_by_scores(mean, scores)
         return decisions[:, None], namespace(scores).ones_like(scores[:, :1])
 
+    def probabilities(self, scores: Array) -> Array:
+        return self.optimum(scores)[1]
+
     def face(self, scores: Array, found: Any, mean: Array) -> tuple[Array, ...]:
         return ()
 

@@ -6,10 +6,12 @@ shifted scores. It pools neighbours into blocks, within which the mixture varies
 
 from typing import Any, NamedTuple
 
-from convfy.arrays import best_first, cast, dot, positions, take, widen
+from convfy.arrays import at_least, best_first, cast, dot, positions, take, widen
 from convfy.backends import Array, backend_of, namespace
 from convfy.solvers.base import Solver
-from convfy.solvers.permutations import decompose
+from convfy.solvers.permutations import decompose, first_weight, items_at
+from convfy.solvers.shuffling import shuffled_ranking
+from convfy.solvers.ties import nudge_for
 from convfy.tasks import NDCG
 
 
@@ -58,9 +60,29 @@ class RankingSolver(Solver):
         xp, order = namespace(scores), found[0]
         places, weights = decompose(self.exposure(scores, found), self.discounts(scores))
         tail = order[:, None, places.shape[2] :]
-        head = order[positions(len(order), order)[:, None, None], places]
+        head = items_at(order, places)
         tail = xp.broadcast_to(tail, (*head.shape[:2], tail.shape[2]))
         return xp.concat([head, tail], axis=-1), weights
+
+    def heaviest_weight(self, scores: Array, found: Any) -> Array:
+        return first_weight(self.exposure(scores, found), self.discounts(scores))
+
+    @property
+    def draws_per_row(self) -> int:
+        return 1 + self.problem.size
+
+    def draw(self, scores: Array, found: Any, draws: Array) -> Array:
+        return shuffled_ranking(lambda it: self.shift(it, self.search(it))[0], scores, draws)
+
+    def break_ties(self, scores: Array, found: Any, mean: Array) -> Array:
+        xp = namespace(scores)
+        places = cast(xp.argsort(found[0], axis=-1), mean.dtype)
+        # Each place falls by a step that rounding keeps. In float32 a long list has too little
+        # room for that, and its first places get what there is.
+        nudge = nudge_for(scores)
+        step = max(nudge / scores.shape[1], float(xp.finfo(scores.dtype).eps))
+        room = nudge / at_least(xp.max(mean, axis=-1, keepdims=True), 0.01)
+        return mean - xp.minimum(places * step, room) * mean
 
     def mixture_risk(self, scores: Array, found: Any, mean: Array) -> Array:
         return -dot(self.exposure(scores, found), take(mean, found[0]))

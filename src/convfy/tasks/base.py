@@ -1,16 +1,17 @@
 """The interface that every discrete loss implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
 from convfy.arrays import cast, dot, fill_rows, widen
-from convfy.backends import Array, backend_of
+from convfy.backends import Array, backend_of, keeps_sharding
 from convfy.domains import Domain
 from convfy.errors import refuse
+from convfy.tasks.named_columns import in_order_of
 
 NO_DECISION = -1
 """What stands for the decision of a row whose scores are NaN."""
@@ -72,6 +73,7 @@ class Task(ABC):
             )
         return self.size
 
+    @keeps_sharding
     def loss(self, decisions: Array, labels: Array, size: int | None = None, /) -> Array:
         """Return the discrete loss of each decision. By default it follows from the encodings."""
         backend = backend_of(decisions)
@@ -80,6 +82,20 @@ class Task(ABC):
         task, size = portable(self), size or self.count_scores(labels)
         risk = task.risk(decisions, widen(task.label_encoding(labels, size)))
         return risk + task.label_offset(labels, size)
+
+    @property
+    def class_names(self) -> tuple[Hashable, ...] | None:
+        """What each score stands for, if the task names them."""
+        return None
+
+    def by_name(self, values: Array, argument: str, is_row: bool = True) -> Array:
+        """Put the columns of a table in the order of `class_names`; see `in_order_of`."""
+        names = self.class_names
+        return values if names is None else in_order_of(names, values, argument, is_row)
+
+    def read_masks(self, scores: Array) -> Array:
+        """Return `scores` with -inf for each mask, if the loss depends on their number."""
+        return scores
 
     def row_spread(self, scores: Array) -> Array:
         """Return each row's spread if masked scores change it, and otherwise None."""
@@ -123,14 +139,16 @@ class Task(ABC):
         encoding = cast(self.loss_encoding(decisions, size), mean.dtype)
         return cast(dot(mean, encoding) + self.decision_offset(decisions, size), mean.dtype)
 
+    @keeps_sharding
     def decide(self, mean: Array) -> Array:
         """Return the Bayes decision for each mean, such as a row of class probabilities.
 
-        A row that holds NaN gets `NO_DECISION`.
+        The columns of a table are matched with the task's classes, if it names them. A row that
+        holds NaN gets `NO_DECISION`.
         """
         backend = backend_of(mean)
         xp = backend.xp
-        mean = backend.asarray(mean)
+        mean = backend.asarray(self.by_name(mean, "mean"))
         if mean.ndim == 0:
             raise ValueError(f"mean must have at least one axis, got the scalar {mean}")
         self.check_size(mean.shape[-1])

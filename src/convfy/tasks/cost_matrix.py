@@ -10,7 +10,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from convfy.arrays import cast, widen
+from convfy.arrays import cast, matmul, widen
 from convfy.backends import Array, backend_of
 from convfy.errors import refuse
 from convfy.tasks.dominance import undominated
@@ -99,12 +99,26 @@ class CostMatrix(SingleLabelTask):
         )
 
     def least_losses(self, size: int | None = None) -> np.ndarray:
-        return np.asarray(self.costs.min(axis=1))
+        return self._least_losses
+
+    @cached_property
+    def _least_losses(self) -> np.ndarray:
+        least: np.ndarray = self.costs.min(axis=1)
+        least.flags.writeable = False
+        return least
+
+    @cached_property
+    def _spread(self) -> float:
+        return float((self.costs[:, self.useful].max(axis=1) - self._least_losses).max())
 
     @cached_property
     def useful_regrets(self) -> np.ndarray:
-        """Each cost above its class's lowest, as [decision in `useful`, class]."""
-        return np.ascontiguousarray(self.costs.T[self.useful] - self.least_losses())
+        """Each cost above its class's lowest, in spreads, as [decision in `useful`, class]."""
+        return np.ascontiguousarray((self.costs.T[self.useful] - self._least_losses) / self._spread)
+
+    @property
+    def class_names(self) -> Names | None:
+        return self.classes
 
     @cached_property
     def _useful_as_floats(self) -> np.ndarray:
@@ -119,7 +133,7 @@ class CostMatrix(SingleLabelTask):
         return len(self.costs)
 
     def spread(self, size: int | None = None) -> float:
-        return float(self.useful_regrets.max())
+        return self._spread
 
     def count_decisions(self, size: int) -> int:
         return int(self.costs.shape[1])
@@ -132,7 +146,7 @@ class CostMatrix(SingleLabelTask):
 
     def best_decision(self, mean: Array) -> Array:
         backend = backend_of(mean)
-        risks = widen(mean) @ backend.constant(self.useful_regrets, mean).T
+        risks = matmul(widen(mean), backend.constant(self.useful_regrets, mean).T)
         best = backend.xp.argmin(risks, axis=-1)
         return cast(backend.constant(self._useful_as_floats, mean)[best], best.dtype)
 
@@ -146,7 +160,15 @@ class CostMatrix(SingleLabelTask):
         return hash(self._identity())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.costs, self.classes, self.decisions)
+        # As bytes, because torch's weights-only loading takes no NumPy array.
+        numbers = self.costs.astype("<f8", copy=False).tobytes()
+        return cost_matrix_from_bytes, (
+            type(self),
+            numbers,
+            self.size,
+            self.classes,
+            self.decisions,
+        )
 
     def __repr__(self) -> str:
         small = self.costs.size <= 100
@@ -158,6 +180,17 @@ class CostMatrix(SingleLabelTask):
                 shown = ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
                 parts.append(f"{name}=[{shown}]")
         return f"CostMatrix({', '.join(parts)})"
+
+
+def cost_matrix_from_bytes(
+    kind: type[CostMatrix],
+    numbers: bytes,
+    size: int,
+    classes: Names | None,
+    decisions: Names | None,
+) -> CostMatrix:
+    """Rebuild a pickled task. Pickles name this function, so it must stay here."""
+    return kind(np.frombuffer(numbers, "<f8").reshape(size, -1), classes, decisions)
 
 
 def _read_costs(costs: Any) -> np.ndarray:

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from convfy.arrays import cast, dot, fill_rows, one_hot, widen
-from convfy.backends import Array, backend_of, namespace
+from convfy.backends import Array, backend_of, keeps_sharding, namespace
 from convfy.domains import Domain, Product
 from convfy.errors import finite_number, whole_number
 from convfy.tasks.base import NO_DECISION, Task
@@ -46,6 +46,9 @@ class Defer(Task):
             )
         count = None if n_classes is None else whole_number("n_classes", n_classes, 2)
         vars(self).update(fees=checked, n_classes=count)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.fees, self.n_classes)  # without the cached array
 
     @cached_property
     def _fees(self) -> np.ndarray:
@@ -102,6 +105,7 @@ class Defer(Task):
         fees = cast(self.fee_by_decision(mean.shape[-1], mean), mean.dtype)
         return namespace(mean).argmax(mean - fees, axis=-1)
 
+    @keeps_sharding
     def loss(self, decisions: Array, labels: Array, n_classes: int | None = None) -> Array:
         """Return the loss of each decision. `NO_DECISION` gives NaN."""
         if (n_classes := n_classes or self.n_classes) is None:

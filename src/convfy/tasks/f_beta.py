@@ -3,7 +3,17 @@
 import math
 from dataclasses import dataclass
 
-from convfy.arrays import as_integers, best_first, cast, dot, fill_rows, one_hot, positions, widen
+from convfy.arrays import (
+    as_integers,
+    best_first,
+    cast,
+    dot,
+    fill_rows,
+    matmul,
+    one_hot,
+    positions,
+    widen,
+)
 from convfy.backends import Array, namespace
 from convfy.domains import Domain, Product
 from convfy.errors import finite_number, positive_number, refuse, whole_number
@@ -35,7 +45,10 @@ class FBeta(LabelSetTask):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "beta", positive_number("beta", self.beta))
-        if not 0 <= finite_number("zero_division", self.zero_division) <= 1:
+        object.__setattr__(
+            self, "zero_division", finite_number("zero_division", self.zero_division)
+        )
+        if not 0 <= self.zero_division <= 1:
             raise ValueError(f"zero_division must be from 0 to 1, got {self.zero_division}")
         if self.max_labels is not None:
             object.__setattr__(self, "max_labels", whole_number("max_labels", self.max_labels, 1))
@@ -117,10 +130,12 @@ class FBeta(LabelSetTask):
         n_labels, width = blocks.shape[-2:]
         places = positions(n_labels, mean)
         credit = self.credit(widen(places[:, None] + 1), width)
-        gains = credit @ xp.matrix_transpose(blocks)  # [..., size of the decision - 1, label]
+        gains = matmul(
+            credit, xp.matrix_transpose(blocks)
+        )  # [..., size of the decision - 1, label]
         ranked = xp.sort(-gains, axis=-1, stable=False)
         totals = -dot(ranked, widen(places <= places[:, None]))
         empty = self.zero_division * widen(mean[..., -1:])
         chosen = xp.argmax(xp.concat([empty, totals], axis=-1), axis=-1)[..., None]
-        best_gains = (widen(places + 1 == chosen)[..., None, :] @ gains)[..., 0, :]
+        best_gains = matmul(widen(places + 1 == chosen)[..., None, :], gains)[..., 0, :]
         return as_integers(xp.argsort(best_first(best_gains), axis=-1) < chosen)

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from typing import ClassVar
 
 from convfy.arrays import fill_rows, widen
-from convfy.backends import Array, backend_of, namespace
+from convfy.backends import Array, backend_of, keeps_sharding, namespace
 from convfy.domains import Cube, Domain
 from convfy.errors import refuse
 from convfy.tasks.base import NO_DECISION, Task
@@ -53,6 +53,7 @@ class LabelSetTask(Task):
         """Return the probability of each label under `mean`."""
         return mean
 
+    @keeps_sharding
     def loss(self, decisions: Array, labels: Array, size: int | None = None) -> Array:
         """Return the loss of each row. `NO_DECISION` gives NaN."""
         decisions, labels, missing = read_pair(decisions, labels)

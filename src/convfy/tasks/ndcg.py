@@ -6,9 +6,10 @@ from typing import ClassVar
 import numpy as np
 
 from convfy.arrays import best_first, cast, dot, fill_rows, positions, widen
-from convfy.backends import Array, backend_of, namespace
+from convfy.backends import Array, backend_of, keeps_sharding, namespace
 from convfy.domains import Cube, Domain
 from convfy.errors import refuse, whole_number
+from convfy.masks import is_masked
 from convfy.tasks.base import Task
 from convfy.tasks.label_sets import read_pair
 from convfy.tasks.single_label import read_indices
@@ -19,8 +20,8 @@ class NDCG(Task):
     """1 less the NDCG of the first `k` places, or of all. A label is a gain for each item.
 
     A decision is all item indices, best first. A list without any gain has loss 1. To pad a list,
-    give the extra items the score -inf: their gains are not read, and the row has the loss of the
-    shorter list.
+    give the extra items the score -inf, or any from -1e4 down: their gains are not read, and the
+    row has the loss of the shorter list.
 
     >>> NDCG().loss([1, 0], [3, 0]).round(4)
     np.float64(0.3691)
@@ -50,6 +51,9 @@ class NDCG(Task):
 
     def spread(self, size: int) -> float:
         return 1 - float(self.discounts(np.array(size - 1)))
+
+    def read_masks(self, scores: Array) -> Array:
+        return namespace(scores).where(is_masked(scores), -np.inf, scores)
 
     def row_spread(self, scores: Array) -> Array:
         xp = namespace(scores)
@@ -83,6 +87,7 @@ class NDCG(Task):
     def best_decision_by_scores(self, mean: Array, scores: Array) -> Array:
         return best_first(scores)
 
+    @keeps_sharding
     def loss(self, decisions: Array, labels: Array, size: int | None = None) -> Array:
         """Return the loss of each ranking. `NO_DECISION` gives NaN."""
         decisions, labels, missing = read_pair(decisions, labels)

@@ -46,7 +46,7 @@ class Ordinal(SingleLabelTask):
             raise ValueError(f"error must be one of {_ERRORS}, got {error!r}")
         if (quantile is None) == (error == "quantile"):
             raise ValueError(f"quantile={quantile} does not go with error={error!r}")
-        if quantile is not None and not 0 < finite_number("quantile", quantile) < 1:
+        if quantile is not None and not 0 < (quantile := finite_number("quantile", quantile)) < 1:
             raise ValueError(f"quantile must be above 0 and below 1, got {quantile}")
         vars(self).update(error=error, levels=read_names("levels", levels, None), quantile=quantile)
         if self.levels is not None and len(self.levels) < 2:
@@ -54,6 +54,13 @@ class Ordinal(SingleLabelTask):
         values = self._numbers
         if values is not None and not (np.isfinite(values).all() and (np.diff(values) > 0).all()):
             raise ValueError(f"numeric levels must be finite and rise, got {values.tolist()}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.error, self.levels, self.quantile)  # without the cached array
+
+    @property
+    def class_names(self) -> tuple[Hashable, ...] | None:
+        return self.levels
 
     @cached_property
     def _numbers(self) -> np.ndarray | None:

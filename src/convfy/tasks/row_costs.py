@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convfy.arrays import cast, fill_rows, pick, positions, widen
+from convfy.arrays import cast, fill_rows, matmul, pick, positions, take, widen
 from convfy.backends import Array, backend_of, namespace
 from convfy.errors import refuse
 from convfy.tasks.single_label import SingleLabelTask
@@ -61,12 +61,11 @@ class RowTables(SingleLabelTask):
         return self.n_decisions
 
     def loss_encoding(self, decisions: Array, size: int) -> Array:
-        rows = positions(decisions.shape[0], decisions)
-        return self.table[rows[(..., *[None] * (decisions.ndim - 1))], decisions]
+        return (pick if decisions.ndim == 1 else take)(self.table, decisions)
 
     def class_loss(self, decisions: Array, classes: Array, size: int | None) -> Array:
         return pick(pick(self.table, decisions), classes)
 
     def best_decision(self, mean: Array) -> Array:
-        risks = (self.table @ cast(mean, self.table.dtype)[:, :, None])[..., 0]
+        risks = matmul(self.table, cast(mean, self.table.dtype)[:, :, None])[..., 0]
         return backend_of(mean).xp.argmin(risks, axis=-1)

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from convfy.arrays import as_integers, cast, dot, fill_rows, one_hot, positions, widen
-from convfy.backends import Array, backend_of
+from convfy.backends import Array, backend_of, keeps_sharding
 from convfy.domains import Domain, Simplex
 from convfy.errors import refuse
 from convfy.tasks.base import NO_DECISION, Task
@@ -79,6 +79,7 @@ class SingleLabelTask(Task):
             )
         return self.read_mean(cast(labels, scores.dtype), "labels")
 
+    @keeps_sharding
     def loss(self, decisions: Array, labels: Array, n_classes: int | None = None) -> Array:
         """Return the loss of each decision, or its expected loss for a row of probabilities.
 
@@ -86,7 +87,7 @@ class SingleLabelTask(Task):
         """
         backend = backend_of(decisions)
         decisions = backend.asarray(decisions)
-        labels = backend.asarray(labels, decisions)
+        labels = backend.asarray(self.by_name(labels, "labels", is_row=False), decisions)
         xp, batch = backend.xp, decisions.shape[: decisions.ndim - len(self.decision_shape)]
         soft = labels.ndim == len(batch) + 1
         if labels.shape[: labels.ndim - soft] + self.decision_shape != decisions.shape:

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_legacy_batchedtensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from convfy.backends.torch import is_transformed
+from convfy.backends.torch_private import is_batched_gradient, is_transformed
 from convfy.entropies import Entropy
 from convfy.targets import weighted_class_losses
 from convfy.tasks import Task
@@ -82,7 +81,7 @@ def gradient_through_core(
 
 def is_followed(weights: Tensor) -> bool:
     """Tell whether the backward pass is itself being differentiated or batched."""
-    return torch.is_grad_enabled() or is_transformed() or is_legacy_batchedtensor(weights)
+    return torch.is_grad_enabled() or is_transformed() or is_batched_gradient(weights)
 
 
 class _Values(torch.autograd.Function):

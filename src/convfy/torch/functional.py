@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from convfy.entropies import Entropy
-from convfy.targets import smoothing_target
+from convfy.errors import finite_number
+from convfy.targets import read_class_weights, smoothing_target
 from convfy.tasks import SingleLabelTask, Task
 from convfy.torch.autograd import Settings, class_losses, row_values
 from convfy.torch.passes import Target, working_dtype
@@ -33,6 +34,8 @@ def conv_fy_loss(
     >>> conv_fy_loss(torch.zeros(2, 3), torch.tensor([0, -100]))
     tensor(1.7653)
     """
+    if not isinstance(strength, float | int):
+        strength = finite_number("strength", strength)
     is_plain = weight is None and costs is None and 0 <= label_smoothing <= 1 and dim in (1, -1)
     if is_plain and reduction in ("mean", "sum"):
         options = task, strength, entropy, kernel
@@ -75,12 +78,8 @@ def conv_fy_loss(
     elif target.shape == input.shape and target.is_floating_point():
         if ignore_index >= 0:
             raise ValueError(f"ignore_index={ignore_index} needs class indices, not probabilities")
-        # Converted first, so that the parts of the gradient are summed before they are rounded.
-        rows = rows.to(working_dtype(rows))
-        shares = classes_last(target, dim).reshape(rows.shape).to(rows.dtype)
-        if label_smoothing:
-            shares = (1 - label_smoothing) * shares + label_smoothing * smoothing_target(rows)
-        losses = class_losses(settings, rows, shares if weight is None else shares * weight, costs)
+        shares = Target(classes_last(target, dim).reshape(rows.shape), ignore_index, costs)
+        losses, counts = _for_probabilities(settings, rows, shares, weight, label_smoothing)
     elif target.shape == batch and not target.is_floating_point():
         indices = Target(target.reshape(rows.shape[0]).long(), ignore_index, costs)
         losses, counts = _for_indices(settings, rows, indices, weight, label_smoothing)
@@ -123,6 +122,24 @@ def classes_last(input: Tensor, dim: int) -> Tensor:
     """Move the classes to the last axis."""
     axis = class_axis(input, dim)
     return input if axis == input.ndim - 1 else input.movedim(axis, -1)
+
+
+def _for_probabilities(
+    settings: Settings, rows: Tensor, target: Target, weight: Tensor | None, smoothing: float
+) -> tuple[Tensor, Tensor]:
+    """Return each row's loss, and whether it counts. One that is all `ignore_index` does not."""
+    shares, ignore_index, costs = target
+    assert shares is not None
+    assert ignore_index is not None
+    kept = torch.ne(shares, ignore_index).any(1)
+    # Converted first, so that the parts of the gradient are summed before they are rounded.
+    rows = torch.where(kept[:, None], rows.to(working_dtype(rows)), 0)
+    shares = read_class_weights("target", torch.where(kept[:, None], shares.to(rows.dtype), 0))
+    costs = None if costs is None else torch.where(kept[:, None, None], costs, 0)
+    if smoothing:
+        shares = (1 - smoothing) * shares + smoothing * smoothing_target(rows)
+    losses = class_losses(settings, rows, shares if weight is None else shares * weight, costs)
+    return torch.where(kept, losses, 0), kept
 
 
 def _for_indices(

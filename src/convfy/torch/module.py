@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from convfy.entropies import Entropy
+from convfy.errors import finite_number
 from convfy.loss import ConvFY
-from convfy.tasks import CostMatrix, Task
+from convfy.tasks import CostMatrix, SingleLabelTask, Task
+from convfy.torch import checkpoints
 from convfy.torch.functional import check_options, class_axis, classes_last, conv_fy_loss
 from convfy.torch.passes import passes_for
 
@@ -23,7 +25,8 @@ class ConvFYLoss(torch.nn.Module):
         strength: how far the task shapes the loss. At 0 this is cross-entropy.
         entropy: "shannon", "squared", "tsallis" or an `Entropy`.
         weight: a weight for each class. Like smoothing, it moves the best decision.
-        ignore_index: rows with this label have loss 0 and gradient 0, whatever their scores.
+        ignore_index: rows with this label, or with it for every probability, have loss 0 and
+            gradient 0, whatever their scores.
         reduction: "mean", "sum" or "none". The mean of no rows is 0, where torch gives NaN.
         label_smoothing: the share of each label to spread over the classes that are not masked.
         dim: the axis of the classes; use -1 for (batch, tokens, vocabulary).
@@ -55,8 +58,8 @@ class ConvFYLoss(torch.nn.Module):
     ) -> None:
         super().__init__()
         check_options(reduction, label_smoothing)
-        self.task = passes_for(task, strength, entropy, kernel).loss.task
-        self.strength = float(strength)
+        self.strength = finite_number("strength", strength)
+        self.task = passes_for(task, self.strength, entropy, kernel).loss.task
         self.entropy = entropy
         self.register_buffer("weight", weight)
         self.ignore_index = ignore_index
@@ -87,9 +90,14 @@ class ConvFYLoss(torch.nn.Module):
 
     @torch.compiler.disable
     def predict(self, input: Tensor, costs: Tensor | None = None) -> Tensor:
-        """Return the decision for each row of scores; `tasks.NO_DECISION` where they are NaN."""
+        """Return the decision for each row of scores; `tasks.NO_DECISION` where they are NaN.
+
+        A label set or a ranking lies along `dim`, as its target does. Top-k adds a last axis.
+        """
         decisions: Tensor = self._core().predict(classes_last(input, self.dim), costs=costs)
-        return decisions
+        if isinstance(self.task, SingleLabelTask) or decisions.ndim != input.ndim:
+            return decisions
+        return decisions.movedim(-1, class_axis(input, self.dim))
 
     @torch.compiler.disable
     def predict_proba(self, input: Tensor, costs: Tensor | None = None) -> Tensor:
@@ -101,25 +109,29 @@ class ConvFYLoss(torch.nn.Module):
         return f"{self.task!r}, strength={self.strength}, entropy={self.entropy!r}"
 
     def _core(self) -> ConvFY:
-        return passes_for(self.task, self.strength, self.entropy, self.kernel).loss
+        strength = finite_number("strength", self.strength)
+        return passes_for(self.task, strength, self.entropy, self.kernel).loss
 
-    # Costs are saved and loaded like a buffer. They are not one, because `.half()` would round
-    # them; the task puts an exact copy on each device that scores arrive on.
+    # Buffers would be rounded by `.half()`, and replaced with empty ones by `from_pretrained`.
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if isinstance(self.task, CostMatrix):
-            destination[prefix + "costs"] = torch.tensor(self.task.costs, device="cpu")
+    def get_extra_state(self) -> Tensor:
+        """Return the strength, the task and the entropy, for `state_dict`."""
+        return checkpoints.packed(self._core())
 
-    def _load_from_state_dict(
-        self, state: Any, prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
-    ) -> None:
+    def set_extra_state(self, state: Tensor) -> None:
+        """Take the strength and any costs of a checkpoint, and refuse another task or entropy."""
+        loss = checkpoints.unpacked(state, self._core())
+        self.task, self.strength = loss.task, loss.strength
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        # Checkpoints of version 0.1 have no settings, and only a cost matrix has a key.
         task, key = self.task, prefix + "costs"
-        if isinstance(task, CostMatrix) and key not in state:
-            missing.append(key)
-        elif isinstance(task, CostMatrix):
+        if isinstance(task, CostMatrix) and key in state:
             costs = state.pop(key)  # `state` is torch's own copy
             if costs.shape != task.costs.shape:
                 raise ValueError(f"{key} has shape {tuple(costs.shape)}, not {task.costs.shape}")
             self.task = CostMatrix(costs, task.classes, task.decisions)
-        super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
+            state.setdefault(prefix + "_extra_state", self.get_extra_state())
+        elif not isinstance(task, CostMatrix):
+            state.setdefault(prefix + "_extra_state", self.get_extra_state())
+        super()._load_from_state_dict(state, prefix, *rest)

@@ -53,7 +53,8 @@ class Passes:
 
     def saves_summary(self, scores: Tensor, target: Target) -> bool:
         """Tell whether `forward` saves a summary for arguments like these."""
-        on_level_kernel = self.solver(scores).kernel_module == "level" and scores.is_cpu
+        solver = self.solver(scores)
+        on_level_kernel = solver.kernel_module == "level" and solver.has_kernel_for(scores)
         return (self._on_triton or on_level_kernel) and target.costs is None
 
     def forward(self, scores: Tensor, target: Target, with_grad: bool) -> tuple[Tensor, Tensor]:

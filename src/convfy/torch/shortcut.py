@@ -10,7 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from convfy.backends.torch import TORCH, is_transformed
+from convfy.backends.torch import TORCH
+from convfy.backends.torch_private import is_transformed
+from convfy.kernels import compiles
+from convfy.masks import is_masked
 from convfy.torch.autograd import gradient_through_core, is_followed
 from convfy.torch.passes import Target, passes_for
 
@@ -39,7 +42,8 @@ def reduced_loss(
         return plan and _Reduced.apply(scores, labels, plan, 0.0)
     # With no masked class, smoothing only adds the label's lead over the average score.
     averages = scores.detach().mean(1)
-    if not averages.isfinite().all():
+    lowest, highest = scores.detach().aminmax(dim=1)
+    if not averages.isfinite().all() or is_masked(lowest - highest).any():
         return None
     return _Reduced.apply(scores, labels, plan, smoothing, averages)
 
@@ -50,7 +54,9 @@ def _plan(size: int, dtype: torch.dtype, ignore_index: int, mean: bool, *setting
         return None
     passes = passes_for(*settings)
     solver = passes.loss.solver(size, dtype.itemsize)
-    return (solver.kernel, ignore_index, mean, passes) if solver.kernel_module == "level" else None
+    if solver.kernel_module != "level" or not compiles("level", dtype.itemsize):
+        return None
+    return solver.kernel, ignore_index, mean, passes
 
 
 class _Reduced(torch.autograd.Function):

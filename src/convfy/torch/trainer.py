@@ -47,7 +47,9 @@ def _compute_loss(
         shift_labels = "CausalLM" in type(outputs).__name__
     if shift_labels:
         # Moving the labels spares a copy of the scores.
-        labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=criterion.ignore_index)
+        labels = torch.cat(
+            [labels[:, 1:], torch.full_like(labels[:, :1], criterion.ignore_index)], 1
+        )
     if num_items_in_batch is None:
         num_items_in_batch = (labels != criterion.ignore_index).sum()
     # The Trainer counts label elements, of which a row can have several.
