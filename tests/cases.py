@@ -3,8 +3,10 @@
 import itertools
 import runpy
 import zlib
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ import torch
 
 from convfy import ConvFY, tasks
 from convfy.jax import conv_fy_loss as jax_loss
+from convfy.problem import Problem
 from convfy.torch import ConvFYLoss
 
 ROWS = 48
@@ -160,6 +163,13 @@ CASES = {
 
 
 CLASS_CASES = [name for name in CASES if isinstance(CASES[name].task, tasks.SingleLabelTask)]
+
+
+@contextmanager
+def kernels_only():
+    """Fail if the array code evaluates a row, as it does when a kernel declines."""
+    with mock.patch.object(Problem, "conjugate", side_effect=AssertionError("no kernel ran")):
+        yield
 
 
 def rng_for(*names):

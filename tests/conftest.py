@@ -11,6 +11,5 @@ if not torch.cuda.is_available():
 jax.config.update("jax_enable_x64", True)
 # The inputs are tiny, so compiling takes far longer than running.
 jax.config.update("jax_disable_most_optimizations", True)
-os.environ["XLA_FLAGS"] = (
-    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-)
+# Two devices show whether a sharded batch works, and stays where it is.
+jax.config.update("jax_num_cpu_devices", 2)

@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 from tools import api_page
@@ -63,9 +65,14 @@ def test_relative_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("example", ["torch_costs.py", "jax_costs.py"])
 def test_examples_that_need_no_download(example, capsys):
-    runpy.run_path(str(ROOT / "examples" / example))
-    bayes, ours = map(float, re.findall(r"\d\.\d{4}", capsys.readouterr().out))
-    assert 0 < ours < 2 * bayes
+    with jax.enable_x64(False):
+        names = runpy.run_path(str(ROOT / "examples" / example))
+    assert len(re.findall(r"\d\.\d{4}", capsys.readouterr().out)) == 2
+    task, labels = names["task"], np.asarray(names["y_test"])
+    bayes, ours = (task.loss(np.asarray(names[name]), labels) for name in ("bayes", "ours"))
+    # As good as cross-entropy on the same rows, to within two standard errors.
+    assert (ours - bayes).mean() < 2 * (ours - bayes).std() / np.sqrt(len(labels))
+    assert ours.mean() < 0.3
 
 
 def test_the_tutorial_shows_the_tested_task():

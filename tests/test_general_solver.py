@@ -71,7 +71,7 @@ def test_no_zigzag_between_kinks_at_a_huge_strength(name):
 def test_a_support_larger_than_the_first_slots(backend):
     scores = rng_for().normal(size=(5, 40)) * [[0], [0.01], [0.1], [1], [10]]
     general, closed = Runner(backend, tasks.CostMatrix(1 - np.eye(40)), 3), ConvFY(None, 3)
-    assert_allclose(general.predict_proba(scores), closed.predict_proba(scores), atol=1e-10)
+    assert_allclose(general.solve(scores).mean, closed.solve(scores).mean, atol=1e-10)
     assert_array_equal(general.predict(scores), closed.predict(scores))
 
 

@@ -86,3 +86,33 @@ def test_no_call_leaves_the_device():
     program = jax.jit(jax.grad(partial(conv_fy_loss, task=MATRIX))).trace(jnp.zeros(7), 0).jaxpr
     assert "while" in str(program)
     assert "callback" not in str(program)
+
+
+def test_a_schedules_value_is_a_strength():
+    strength, scores = optax.linear_schedule(0, 4, 9)(3), jnp.array([0.3, 0, -1])
+    assert conv_fy_loss(scores, 0, strength=strength) == pytest.approx(
+        ConvFY(None, 4 / 3)(scores, 0)
+    )
+
+
+def test_negative_probabilities_are_refused():
+    scores, shares = jnp.zeros((2, 3)), jnp.array([[1.0, 0, 0], [-100, -100, -100]])
+    with pytest.raises(ValueError, match=r"labels\[1, 0\] is -100.0, but probabilities"):
+        conv_fy_loss(scores, shares)
+    assert_array_equal(jnp.isnan(jax.jit(conv_fy_loss)(scores, shares)), [False, True])
+
+
+@pytest.mark.parametrize("name", ["matrix-tall", "ordinal-squared", "f1"])
+def test_every_product_has_full_precision(name):
+    case = CASES[name]
+    loss, scores = ConvFY(case.task), jnp.zeros((2, case.size))
+
+    def everything(scores):
+        mean = loss.predict_proba(scores)
+        return loss.hvp(scores, scores), loss.regret(scores, mean), case.task.decide(mean)
+
+    with jax.default_matmul_precision("bfloat16"):
+        lines = jax.jit(everything).lower(scores).as_text().splitlines()
+    products = [line for line in lines if "dot_general" in line]
+    assert products
+    assert all("[HIGHEST, HIGHEST]" in line for line in products)

@@ -1,22 +1,23 @@
 """The CPU kernels against the array code, and under threads, forks and read-only installs."""
 
+import itertools
 import os
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numba
 import numpy as np
 import pytest
-from cases import ENTROPIES, rng_for
+from cases import ENTROPIES, kernels_only, rng_for
 from numpy.testing import assert_allclose, assert_array_equal
 
 import convfy
 from convfy import ConvFY, tasks
-from convfy.kernels import elementary, memory
-from convfy.threads import Threads
+from convfy.kernels import compiling, elementary, memory
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -52,7 +53,8 @@ def test_the_level_kernel_equals_the_array_code(size, task, entropy, dtype, tole
     labels = rng.integers(size, size=37)
     for strength in (0, 1, 300):
         kernel, array = (ConvFY(task, strength, entropy, kernels=k) for k in (True, False))
-        value, grad = kernel.value_and_grad(scores, labels)
+        with kernels_only():
+            value, grad = kernel.value_and_grad(scores, labels)
         exact_value, exact_grad = array.value_and_grad(scores.astype(float), labels)
         assert_allclose(value, exact_value, rtol=tolerance, atol=tolerance * (1 + strength))
         assert_allclose(grad, exact_grad, atol=tolerance * (1 + strength / 10))
@@ -84,13 +86,14 @@ def test_the_other_closed_forms_equal_the_array_code(size, task, dtype, toleranc
         labels = rng.integers(4 if isinstance(task, tasks.NDCG) else 2, size=scores.shape) * ~masked
     for strength in (0, 1, 25, 250):
         kernel, array = (ConvFY(task, strength, kernels=k) for k in (True, False))
-        value, grad = kernel.value_and_grad(scores, labels)
+        with kernels_only():
+            value, grad = kernel.value_and_grad(scores, labels)
         exact_value, exact_grad = array.value_and_grad(scores.astype(float), labels)
         assert_allclose(value, exact_value, rtol=tolerance, atol=tolerance * (1 + strength) * 5)
         assert_allclose(grad, exact_grad, atol=tolerance * (1 + strength))
         assert_allclose(
-            kernel.predict_proba(scores),
-            array.predict_proba(scores.astype(float)),
+            kernel.solve(scores).mean,
+            array.solve(scores.astype(float)).mean,
             atol=tolerance * (1 + strength),
         )
 
@@ -109,14 +112,13 @@ def test_the_f_beta_kernel_equals_the_array_code(task, n_labels, strength, dtype
     scores, labels = scores.astype(dtype), rng.random((37, n_labels)) < 0.4
     labels[:, 4:] = False
     kernel, array = (ConvFY(task, strength, kernels=k) for k in (True, False))
-    # Called directly, since the loss would hide a kernel that left its rows to the array code.
-    compiled = kernel.solver(scores.shape[1], scores.itemsize).kernel
-    value, grad = compiled.value_and_grad(scores, labels, True, Threads())
+    with kernels_only():
+        value, grad = kernel.value_and_grad(scores, labels)
     exact_value, exact_grad = array.value_and_grad(scores.astype(float), labels)
     assert_allclose(value, exact_value, rtol=tolerance, atol=tolerance)
     assert_allclose(grad, exact_grad, atol=tolerance)
-    exact_mean = array.predict_proba(scores.astype(float))
-    assert_allclose(kernel.predict_proba(scores), exact_mean, atol=tolerance)
+    exact_mean = array.solve(scores.astype(float)).mean
+    assert_allclose(kernel.solve(scores).mean, exact_mean, atol=tolerance)
 
 
 def test_rows_that_the_f_beta_kernel_leaves_go_to_the_array_code(monkeypatch):
@@ -152,10 +154,24 @@ def work():
     return sum(thread.name.startswith("convfy") for thread in threading.enumerate())
 """
 
+TENSORS = """
+import signal, time, torch
+scores, labels = torch.from_numpy(np.zeros((200_000, 30))), torch.from_numpy(np.zeros(200_000, int))
+def tensor_work():
+    return convfy.ConvFY()(scores, labels).numpy()
+def share_of_other_threads(limit):
+    torch.set_num_threads(limit)
+    tensor_work()
+    start = time.process_time(), time.thread_time()
+    for _ in range(30):
+        tensor_work()
+    return 1 - (time.thread_time() - start[1]) / (time.process_time() - start[0])
+"""
 
-def run(code, **environment):
+
+def run(code, seconds=120, **environment):
     command = [sys.executable, "-c", WORK + code]
-    subprocess.run(command, env=os.environ | environment, check=True, timeout=120)
+    subprocess.run(command, env=os.environ | environment, check=True, timeout=seconds)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -166,12 +182,71 @@ def test_a_forked_child_gets_threads_of_its_own():
 
 def test_thread_limits_are_honoured():
     run("assert work() == 0", OMP_NUM_THREADS="1")
+    # Tensors run on torch's own threads, which Python does not list, so processor time tells.
+    run(TENSORS + "assert share_of_other_threads(1) < 0.02", OMP_WAIT_POLICY="PASSIVE")
+    run(TENSORS + "assert share_of_other_threads(2) > 0.1", OMP_WAIT_POLICY="PASSIVE")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_forked_after_torchs_threads_have_run_gets_the_same_result():
     code = (
-        "import torch; torch.set_num_threads(1)\n"
-        "convfy.ConvFY()(torch.zeros(200_000, 3).double(), torch.zeros(200_000).long())\n"
-        "assert not any(t.name.startswith('convfy') for t in threading.enumerate())"
+        "torch.set_num_threads(2); expected = tensor_work()\n"
+        "if os.fork() == 0: signal.alarm(60); os._exit(int((tensor_work() != expected).any()))\n"
+        "assert os.wait()[1] == 0"
     )
-    run(code, OMP_NUM_THREADS="2")
+    run(TENSORS + code)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGINT")
+def test_ctrl_c_stops_a_long_call_and_its_threads():
+    # Many rows of a large matrix, which would take minutes.
+    code = """
+import signal, time
+rng = np.random.default_rng(0)
+loss = convfy.ConvFY(convfy.tasks.CostMatrix(1 - np.eye(600) + rng.random((600, 600)) / 100), 30)
+loss(np.eye(600)[:1] * 100, [0])
+scores, labels = rng.normal(size=(100_000, 600)) / 100, np.zeros(100_000, int)
+threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+try:
+    loss(scores, labels)
+except KeyboardInterrupt:
+    before = time.process_time()
+    time.sleep(0.5)
+    assert time.process_time() - before < 0.1
+    assert np.isfinite(loss(np.eye(600)[:1] * 100, [0]))
+else:
+    sys.exit("the call ended by itself")
+"""
+    run(code, seconds=45)
+
+
+def test_a_kernel_that_cannot_compile_gives_one_warning_and_the_array_code():
+    code = """
+import torch, warnings
+from convfy.torch import conv_fy_loss
+with warnings.catch_warnings(record=True, action="always") as caught:
+    work()
+    assert convfy.ConvFY(convfy.tasks.CostMatrix([[0, 1], [5, 0]])).predict([0.5, 0]) == 1
+    scores = torch.zeros(2, 3, requires_grad=True)
+    conv_fy_loss(scores, torch.tensor([0, -100])).backward()
+assert torch.allclose(scores.grad[0], torch.tensor([-2, 1, 1]) / 3)
+assert ["NUMBA_DISABLE_JIT" in str(it.message) for it in caught] == [True], caught
+"""
+    run(code, NUMBA_DISABLE_JIT="1")
+
+
+def _add_one(number):
+    return number + 1
+
+
+def test_a_cut_or_empty_cache_file_is_compiled_again(tmp_path):
+    with mock.patch.object(numba.config, "CACHE_DIR", str(tmp_path)):
+        for pattern, share in itertools.product(["*.nbi", "*.nbc"], [0, 0.5]):
+            compiling.compiled(_add_one, (numba.int64,), _add_one)
+            (file,) = tmp_path.rglob(pattern)
+            os.truncate(file, int(share * file.stat().st_size))
+            assert compiling.compiled(_add_one, (numba.int64,), _add_one)(1) == 2
+            assert compiling.compiled(_add_one, (numba.int64,), _add_one).stats.cache_hits
 
 
 def test_it_runs_where_no_cache_can_be_written(tmp_path):

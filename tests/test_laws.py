@@ -120,7 +120,7 @@ def test_gradient_matches_finite_differences(s):
 def test_hvp_matches_finite_differences(s):
     scores = s.scores()
     vector = s.rng.normal(size=scores.shape)
-    means = [s.loss.predict_proba(scores + step * vector) for step in (-1e-5, 0, 1e-5)]
+    means = [s.loss.solve(scores + step * vector).mean for step in (-1e-5, 0, 1e-5)]
     backward, forward = np.diff(means, axis=0) / 1e-5
     # Whole-number scores can sit on a kink of the mean, where there is no Hessian.
     smooth = np.abs(forward - backward).max(axis=1) < 1e-4
@@ -133,7 +133,7 @@ def test_equals_the_general_solver_on_the_loss_written_out(s):
     scores, labels = s.scores(), s.labels()
     listed = ConvFY(Listed(s.case), s.strength, s.entropy)
     assert_allclose(s.loss(scores, labels), listed(scores, labels), atol=1e-9)
-    assert_allclose(s.loss.predict_proba(scores), listed.predict_proba(scores), atol=1e-9)
+    assert_allclose(s.loss.solve(scores).mean, listed.solve(scores).mean, atol=1e-9)
     assert_allclose(s.loss.solve(scores).conjugate, listed.solve(scores).conjugate, atol=1e-9)
 
 
@@ -147,7 +147,6 @@ def test_mixture_is_optimal_sparse_and_gives_the_link(s):
     assert (np.diff(weights, axis=1) <= 1e-8).all()
     assert_array_equal(s.loss.predict(scores), decisions[:, 0])
     assert_array_equal(solution.decision, decisions[:, 0])
-    assert_allclose(solution.mean, s.loss.predict_proba(scores), atol=1e-12)
     assert (solution.gap >= 0).all()
     assert (solution.gap <= 1e-10 * s.spread).all()
 
@@ -162,6 +161,20 @@ def test_mixture_is_optimal_sparse_and_gives_the_link(s):
     for row, row_weights in zip(columns, weights, strict=True):
         edges = row[row_weights > 0][1:] - row[0]
         assert len(edges) == 0 or np.linalg.matrix_rank(edges) == len(edges)
+
+
+@pytest.mark.parametrize(("dtype", "distance"), [(np.float64, 1e-8), (np.float32, 1e-5)])
+def test_the_bayes_decision_for_the_probabilities_is_the_link(s, dtype, distance):
+    case, scores = s.case, s.scores(ties=False).astype(dtype)
+    probabilities, solution = s.loss.predict_proba(scores), s.loss.solve(scores)
+    assert np.abs(probabilities - solution.mean).max() <= distance
+    decided = case.task.decide(probabilities)
+    # A sparse mean cannot tell decisions apart that differ only where it is 0 or 1.
+    is_dense = (solution.mean > 0).all(axis=1) & ((solution.mean < 1).all(axis=1))
+    assert s.entropy != "shannon" or is_dense.mean() > 0.5
+    assert_array_equal(decided[is_dense], solution.decision[is_dense])
+    risks = [case.task.risk(it, solution.mean) for it in (decided, solution.decision)]
+    assert_allclose(*risks, atol=distance * s.spread)
 
 
 def test_regret_identity_and_both_bounds(s):
@@ -187,7 +200,7 @@ def test_regret_identity_and_both_bounds(s):
 def test_minimiser_recovers_the_mean_and_the_bayes_decision(s):
     chances, mean = s.case.draw_distributions(s.rng)
     scores = s.loss.scores_for(mean)
-    assert_allclose(s.loss.predict_proba(scores), mean, atol=1e-9)
+    assert_allclose(s.loss.solve(scores).mean, mean, atol=1e-9)
     assert_allclose(s.loss.regret(scores, mean).surrogate, 0, atol=1e-9)
     chosen = s.case.column_of(s.loss.predict(scores))
     assert_allclose(s.regrets(chances)[np.arange(ROWS), chosen], 0, atol=1e-9 * s.spread)
@@ -236,6 +249,13 @@ def test_the_randomised_link_draws_from_the_mixture(name, backend):
     expected = np.bincount(case.column_of(decisions[0]), weights[0], len(case.decisions))
     draws = np.concatenate([case.column_of(loss.sample(scores, rng=seed)) for seed in range(40)])
     found = np.bincount(draws, minlength=len(expected)) / len(draws)
+    if isinstance(case.task, tasks.TopK | tasks.PrecisionAtK | tasks.NDCG):
+        # These have many optimal mixtures, which are those with the same average encoding.
+        encodings = np.asarray(case.task.loss_encoding(case.decisions, case.size), float)
+        found, expected = np.abs(found @ encodings), np.abs(expected @ encodings)
+        found, expected = (it / np.abs(encodings).max() for it in (found, expected))
+        risks = case.task.risk(case.decisions, loss.solve(scores[0]).mean)
+        assert_allclose(risks[draws], risks.min(), atol=1e-12)
     assert (np.abs(found - expected) <= 4.5 * np.sqrt(expected * (1 - expected) / len(draws))).all()
 
 

@@ -79,8 +79,52 @@ def test_extreme_strengths(backend, dtype, task):
         assert_array_equal(weak.predict(scores), plain.predict(scores))
         assert_allclose(weak.mixture(scores)[1].sum(axis=1), 1, rtol=1e-6)
     strong = Runner(backend, task, 1e9)
-    assert_allclose(strong.predict_proba(scores).max(axis=1), 0.4 if task else 1 / 3, rtol=1e-6)
+    assert_allclose(strong.solve(scores).mean.max(axis=1), 0.4 if task else 1 / 3, rtol=1e-6)
     assert strong(np.array([3e9, 0, 0], dtype), 0) == 0
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_weights_sum_to_1_at_every_strength(name, dtype):
+    case = CASES[name]
+    scores = draw_scores(rng_for(name), case.size, ties=False).astype(dtype)
+    for strength in (1e-25, 1e-15, 1e-8, 1e-4, 1e4):
+        loss = ConvFY(case.task, strength)
+        assert_allclose(loss.mixture(scores)[1].sum(axis=1), 1, atol=1e-5)
+        if strength < 1e-7:
+            mean = ConvFY(case.task, 0).predict_proba(scores.astype(float))
+            risks = (
+                case.task.risk(it, mean) for it in (loss.predict(scores), case.task.decide(mean))
+            )
+            assert_allclose(*risks, atol=1e-6 * case.task.spread(case.size))
+
+
+def test_a_sure_expert_is_asked_at_a_tiny_strength():
+    decisions, weights = ConvFY(tasks.Defer([0.1]), 1e-8).mixture(np.float32([[0, 0, 20]]))
+    assert (decisions.tolist(), weights.tolist()) == ([[2]], [[1]])
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if CASES[name].size > 3])
+@pytest.mark.parametrize("backend", ["numpy-kernel", "torch-autograd"])
+def test_the_usual_masks_all_mean_absent(name, backend):
+    case, rng = CASES[name], rng_for(name)
+    loss, scores = Runner(backend, case.task, 2.5), draw_scores(rng, case.size).astype(np.float32)
+    labels = rng.choice(case.labels[case.encodings[:, 1] == 0], len(scores))
+    mask = np.arange(case.size) == 1
+    expected = loss.value_and_grad(np.where(mask, -inf, scores), labels)
+    for low in (-1e4, -1e9, np.finfo(np.float32).min):
+        found = loss.value_and_grad(scores + np.float32(low) * mask, labels)
+        for ours, wanted in zip(found, expected, strict=True):
+            assert_allclose(ours, wanted, atol=2e-5, rtol=2e-6)
+
+
+@everywhere
+@pytest.mark.parametrize("low", [-inf, -1e4, -1e9, np.finfo(float).min])
+def test_a_padded_list_has_the_loss_of_the_short_one(backend, low):
+    loss, short = Runner(backend, tasks.NDCG()), ConvFY(tasks.NDCG())
+    value, grad = loss.value_and_grad([0.3, 0.1, -0.2, low, low], [1, 0, 2, -1, 5])
+    assert value == pytest.approx(short([0.3, 0.1, -0.2], [1, 0, 2]))
+    assert_allclose(grad, [*short.grad([0.3, 0.1, -0.2], [1, 0, 2]), 0, 0], atol=1e-12)
 
 
 @everywhere

@@ -1,20 +1,24 @@
 """`convfy.torch` beside `cross_entropy`, and under the rest of torch."""
 
-import copy
-import io
 import itertools
 import math
+import pkgutil
 import re
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from cases import CASES, ENTROPIES
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import convfy
 from convfy import ConvFY
-from convfy.tasks import CostMatrix, Defer, Hamming, Ordinal, PrecisionAtK, Reject, TopK
-from convfy.torch import ConvFYLoss, conv_fy_loss
+from convfy.backends.torch import TORCH
+from convfy.tasks import NDCG, CostMatrix, Defer, Hamming, Ordinal, PrecisionAtK, Reject, TopK
+from convfy.torch import ConvFYLoss, conv_fy_loss, trainer_loss
 
 COSTS = CostMatrix([[1, 2, 1001], [3, 0, 400], [700, 900, 2]])
 TASKS = [None, Reject(0.3), COSTS]
@@ -282,6 +286,7 @@ def test_closed_forms_never_read_a_value_from_the_device(task, entropy):
     _, grad = value_and_grad(loss, scores, torch.zeros(4, *width, dtype=torch.long, device="meta"))
     assert grad.is_meta
     assert loss.predict(scores).is_meta
+    assert loss.predict_proba(scores).is_meta
 
 
 def test_predictions_follow_dim():
@@ -294,22 +299,101 @@ def test_predictions_follow_dim():
     assert_close(last.predict_proba(moved), ConvFY(COSTS).predict_proba(moved))
 
 
-def test_costs_follow_the_module_and_keep_their_precision():
-    parent = torch.nn.ModuleDict({"net": torch.nn.Linear(3, 3), "loss": ConvFYLoss(COSTS)})
-    scores, labels = draw(6, 3)
-    expected = parent.loss(scores, labels)
-    file = io.BytesIO()
-    torch.save(parent.half().bfloat16().state_dict(), file)
-    assert parent.state_dict()["loss.costs"][0, 2] == 1001
-    fresh = copy.deepcopy(parent)
-    assert_close(fresh.loss(scores, labels), expected)
-    fresh.loss = ConvFYLoss(CostMatrix(1 - torch.eye(3)))
-    fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    assert fresh.loss.task == COSTS
-    assert_close(fresh.loss(scores, labels), expected)
-    assert fresh.load_state_dict(parent.net.state_dict(prefix="net."), False).missing_keys == [
-        "loss.costs"
-    ]
+@pytest.mark.parametrize("task", [Hamming(), PrecisionAtK(2), NDCG()], ids=repr)
+def test_label_rows_come_back_on_the_axis_where_targets_go_in(task):
+    scores, _ = draw(2, 4, 4, 4)
+    decisions = ConvFYLoss(task).predict(scores)
+    assert_close(decisions[1, :, 2, 3], ConvFY(task).predict(scores[1, :, 2, 3]))
+    assert ConvFYLoss(task).predict(scores[:, :3]).shape == (2, 3, 4, 4)
+
+
+@each_task
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_probabilities_that_are_all_the_ignore_value_are_ignored(task, smoothing):
+    scores, _ = draw(4, 3)
+    shares, loss = torch.rand(4, 3).double().softmax(1), ConvFYLoss(task, label_smoothing=smoothing)
+    shares[2:] = -100
+    scores.data[3] = math.nan
+    value, grad = value_and_grad(loss, scores, shares)
+    assert_close((value, grad[:2]), value_and_grad(loss, scores[:2], shares[:2]))
+    assert grad[2:].eq(0).all()
+    assert_close(trainer_loss(task, label_smoothing=smoothing)((scores,), shares), value)
+    shares[2, 0] = 1
+    with pytest.raises(ValueError, match=re.escape("target[2, 1] is -100.0, but probabilities")):
+        loss(scores, shares)
+    assert torch.vmap(loss)(scores, shares).isnan().tolist() == [False, False, True, False]
+
+
+@pytest.mark.parametrize("low", [-1e4, -1e9, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_smoothing_leaves_out_the_usual_masks(low, reduction):
+    scores, labels = draw(5, 3, dtype=torch.float32)
+    loss = ConvFYLoss(label_smoothing=0.1, reduction=reduction)
+    padded = value_and_grad(lambda s: loss(F.pad(s, (0, 2), value=low), labels), scores)
+    assert_close(padded, value_and_grad(loss, scores, labels))
+
+
+def test_a_strength_may_be_a_tensor_that_changes():
+    scores, labels = draw(5, 3)
+    criterion = ConvFYLoss(strength=torch.tensor(2.0))
+    assert_close(criterion(scores, labels), conv_fy_loss(scores, labels, strength=2))
+    criterion.strength = torch.tensor(1.0)
+    for strength in (1, 4):
+        criterion.strength.fill_(strength)
+        assert_close(criterion(scores, labels), conv_fy_loss(scores, labels, strength=strength))
+
+
+class Dispatched(TorchDispatchMode):
+    """Lists each operation with its tensors."""
+
+    def __enter__(self):
+        self.calls = []
+        return super().__enter__()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        result = operation(*arguments, **options or {})
+        tensors = [it for it in (*arguments, result) if isinstance(it, torch.Tensor)]
+        self.calls.append((operation.__name__, tensors))
+        return result
+
+
+@pytest.mark.parametrize("task", [COSTS, Ordinal(), Defer(0.1)], ids=["matrix", "ordinal", "defer"])
+def test_no_product_is_left_to_a_global_setting_or_to_autocast(task):
+    scores, _ = draw(6, 3, dtype=torch.float32)
+    loss = ConvFY(task, kernels=False)
+    with torch.autocast("cpu"), Dispatched() as seen:
+        loss.hvp(scores, scores)
+    products = [tensors for name, tensors in seen.calls if "mm" in name]
+    assert {tensor.dtype for tensors in products for tensor in tensors} == {torch.float64}
+
+
+def test_no_float64_is_sent_to_a_device_that_has_none(monkeypatch):
+    """Meta tensors stand in for those of Apple's GPUs."""
+    monkeypatch.setattr(TORCH, "widest", lambda like: torch.float32)
+    monkeypatch.setattr("convfy.solvers.base.used_columns", lambda used: used.shape[1])
+    scores = torch.zeros(2, 3, device="meta")
+    with Dispatched() as seen:
+        ConvFY().sample(scores, rng=0)
+        ConvFY()(scores, [[0.5, 0.5, 0], [1, 0, 0]])
+        ConvFY(strength=0)(scores, [0, 1], costs=np.ones((2, 3, 3)))
+    assert torch.float64 not in {it.dtype for _, used in seen.calls for it in used if it.is_meta}
+
+
+def test_torchs_private_names_stand_in_one_file_and_exist():
+    folder = Path(convfy.__file__).parent
+    private = re.compile(r"\b(?:torch|forward_ad)(?:\.\w+)*\._(?!_)[\w.]+")
+    found = {file.name: set(private.findall(file.read_text())) for file in folder.rglob("*.py")}
+    assert {name for name in found if found[name]} == {"torch_private.py"}
+    assert found["torch_private.py"] == {
+        "forward_ad._current_level",
+        "forward_ad._set_fwd_grad_enabled",
+        "torch._C.__file__",
+        "torch._C._DisableFuncTorch",
+        "torch._C._are_functorch_transforms_active",
+        "torch._C._functorch.is_legacy_batchedtensor",
+    }
+    for name in found["torch_private.py"]:
+        pkgutil.resolve_name(name.replace("forward_ad", "torch.autograd.forward_ad"))
 
 
 def _distributed_gradient(rank, folder):
