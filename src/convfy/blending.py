@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from convfy.weights import mean_weight, read_weights
+
 __all__ = ["blend_weights"]
 
 # Keeping the models beyond this distance gains next to nothing, and each one costs a fit.
@@ -33,7 +35,9 @@ def blend_weights(losses: Any, sample_weight: Any = None) -> np.ndarray:
         raise ValueError(f"losses must have shape (models, rows), got {losses.shape}")
     for model, row in np.argwhere(~np.isfinite(losses))[:1]:
         raise ValueError(f"losses[{model}, {row}] is {losses[model, row]}, but must be finite")
-    counts = _row_counts(sample_weight, losses.shape[1])
+    counts = read_weights(sample_weight, losses.shape[1])
+    # Weights that sum to 1 would stand for a single row, which can tell no two models apart.
+    counts = counts / min(1, mean_weight(counts))
     sums = losses @ counts
     # The first of several best models, whatever rounding does to their sums.
     excess = losses - losses[np.isclose(sums, sums.min(), rtol=1e-12, atol=0).argmax()]
@@ -46,13 +50,3 @@ def blend_weights(losses: Any, sample_weight: Any = None) -> np.ndarray:
     is_close = distances <= _MOST_STANDARD_ERRORS + 1e-9
     weights = np.where(is_close, np.exp(-(distances**2) / 2), 0.0)
     return np.asarray(weights / weights.sum())
-
-
-def _row_counts(sample_weight: Any, rows: int) -> np.ndarray:
-    counts = np.ones(rows) if sample_weight is None else np.asarray(sample_weight, np.float64)
-    if counts.shape != (rows,):
-        raise ValueError(f"sample_weight must have shape ({rows},), got {counts.shape}")
-    if not (np.isfinite(counts).all() and counts.min() >= 0 and counts.any()):
-        raise ValueError("sample_weight must be finite, not negative and not all 0")
-    # Weights that sum to 1 would stand for a single row, which can tell no two models apart.
-    return np.asarray(counts / min(1, counts[counts > 0].mean()))

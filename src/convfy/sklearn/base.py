@@ -1,10 +1,12 @@
 """What every estimator does with its targets and its scores."""
 
 from abc import ABC, abstractmethod
+from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import check_scalar
 from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
 from convfy.labels import Coding, bind
@@ -65,6 +67,8 @@ class TaskClassifier(ClassifierMixin, BaseEstimator, ABC):
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
             )
+        if self.reject_label is not None:
+            check_scalar(self.reject_label, "reject_label", (str, Real))
         y = y if hasattr(y, "shape") else np.asarray(y)
         check_consistent_length(X, y)
         coding = bind(

@@ -1,15 +1,14 @@
 """The linear classifier."""
 
 from collections.abc import Callable
-from numbers import Integral, Real
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
-from sklearn.base import _fit_context
-from sklearn.utils._param_validation import Interval
+from sklearn.utils import check_scalar
 from sklearn.utils.validation import validate_data
 
 from convfy.entropies import Entropy
+from convfy.errors import positive_number, whole_number
 from convfy.loss import ConvFY
 from convfy.sklearn.base import TaskClassifier, refuse_times
 from convfy.sklearn.linear import Linear, LinearFit, Options
@@ -27,7 +26,9 @@ class LinearClassifier(TaskClassifier):
     max_iter: int
 
     def _options(self) -> Options:
-        return Options(self.fit_intercept, self.tol, self.max_iter)
+        check_scalar(self.fit_intercept, "fit_intercept", (bool, np.bool_))
+        tol = 0.0 if self.tol == 0 else positive_number("tol", self.tol)
+        return Options(self.fit_intercept, tol, whole_number("max_iter", self.max_iter, 1))
 
     def _read_features(self, X: Any, reset: bool) -> Any:
         refuse_times(X)
@@ -86,18 +87,6 @@ class ConvFYClassifier(LinearClassifier):
     ['low', 'reject', 'high']
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        "task": [Task, None],
-        "strength": [Interval(Real, 0, None, closed="left")],
-        "entropy": [str, Entropy],
-        "C": [Interval(Real, 0, None, closed="right")],
-        "fit_intercept": ["boolean"],
-        "tol": [Interval(Real, 0, None, closed="left")],
-        "max_iter": [Interval(Integral, 1, None, closed="left")],
-        "warm_start": ["boolean"],
-        "reject_label": [str, Real, None],
-    }
-
     def __init__(
         self,
         task: Task | None = None,
@@ -121,14 +110,15 @@ class ConvFYClassifier(LinearClassifier):
         self.warm_start = warm_start
         self.reject_label = reject_label
 
-    @_fit_context(prefer_skip_nested_validation=True)
     def fit(self, X: Any, y: Any, sample_weight: Any = None, costs: Any = None) -> Self:
         """Fit the model to dense, sparse or DataFrame features."""
+        check_scalar(self.warm_start, "warm_start", (bool, np.bool_))
+        C = np.inf if np.inf == self.C else positive_number("C", self.C)
         X = self._read_features(X, reset=True)
         targets = self._read_targets(X, y, sample_weight, costs)
         loss = ConvFY(targets.coding.task, self.strength, self.entropy)
         resumes = self.warm_start and self.__sklearn_is_fitted__()
         fits = resumes and self.coef_.shape == (targets.n_outputs, X.shape[1])
         problem = LinearFit(X, targets, self._options())
-        self._set_model(targets, loss, *problem.run(loss, self.C, self._model() if fits else None))
+        self._set_model(targets, loss, *problem.run(loss, C, self._model() if fits else None))
         return self

@@ -5,13 +5,13 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from sklearn.utils.validation import _check_sample_weight, check_consistent_length
+from sklearn.utils.validation import check_consistent_length
 
-from convfy.errors import refuse
 from convfy.labels import Coding
 from convfy.loss import ConvFY
 from convfy.tasks import SingleLabelTask
 from convfy.tasks.row_costs import RowCosts, read_row_costs
+from convfy.weights import read_weights
 
 # A label without rows starts so unlikely that its gradient is below any sensible tolerance.
 _PRIOR_OF_ABSENT_LABEL = 1e-12
@@ -33,10 +33,7 @@ class Targets:
     def read(cls, coding: Coding, y: Any, sample_weight: Any, costs: Any) -> Self:
         """Check and encode the arguments of a fit."""
         labels = coding.encode(y)
-        weights = _check_sample_weight(sample_weight, labels, dtype=np.float64)
-        refuse(weights < 0, "sample_weight", weights, "weights must not be negative")
-        if not weights.any():
-            raise ValueError("sample_weight is zero for every row")
+        weights = read_weights(sample_weight, len(labels))
         if costs is None:
             return cls(coding, labels, weights)
         check_consistent_length(labels, costs)

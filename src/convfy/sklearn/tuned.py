@@ -5,13 +5,11 @@ from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import _fit_context
-from sklearn.utils._param_validation import Interval
 
 from convfy.entropies import Entropy
-from convfy.errors import positive_number
+from convfy.errors import positive_number, whole_number
 from convfy.loss import ConvFY
-from convfy.sklearn.classifier import ConvFYClassifier, LinearClassifier
+from convfy.sklearn.classifier import LinearClassifier
 from convfy.sklearn.folds import Fold, weighted_folds
 from convfy.sklearn.linear import Linear, LinearFit
 from convfy.sklearn.paths import Candidate, follow_paths, path_weights
@@ -64,18 +62,6 @@ class ConvFYClassifierCV(LinearClassifier):
     (3, 2)
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        **{
-            name: ConvFYClassifier._parameter_constraints[name]
-            for name in ("task", "entropy", "fit_intercept", "tol", "max_iter", "reject_label")
-        },
-        "strengths": ["array-like", None],
-        "Cs": [Interval(Integral, 1, None, closed="left"), "array-like"],
-        "cv": ["cv_object"],
-        "random_state": ["random_state"],
-        "n_jobs": [Integral, None],
-        "verbose": ["verbose"],
-    }
     __metadata_request__fit: ClassVar = {"groups": True}
 
     def __init__(
@@ -107,7 +93,6 @@ class ConvFYClassifierCV(LinearClassifier):
         self.max_iter = max_iter
         self.reject_label = reject_label
 
-    @_fit_context(prefer_skip_nested_validation=True)
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, costs: Any = None, groups: Any = None
     ) -> Self:
@@ -116,9 +101,12 @@ class ConvFYClassifierCV(LinearClassifier):
         targets = self._read_targets(X, y, sample_weight, costs)
         task, size = targets.coding.task, targets.coding.size
         strengths = default_strengths(task, size) if self.strengths is None else self.strengths
-        Cs: Any = np.logspace(-4, 4, self.Cs) if isinstance(self.Cs, Integral) else self.Cs
-        if not len(strengths) or not len(Cs):
-            raise ValueError(f"strengths and Cs must not be empty, got {strengths} and {Cs}")
+        Cs: Any = self.Cs
+        if isinstance(Cs, Integral):
+            Cs = np.logspace(-4, 4, whole_number("Cs", Cs, 1))
+        for name, values in {"strengths": strengths, "Cs": Cs}.items():
+            if np.ndim(values) != 1 or not len(values):
+                raise ValueError(f"{name} must be a list of at least one number, got {values!r}")
         losses = [ConvFY(task, strength, self.entropy) for strength in np.unique(strengths)]
         self.strengths_ = np.array([loss.strength for loss in losses])
         self.Cs_ = np.unique([positive_number("each of Cs", C) for C in Cs])
