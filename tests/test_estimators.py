@@ -24,7 +24,7 @@ NAMES = np.array(["pine", "ash", "oak"])  # not in sorted order
 COSTS = np.array([[0, 1, 4], [9, 0, 1], [2, 6, 0]])
 FEW_TREES = {"n_estimators": 15, "max_depth": 2, "learning_rate": 0.2, "n_jobs": 1}
 MODELS = {
-    "linear": partial(ConvFYClassifier, tol=1e-8),
+    "linear": partial(ConvFYClassifier, strength=1, tol=1e-8),
     "tuned": partial(ConvFYClassifierCV, Cs=[1], strengths=[1], cv=2, tol=1e-8),
     "lightgbm": partial(lightgbm.BoostedClassifier, **FEW_TREES),
     "xgboost": partial(xgboost.BoostedClassifier, **FEW_TREES),

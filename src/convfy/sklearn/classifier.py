@@ -11,6 +11,7 @@ from convfy.entropies import Entropy
 from convfy.errors import positive_number, whole_number
 from convfy.loss import ConvFY
 from convfy.sklearn.base import TaskClassifier, refuse_times
+from convfy.sklearn.defaults import default_strength
 from convfy.sklearn.linear import Linear, LinearFit, Options
 from convfy.sklearn.training import Targets
 from convfy.tasks import Task
@@ -62,7 +63,8 @@ class ConvFYClassifier(LinearClassifier):
         task: the discrete loss; `ZeroOne()` by default. The rows of a cost matrix without names
             are the classes in sorted order.
         strength: how far the task shapes the loss. At 0 this is LogisticRegression followed by
-            the Bayes decision.
+            the Bayes decision. By default it is 1, or 0 with costs per row, so that other costs
+            can be given at prediction.
         entropy: "shannon", "squared", "tsallis" or an `Entropy`.
         C: the inverse weight of the penalty, as in LogisticRegression.
         fit_intercept: whether to fit intercepts, which are not penalised.
@@ -91,7 +93,7 @@ class ConvFYClassifier(LinearClassifier):
         self,
         task: Task | None = None,
         *,
-        strength: float = 1.0,
+        strength: float | None = None,
         entropy: str | Entropy = "shannon",
         C: float = 1.0,
         fit_intercept: bool = True,
@@ -116,7 +118,8 @@ class ConvFYClassifier(LinearClassifier):
         C = np.inf if np.inf == self.C else positive_number("C", self.C)
         X = self._read_features(X, reset=True)
         targets = self._read_targets(X, y, sample_weight, costs)
-        loss = ConvFY(targets.coding.task, self.strength, self.entropy)
+        strength = default_strength(self.strength, costs is not None)
+        loss = ConvFY(targets.coding.task, strength, self.entropy)
         resumes = self.warm_start and self.__sklearn_is_fitted__()
         fits = resumes and self.coef_.shape == (targets.n_outputs, X.shape[1])
         problem = LinearFit(X, targets, self._options())

@@ -10,6 +10,7 @@ from convfy.entropies import Entropy
 from convfy.errors import positive_number, whole_number
 from convfy.loss import ConvFY
 from convfy.sklearn.classifier import LinearClassifier
+from convfy.sklearn.defaults import default_strength
 from convfy.sklearn.folds import Fold, weighted_folds
 from convfy.sklearn.linear import Linear, LinearFit
 from convfy.sklearn.paths import Candidate, follow_paths, path_weights
@@ -38,7 +39,8 @@ class ConvFYClassifierCV(LinearClassifier):
 
     Args:
         task: the discrete loss; `ZeroOne()` by default.
-        strengths: those to try; by default 0, 1 and 4, and for `Ordinal` also its spread.
+        strengths: those to try; by default 0, 1 and 4, and for `Ordinal` also its spread. With
+            costs per row the default is 0 alone, so that other costs can be given at prediction.
         entropy: "shannon", "squared", "tsallis" or an `Entropy`.
         Cs: the values of `C` to try, or how many to space from 1e-4 to 1e4.
         cv: a splitter, or a number of shuffled folds: stratified, or by `groups` if `fit` gets any.
@@ -100,7 +102,10 @@ class ConvFYClassifierCV(LinearClassifier):
         X = self._read_features(X, reset=True)
         targets = self._read_targets(X, y, sample_weight, costs)
         task, size = targets.coding.task, targets.coding.size
-        strengths = default_strengths(task, size) if self.strengths is None else self.strengths
+        strengths = self.strengths
+        if strengths is None:
+            usual = default_strengths(task, size)
+            strengths = [default_strength(None, costs is not None, it) for it in usual]
         Cs: Any = self.Cs
         if isinstance(Cs, Integral):
             Cs = np.logspace(-4, 4, whole_number("Cs", Cs, 1))
