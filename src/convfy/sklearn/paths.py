@@ -40,20 +40,25 @@ def follow_paths(
     losses: list[ConvFY],
     Cs: np.ndarray,
     options: Options,
+    least_sum_of_squares: float,
     n_jobs: int | None,
 ) -> Iterator[Candidate]:
-    """Yield each loss's candidates from the smallest `C` up, until its models clearly overfit."""
+    """Yield each loss's candidates from the smallest `C` up, until its models clearly overfit.
+
+    `least_sum_of_squares` is that of `LinearFit` on all rows.
+    """
     weights = np.concatenate([targets.weights[test] for _, test in folds])
-    free_from = _FREE_FEATURE / LinearFit(X, targets, options).least_sum_of_squares()
+    free_from = _FREE_FEATURE / least_sum_of_squares
+    problems = [LinearFit(X[train], targets[train], options) for train, _ in folds]
     starts: dict[int, list[Linear | None]] = {i: [None] * len(folds) for i in range(len(losses))}
     least = np.full((len(losses), 2), np.inf)
     with Parallel(n_jobs) as parallel:
         for step, C in enumerate(Cs):
             results = iter(
                 parallel(
-                    delayed(_step)(X, targets, fold, losses[index], C, start, options)
+                    delayed(_step)(problem, X[test], targets[test], losses[index], C, start)
                     for index, models in starts.items()
-                    for fold, start in zip(folds, models, strict=True)
+                    for problem, (_, test), start in zip(problems, folds, models, strict=True)
                 )
             )
             for index in list(starts):
@@ -83,15 +88,8 @@ def path_weights(candidates: list[Candidate], row_weights: np.ndarray) -> np.nda
 
 
 def _step(
-    X: Any,
-    targets: Targets,
-    fold: Fold,
-    loss: ConvFY,
-    C: float,
-    start: Linear | None,
-    options: Options,
+    problem: LinearFit, X: Any, held_out: Targets, loss: ConvFY, C: float, start: Linear | None
 ) -> tuple[Linear, np.ndarray]:
     """Return the fold's model, and the task's and the surrogate loss of each held-out row."""
-    train, test = fold
-    model, _ = LinearFit(X[train], targets[train], options).run(loss, C, start, warn=False)
-    return model, targets[test].row_losses(loss, X[test] @ model.coef.T + model.intercept)
+    model, _ = problem.run(loss, C, start, warn=False)
+    return model, held_out.row_losses(loss, X @ model.coef.T + model.intercept)

@@ -1,6 +1,7 @@
 """The linear classifier that tunes itself."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -16,6 +17,7 @@ from convfy.sklearn.linear import Linear, LinearFit
 from convfy.sklearn.paths import Candidate, follow_paths, path_weights
 from convfy.sklearn.training import Targets
 from convfy.tasks import Ordinal, Task
+from convfy.weights import mean_weight
 
 
 def default_strengths(task: Task, size: int) -> list[float]:
@@ -30,6 +32,12 @@ def default_strengths(task: Task, size: int) -> list[float]:
     return sorted({0.0, 1.0, 4.0, *(float(f"{reach:.12g}") for reach in reaches if reach > 1)})
 
 
+def _rising(name: str, values: Any) -> np.ndarray:
+    if np.ndim(values) != 1 or not len(values):
+        raise ValueError(f"{name} must be a list of at least one number, got {values!r}")
+    return np.unique(values)
+
+
 class ConvFYClassifierCV(LinearClassifier):
     """A linear classifier that tunes `C` and `strength` by the task's cross-validated loss.
 
@@ -42,7 +50,9 @@ class ConvFYClassifierCV(LinearClassifier):
         strengths: those to try; by default 0, 1 and 4, and for `Ordinal` also its spread. With
             costs per row the default is 0 alone, so that other costs can be given at prediction.
         entropy: "shannon", "squared", "tsallis" or an `Entropy`.
-        Cs: the values of `C` to try, or how many to space from 1e-4 to 1e4.
+        Cs: the values of `C` to try, or how many to space from 1e-4 to 1e4 over the mean sample
+            weight. Given a number, the weights' unit does not matter; given values, a weight
+            counts rows, as in LogisticRegression.
         cv: a splitter, or a number of shuffled folds: stratified, or by `groups` if `fit` gets any.
         random_state: the seed of those folds.
         n_jobs: how many fits to run at once, in separate processes.
@@ -101,34 +111,37 @@ class ConvFYClassifierCV(LinearClassifier):
         """Cross-validate the grid, and fit its best pairs on all rows."""
         X = self._read_features(X, reset=True)
         targets = self._read_targets(X, y, sample_weight, costs)
-        task, size = targets.coding.task, targets.coding.size
-        strengths = self.strengths
-        if strengths is None:
-            usual = default_strengths(task, size)
-            strengths = [default_strength(None, costs is not None, it) for it in usual]
-        Cs: Any = self.Cs
-        if isinstance(Cs, Integral):
-            Cs = np.logspace(-4, 4, whole_number("Cs", Cs, 1))
-        for name, values in {"strengths": strengths, "Cs": Cs}.items():
-            if np.ndim(values) != 1 or not len(values):
-                raise ValueError(f"{name} must be a list of at least one number, got {values!r}")
-        losses = [ConvFY(task, strength, self.entropy) for strength in np.unique(strengths)]
-        self.strengths_ = np.array([loss.strength for loss in losses])
-        self.Cs_ = np.unique([positive_number("each of Cs", C) for C in Cs])
+        losses, Cs = self._losses(targets), self._grid()
+        # A default grid has no unit of its own, so it is laid out for weights that average 1.
+        unit = mean_weight(targets.weights) if isinstance(self.Cs, Integral) else 1.0
+        targets = replace(targets, weights=targets.weights / unit)
+        self.strengths_, self.Cs_ = np.array([loss.strength for loss in losses]), Cs / unit
 
-        cv = 5 if self.cv is None else self.cv
+        cv, options = 5 if self.cv is None else self.cv, self._options()
         folds = weighted_folds(cv, X, y, targets, groups, self.random_state)
-        candidates = []
+        problem, candidates = LinearFit(X, targets, options), []
         for candidate in follow_paths(
-            X, targets, folds, losses, self.Cs_, self._options(), self.n_jobs
+            X, targets, folds, losses, Cs, options, problem.least_sum_of_squares(), self.n_jobs
         ):
             candidates.append(candidate)
             if self.verbose:
                 strength, C = self.strengths_[candidate.place[0]], self.Cs_[candidate.place[1]]
                 print(f"strength {strength:g}, C={C:.3g}: {candidate.task_loss:.4g}", flush=True)
         self._weigh(candidates, targets, folds)
-        self._fit_average(X, targets, losses)
+        self._fit_average(problem, targets, losses, Cs)
         return self
+
+    def _losses(self, targets: Targets) -> list[ConvFY]:
+        task, strengths = targets.coding.task, self.strengths
+        if strengths is None:
+            usual = default_strengths(task, targets.coding.size)
+            strengths = [default_strength(None, targets.costs is not None, it) for it in usual]
+        return [ConvFY(task, it, self.entropy) for it in _rising("strengths", strengths)]
+
+    def _grid(self) -> np.ndarray:
+        if isinstance(self.Cs, Integral):
+            return np.logspace(-4, 4, whole_number("Cs", self.Cs, 1))
+        return np.array([positive_number("each of Cs", C) for C in _rising("Cs", self.Cs)])
 
     def _weigh(self, candidates: list[Candidate], targets: Targets, folds: list[Fold]) -> None:
         row_weights = [targets.weights[test] for _, test in folds]
@@ -144,12 +157,14 @@ class ConvFYClassifierCV(LinearClassifier):
         strength, C = min(tied, key=lambda it: (it.place[0], it.surrogate)).place
         self.strength_, self.C_ = float(self.strengths_[strength]), float(self.Cs_[C])
 
-    def _fit_average(self, X: Any, targets: Targets, losses: list[ConvFY]) -> None:
-        problem, most_iterations = LinearFit(X, targets, self._options()), 0
-        total = Linear(np.zeros((targets.n_outputs, X.shape[1])), np.zeros(targets.n_outputs))
+    def _fit_average(
+        self, problem: LinearFit, targets: Targets, losses: list[ConvFY], Cs: np.ndarray
+    ) -> None:
+        outputs, most_iterations = targets.n_outputs, 0
+        total = Linear(np.zeros((outputs, self.n_features_in_)), np.zeros(outputs))
         for loss, weights in zip(losses, self.weights_, strict=True):
             model = None
-            for C, weight in zip(self.Cs_[weights > 0], weights[weights > 0], strict=True):
+            for C, weight in zip(Cs[weights > 0], weights[weights > 0], strict=True):
                 model, iterations = problem.run(loss, C, model, warn=weight == self.weights_.max())
                 most_iterations = max(most_iterations, iterations)
                 for part, addition in zip(total, model, strict=True):
