@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import assert_all_finite, column_or_1d
+from sklearn.utils.validation import column_or_1d
 
 from convfy.errors import refuse
 from convfy.labels.coding import Coding
+from convfy.labels.columns import distinct_classes, ordered_categories, read_column
 from convfy.labels.names import (
     are_numbers,
     classes_by_place,
@@ -80,19 +81,23 @@ def bind_classes(
     task: SingleLabelTask, y: Any, reject_label: Any, n_decisions: int | None
 ) -> Coding:
     """Match a task that has one class in each row with the classes found in `y`."""
-    dtype: Any = getattr(y.squeeze(axis=1) if hasattr(y, "columns") else y, "dtype", None)
-    if hasattr(dtype, "numpy_dtype") and dtype.kind in "biu" and not np.asarray(y.isna()).any():
-        y = y.to_numpy(dtype.numpy_dtype)  # pandas' nullable types would become floats
-    y = column_or_1d(y, warn=True)
-    if y.dtype == object:
-        for row in [row for row, name in enumerate(y) if not _is_present(name)][:1]:
-            raise ValueError(f"y has a missing value in row {row}")
-    assert_all_finite(y, input_name="y")
+    column = read_column(y)
+    found = distinct_classes(column)
+    if not (isinstance(task, Ordinal) or (isinstance(task, CostMatrix) and task.classes)):
+        check_classification_targets(column)
+    return match_classes(task, found, ordered_categories(y), reject_label, n_decisions)
+
+
+def match_classes(
+    task: SingleLabelTask,
+    found: np.ndarray,
+    levels: list[Any] | None,
+    reject_label: Any,
+    n_decisions: int | None,
+) -> Coding:
+    """Match `task` with the sorted classes `found`. `levels` is their order, if they have one."""
     if isinstance(task, Ordinal):
-        return _bind_levels(task, np.unique(y), dtype)
-    if not (isinstance(task, CostMatrix) and task.classes):
-        check_classification_targets(y)
-    found = np.unique(y)
+        return _bind_levels(task, found, levels)
     if isinstance(task, CostMatrix):
         return _bind_matrix(task, found)
     classes = _at_least_two(found if task.size is None else classes_by_place(found, task.size))
@@ -108,28 +113,23 @@ def bind_classes(
     return ClassCoding(task, size, classes, decisions, np.arange(size))
 
 
-def _is_present(name: Any) -> bool:
-    """Tell a name from None, NaN and pandas' NA, whose comparisons are not even booleans."""
-    return name is not None and str(name == name) == "True"
-
-
 def _at_least_two(classes: np.ndarray) -> np.ndarray:
     if len(classes) < 2:
         raise ValueError(f"y needs at least 2 classes, but has only one class: {classes.tolist()}")
     return classes
 
 
-def _bind_levels(task: Ordinal, found: np.ndarray, dtype: Any) -> Coding:
+def _bind_levels(task: Ordinal, found: np.ndarray, categories: list[Any] | None) -> Coding:
     if task.levels is not None:
         levels = name_array(task.levels)
-    elif getattr(dtype, "ordered", False):
-        levels = name_array(dtype.categories.tolist())
+    elif categories:
+        levels = name_array(categories)
     elif are_numbers(found):
         levels = _at_least_two(found)
     else:
         raise ValueError(
             f"the order of {shown(found)} is unknown: give Ordinal(levels=[lowest, ..., highest]), "
-            "or make y an ordered pandas Categorical"
+            "or make y an ordered pandas Categorical or a Polars Enum"
         )
     indices(found, levels, "y", "the levels")
     order, bound = np.argsort(levels), Ordinal(task.error, levels, task.quantile)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from convfy.labels.coding import Coding, read_rows
+from convfy.labels.columns import distinct_classes
 from convfy.labels.names import classes_by_place, indices, places, with_markers
 from convfy.tasks import NDCG, Defer, FBeta, LabelSetTask, Task
 from convfy.tasks.label_sets import read_indicators
@@ -49,16 +50,20 @@ class DeferCoding(Coding):
         return np.asarray(1.0 - right + np.array([0, *self.task.fees])[expert])
 
 
+def match_experts(task: Defer, found: np.ndarray) -> Coding:
+    """Match deferral with the sorted classes `found`."""
+    classes = found if task.n_classes is None else classes_by_place(found, task.n_classes)
+    decisions = with_markers(classes, [f"expert {index}" for index in range(len(task.fees))])
+    return DeferCoding(Defer(task.fees, len(classes)), len(decisions), classes, decisions)
+
+
 def bind_rows(task: Task, y: Any) -> Coding:
     """Match a task whose labels are not single classes with the targets `y`."""
     y = read_rows(y, None)
     if isinstance(task, LabelSetTask | NDCG | Defer) and y.ndim != 2:
         raise ValueError(f"y must be a matrix with a row of labels for {task}, got shape {y.shape}")
     if isinstance(task, Defer):
-        found = np.unique(y)
-        classes = found if task.n_classes is None else classes_by_place(found, task.n_classes)
-        decisions = with_markers(classes, [f"expert {index}" for index in range(len(task.fees))])
-        return DeferCoding(Defer(task.fees, len(classes)), len(decisions), classes, decisions)
+        return match_experts(task, distinct_classes(y))
     if isinstance(task, FBeta) and task.max_labels is None:
         task = replace(task, max_labels=max(1, int(read_indicators("y", y).sum(axis=1).max())))
     size = task.count_scores(y)

@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from numbers import Real
 from typing import Any, ClassVar
 
+import narwhals as nw
 import numpy as np
+from narwhals.dependencies import is_into_dataframe
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_scalar
 from sklearn.utils.validation import check_consistent_length, check_is_fitted
@@ -18,9 +20,14 @@ from convfy.tasks import LabelSetTask, SingleLabelTask, Task, ZeroOne
 
 def refuse_times(X: Any) -> None:
     """Raise for a DataFrame's column of dates or durations, which has no unit as a number."""
-    for name, dtype in X.dtypes.items() if hasattr(X, "columns") and hasattr(X, "iloc") else ():
-        if dtype.kind in "mM":
-            raise TypeError(f"column {name!r} has type {dtype}: turn it into numbers, or drop it")
+    times = {}
+    if hasattr(X, "columns") and hasattr(X, "iloc"):  # pandas, or Dask
+        times = {name: dtype for name, dtype in X.dtypes.items() if dtype.kind in "mM"}
+    elif is_into_dataframe(X):
+        schema = nw.from_native(X).schema
+        times = {name: str(dtype).lower() for name, dtype in schema.items() if dtype.is_temporal()}
+    for name, dtype in times.items():
+        raise TypeError(f"column {name!r} has type {dtype}: turn it into numbers, or drop it")
 
 
 class TaskClassifier(ClassifierMixin, BaseEstimator, ABC):
@@ -69,7 +76,7 @@ class TaskClassifier(ClassifierMixin, BaseEstimator, ABC):
             )
         if self.reject_label is not None:
             check_scalar(self.reject_label, "reject_label", (str, Real))
-        y = y if hasattr(y, "shape") else np.asarray(y)
+        y = y if hasattr(y, "__len__") else np.asarray(y)
         check_consistent_length(X, y)
         coding = bind(
             self.task, y, self.reject_label, None if costs is None else np.shape(costs)[-1]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
+from narwhals.dependencies import is_dask_dataframe, is_polars_lazyframe
 from sklearn.utils import check_scalar
 from sklearn.utils.validation import validate_data
 
@@ -32,6 +33,11 @@ class LinearClassifier(TaskClassifier):
         return Options(self.fit_intercept, tol, whole_number("max_iter", self.max_iter, 1))
 
     def _read_features(self, X: Any, reset: bool) -> Any:
+        if is_dask_dataframe(X) or is_polars_lazyframe(X):
+            raise TypeError(
+                "the linear model needs its rows in memory, but X is a Dask or other lazy frame: "
+                "call its compute() or collect(), or use BoostedClassifier, which trains on Dask"
+            )
         refuse_times(X)
         return validate_data(
             self, X, reset=reset, accept_sparse="csr", dtype=[np.float64, np.float32]
