@@ -1,20 +1,26 @@
 """Scoring any classifier by a task's loss."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
+from sklearn.feature_selection import RFE
 from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import MetadataRequest
 from sklearn.utils.validation import check_consistent_length
 
 from convfy.labels import Coding, bind
+from convfy.labels.classes import match_classes
+from convfy.labels.columns import ordered_categories
+from convfy.labels.rows import match_experts
 from convfy.tasks import Defer, Ordinal, Reject, SingleLabelTask, Task, ZeroOne
+from convfy.weights import read_weights
 
 
 def mean_loss(coding: Coding, predicted: Any, y: Any, sample_weight: Any, costs: Any) -> float:
     """Return the average of the task's loss over predictions."""
-    check_consistent_length(predicted, y, sample_weight, costs)
-    return float(np.average(coding.loss(predicted, y, costs), weights=sample_weight))
+    check_consistent_length(predicted, y, costs)
+    weights = read_weights(sample_weight, len(predicted))
+    return float(np.average(coding.loss(predicted, y, costs), weights=weights))
 
 
 class TaskScorer:
@@ -28,25 +34,27 @@ class TaskScorer:
         self, estimator: Any, X: Any, y: Any, sample_weight: Any = None, costs: Any = None
     ) -> float:
         final = _final_estimator(estimator)
-        passed = {"costs": costs} if getattr(final, "has_row_costs_", False) else {}
-        predicted = estimator.predict(X, **passed)
-        return -mean_loss(self._coding(final, y, costs), predicted, y, sample_weight, costs)
+        if getattr(final, "has_row_costs_", False):
+            predicted = _predict_with_costs(estimator, X, costs)
+        else:
+            predicted = estimator.predict(X)
+        coding = self._coding(getattr(final, "classes_", None), y, costs, final)
+        return -mean_loss(coding, predicted, y, sample_weight, costs)
 
-    def _coding(self, estimator: Any, y: Any, costs: Any) -> Coding:
+    def _coding(self, classes: Any, y: Any, costs: Any, estimator: Any = None) -> Coding:
         task, own = self.task, getattr(estimator, "task_", None)
-        if isinstance(task, Defer):
-            return bind(task, np.tile(estimator.classes_[:, None], 1 + len(task.fees)))
-        if not isinstance(task, SingleLabelTask):
+        if not isinstance(task, SingleLabelTask | Defer):
             return bind(task, y)
-        if isinstance(task, Ordinal) and task.levels is None:
-            if getattr(getattr(y, "dtype", None), "ordered", False):
-                return bind(task, y)
-            if isinstance(own, Ordinal):
-                task = Ordinal(task.error, own.levels, task.quantile)
+        if classes is None:
+            raise TypeError(f"{self} needs a fitted classifier, with classes_, got {estimator!r}")
+        if isinstance(task, Defer):
+            return match_experts(task, np.unique(classes))
+        levels = ordered_categories(y)
+        if isinstance(own, Ordinal) and levels is None:
+            levels = list(own.levels or ())
         marker = estimator.decisions_[-1] if isinstance(own, Reject) else None
-        return bind(
-            task, estimator.classes_, marker, None if costs is None else np.shape(costs)[-1]
-        )
+        n_decisions = None if costs is None else np.shape(costs)[-1]
+        return match_classes(task, np.unique(classes), levels, marker, n_decisions)
 
     def set_score_request(self, **requests: bool | str | None) -> Self:
         """Say whether metadata routing passes `sample_weight`, and `costs`, to this scorer."""
@@ -61,12 +69,23 @@ class TaskScorer:
             routing.score.add_request(param=name, alias=request)
         return routing
 
-    def _accept_sample_weight(self) -> bool:
-        # scikit-learn's searches ask this when metadata routing is off.
-        return True
-
     def __repr__(self) -> str:
         return f"task_scorer({self.task!r})"
+
+    # scikit-learn reads the four private names below from a scorer, and has no public ones for
+    # them. TunedThresholdClassifierCV builds its own scorer from the first three.
+    _sign: ClassVar = -1
+    _kwargs: ClassVar[dict[str, Any]] = {}
+
+    def _score_func(
+        self, y: Any, predicted: Any, sample_weight: Any = None, costs: Any = None
+    ) -> float:
+        coding = self._coding(np.union1d(y, predicted), y, costs)
+        return mean_loss(coding, predicted, y, sample_weight, costs)
+
+    def _accept_sample_weight(self) -> bool:
+        # Searches ask this when metadata routing is off.
+        return True
 
 
 def task_scorer(task: Task | None = None) -> TaskScorer:
@@ -80,6 +99,18 @@ def task_scorer(task: Task | None = None) -> TaskScorer:
 def _final_estimator(estimator: Any) -> Any:
     if isinstance(estimator, Pipeline):
         return _final_estimator(estimator[-1])
+    if isinstance(estimator, RFE):
+        return _final_estimator(estimator.estimator_)
     if hasattr(estimator, "best_estimator_"):
         return _final_estimator(estimator.best_estimator_)
     return estimator
+
+
+def _predict_with_costs(estimator: Any, X: Any, costs: Any) -> Any:
+    """Predict past any search, whose own `predict` takes no costs."""
+    if hasattr(estimator, "best_estimator_"):
+        return _predict_with_costs(estimator.best_estimator_, X, costs)
+    if isinstance(estimator, Pipeline) and estimator[-1] is not _final_estimator(estimator):
+        X = estimator[:-1].transform(X) if len(estimator) > 1 else X
+        return _predict_with_costs(estimator[-1], X, costs)
+    return estimator.predict(X, costs=costs)
