@@ -60,7 +60,7 @@ def test_the_default_tuner_takes_weights_in_any_unit():
     assert_array_equal(shares.predict(X), millions.predict(X))
     assert_allclose(shares.weights_, millions.weights_, atol=1e-4)
     # C_ is in the unit of the given weights, so that a plain fit repeats the best pair.
-    assert shares.C_ == pytest.approx(millions.C_ * 1e6 * weights.sum())
+    assert_allclose(shares.C_ / millions.C_, 1e6 * weights.sum())
 
 
 @each_model

@@ -51,19 +51,14 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("demo", help="train on handwritten digits, beside logistic regression")
     summary = "find out whether this loss helps on your table"
     add = commands.add_parser("compare", help=summary, description=summary).add_argument
-    add("file", help="a CSV, TSV, gzip or Parquet file with a header")
+    add("file", help="a CSV, TSV, gzip, .xlsx or Parquet file with a header")
     add("--label", required=True, metavar="COLUMN", help="the column to predict")
     add("--task", help=f"{_TASKS} (default: zero-one, or ordinal with --levels)")
     add("--costs", metavar="FILE", help="a table of costs: true classes down, decisions across")
     add("--levels", nargs="+", metavar="LEVEL", help="ordered labels, lowest first")
-    add(
-        "--drop",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="COLUMN",
-        help="columns to leave out",
-    )
+    columns: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLUMN"}
+    add("--drop", help="columns to leave out", **columns)
+    add("--keep", help="columns to take as they are, though a note says otherwise", **columns)
     add("--model", choices=["linear", "lightgbm", "xgboost"], default="linear")
     add("--decimal", choices=[".", ","], help="the decimal mark, if the file leaves it open")
     add("--encoding", default="utf-8", help="of text files, such as cp1252 or utf-16")
@@ -73,7 +68,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _compare(options: argparse.Namespace) -> None:
-    from convfy import compare
+    from convfy.compare import read_table
+    from convfy.compare.contest import compare_tidy
 
     # What can fail without the data fails before the work.
     if options.model != "linear":
@@ -82,14 +78,15 @@ def _compare(options: argparse.Namespace) -> None:
         import_module("convfy.plots.canvas").check_target(Path(options.plot))
     given = {
         "drop": _listed(options.drop),
+        "keep": _listed(options.keep),
         "decimal": options.decimal,
         "encoding": options.encoding,
     }
     reading = {name: value for name, value in given.items() if value and value != "utf-8"}
-    table = compare.read_table(options.file, options.label, **reading)
+    table = read_table(options.file, options.label, **reading)
     task = _task(options, table[options.label].to_numpy())
     progress = partial(print, file=sys.stderr, flush=True)
-    result = compare.compare(table, options.label, task, model=options.model, progress=progress)
+    result = compare_tidy(table, options.label, task, options.model, progress)
     arguments = [
         repr(options.file),
         repr(options.label),

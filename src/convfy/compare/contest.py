@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 from sklearn.exceptions import ConvergenceWarning
 
-from convfy.compare.files import tidy
 from convfy.compare.models import TUNERS, losses_by_strength, make_preprocessor, settings_for
 from convfy.compare.report import ARGMAX, BAYES, CONVFY, Comparison, Method
+from convfy.compare.tidying import tidy
 from convfy.errors import whole_number
 from convfy.labels import Coding, bind
 from convfy.labels.names import places
@@ -33,6 +33,7 @@ def compare(
     *,
     model: str = "linear",
     drop: Iterable[Any] = (),
+    keep: Iterable[Any] = (),
     folds: int = 5,
     random_state: int = 0,
     progress: Callable[[str], object] = lambda line: None,
@@ -48,15 +49,30 @@ def compare(
         task: a task with one class in each row; `ZeroOne()` by default.
         model: "linear", "lightgbm" or "xgboost".
         drop: columns to leave out, such as identifiers.
+        keep: columns to take as they are, where they would be left out as identifiers, dates or
+            free text. If the label is one, "NA" and "Total" are classes like any other.
         folds: the number of outer folds.
         random_state: the seed of the folds.
         progress: a function, such as `print`, that gets a line for each fold.
     """
+    table = tidy(table, label, drop, keep)
+    return compare_tidy(table, label, task, model, progress, folds, random_state)
+
+
+def compare_tidy(
+    table: pd.DataFrame,
+    label: Any,
+    task: Task | None,
+    model: str,
+    progress: Callable[[str], object],
+    folds: int = 5,
+    random_state: int = 0,
+) -> Comparison:
+    """Like `compare`, for a table that `tidy` or `read_table` returned."""
     if model not in TUNERS:
         raise ValueError(f"model must be one of {tuple(TUNERS)}, got {model!r}")
     if not isinstance(task, SingleLabelTask | None):
         raise TypeError(f"compare needs a task with one class in each row, got {task!r}")
-    table = tidy(table, label, drop)
     X, y = table.drop(columns=label), np.asarray(table[label])
     _check_classes(label, y)
     coding = bind(task, table[label])

@@ -21,8 +21,8 @@ TUNERS = {
 # Half the default grid and three folds, since every outer fold tunes twice.
 _CS_FOR_EACH_STRENGTH = 5
 _INNER_FOLDS = 3
-# Keeps a column of identifiers from becoming a column for each row.
-_MOST_CATEGORIES = 64
+MOST_CATEGORIES = 64
+"""The most columns that one column of text becomes."""
 
 
 def make_preprocessor() -> Any:
@@ -35,7 +35,7 @@ def make_preprocessor() -> Any:
         StandardScaler(),
     )
     categories = OneHotEncoder(
-        handle_unknown="ignore", max_categories=_MOST_CATEGORIES, sparse_output=False
+        handle_unknown="ignore", max_categories=MOST_CATEGORIES, sparse_output=False
     )
     return make_column_transformer(
         (numbers, make_column_selector(dtype_include="number")),
