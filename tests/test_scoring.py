@@ -8,8 +8,9 @@ import pytest
 import sklearn
 from numpy.testing import assert_allclose
 from sklearn.base import clone
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.datasets import make_classification
-from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.ensemble import BaggingClassifier, HistGradientBoostingClassifier, VotingClassifier
 from sklearn.feature_selection import RFE, RFECV, SequentialFeatureSelector
 from sklearn.inspection import permutation_importance
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, RidgeClassifierCV
@@ -124,6 +125,23 @@ def test_other_tools_take_it_as_they_take_a_scorer_written_by_hand(tool):
     y, costs = Y + (X[:, 0] > 0.5), np.array([[0, 1, 4], [9, 0, 1], [2, 6, 0]])
     by_hand = make_scorer(lambda y, said, sample_weight=None: -costs[y, said].mean())
     assert_allclose(TOOLS[tool](task_scorer(CostMatrix(costs)), X, y), TOOLS[tool](by_hand, X, y))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        CalibratedClassifierCV,
+        lambda model: BaggingClassifier(model, random_state=0),
+        lambda model: VotingClassifier([("only", model)], voting="soft"),
+    ],
+    ids=["calibration", "bagging", "soft voting"],
+)
+def test_some_wrappers_take_the_argmax_as_the_docs_warn(wrap):
+    task = CostMatrix(COSTS)
+    wrapper = wrap(ConvFYClassifier(task))
+    probabilities = wrapper.fit(X, Y).predict_proba(X)
+    assert (wrapper.predict(X) == probabilities.argmax(axis=1)).all()
+    assert task_scorer(task)(wrapper, X, Y) < -COSTS[Y, task.decide(probabilities)].mean()
 
 
 def test_many_classes_are_scored_without_a_warning():
