@@ -1,17 +1,18 @@
 """The linear classifier."""
 
 from collections.abc import Callable
-from numbers import Integral, Real
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
-from sklearn.base import _fit_context
-from sklearn.utils._param_validation import Interval
+from narwhals.dependencies import is_dask_dataframe, is_polars_lazyframe
+from sklearn.utils import check_scalar
 from sklearn.utils.validation import validate_data
 
 from convfy.entropies import Entropy
+from convfy.errors import positive_number, whole_number
 from convfy.loss import ConvFY
 from convfy.sklearn.base import TaskClassifier, refuse_times
+from convfy.sklearn.defaults import default_strength
 from convfy.sklearn.linear import Linear, LinearFit, Options
 from convfy.sklearn.training import Targets
 from convfy.tasks import Task
@@ -27,9 +28,16 @@ class LinearClassifier(TaskClassifier):
     max_iter: int
 
     def _options(self) -> Options:
-        return Options(self.fit_intercept, self.tol, self.max_iter)
+        check_scalar(self.fit_intercept, "fit_intercept", (bool, np.bool_))
+        tol = 0.0 if self.tol == 0 else positive_number("tol", self.tol)
+        return Options(self.fit_intercept, tol, whole_number("max_iter", self.max_iter, 1))
 
     def _read_features(self, X: Any, reset: bool) -> Any:
+        if is_dask_dataframe(X) or is_polars_lazyframe(X):
+            raise TypeError(
+                "the linear model needs its rows in memory, but X is a Dask or other lazy frame: "
+                "call its compute() or collect(), or use BoostedClassifier, which trains on Dask"
+            )
         refuse_times(X)
         return validate_data(
             self, X, reset=reset, accept_sparse="csr", dtype=[np.float64, np.float32]
@@ -61,7 +69,8 @@ class ConvFYClassifier(LinearClassifier):
         task: the discrete loss; `ZeroOne()` by default. The rows of a cost matrix without names
             are the classes in sorted order.
         strength: how far the task shapes the loss. At 0 this is LogisticRegression followed by
-            the Bayes decision.
+            the Bayes decision. By default it is 1, or 0 with costs per row, so that other costs
+            can be given at prediction.
         entropy: "shannon", "squared", "tsallis" or an `Entropy`.
         C: the inverse weight of the penalty, as in LogisticRegression.
         fit_intercept: whether to fit intercepts, which are not penalised.
@@ -86,23 +95,11 @@ class ConvFYClassifier(LinearClassifier):
     ['low', 'reject', 'high']
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        "task": [Task, None],
-        "strength": [Interval(Real, 0, None, closed="left")],
-        "entropy": [str, Entropy],
-        "C": [Interval(Real, 0, None, closed="right")],
-        "fit_intercept": ["boolean"],
-        "tol": [Interval(Real, 0, None, closed="left")],
-        "max_iter": [Interval(Integral, 1, None, closed="left")],
-        "warm_start": ["boolean"],
-        "reject_label": [str, Real, None],
-    }
-
     def __init__(
         self,
         task: Task | None = None,
         *,
-        strength: float = 1.0,
+        strength: float | None = None,
         entropy: str | Entropy = "shannon",
         C: float = 1.0,
         fit_intercept: bool = True,
@@ -121,14 +118,16 @@ class ConvFYClassifier(LinearClassifier):
         self.warm_start = warm_start
         self.reject_label = reject_label
 
-    @_fit_context(prefer_skip_nested_validation=True)
     def fit(self, X: Any, y: Any, sample_weight: Any = None, costs: Any = None) -> Self:
         """Fit the model to dense, sparse or DataFrame features."""
+        check_scalar(self.warm_start, "warm_start", (bool, np.bool_))
+        C = np.inf if np.inf == self.C else positive_number("C", self.C)
         X = self._read_features(X, reset=True)
         targets = self._read_targets(X, y, sample_weight, costs)
-        loss = ConvFY(targets.coding.task, self.strength, self.entropy)
+        strength = default_strength(self.strength, costs is not None)
+        loss = ConvFY(targets.coding.task, strength, self.entropy)
         resumes = self.warm_start and self.__sklearn_is_fitted__()
         fits = resumes and self.coef_.shape == (targets.n_outputs, X.shape[1])
         problem = LinearFit(X, targets, self._options())
-        self._set_model(targets, loss, *problem.run(loss, self.C, self._model() if fits else None))
+        self._set_model(targets, loss, *problem.run(loss, C, self._model() if fits else None))
         return self
