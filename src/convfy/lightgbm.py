@@ -10,8 +10,8 @@ import lightgbm
 import numpy as np
 
 from convfy.boosting.classifier import BaseBoostedClassifier
+from convfy.boosting.early_stopping import EarlyStopping
 from convfy.boosting.objective import BaseObjective
-from convfy.boosting.progress import Progress
 from convfy.boosting.trees import Rows
 from convfy.boosting.tuned import BaseBoostedClassifierCV, Grid
 
@@ -30,7 +30,7 @@ class Objective(BaseObjective):
 
     def metric(self, outputs: np.ndarray, data: Any) -> tuple[str, float, bool]:
         """The task's loss, for `feval`."""
-        return "task_loss", self.mean_losses(outputs, data)[0], False
+        return "task_loss", self.mean_task_loss(outputs, data), False
 
     def params(self) -> dict[str, Any]:
         # The built-in metrics would misread these scores.
@@ -58,7 +58,7 @@ class BoostedClassifier(BaseBoostedClassifier):
 
     def _train(
         self, objective: Any, params: dict[str, Any], train: Rows, evals: list[Rows]
-    ) -> tuple[Any, int, Progress]:
+    ) -> tuple[Any, int, EarlyStopping]:
         params = {"verbosity": -1, "feature_pre_filter": False} | params
         settings = params | {"objective": "none"}
         categorical: Any = list(self._categories) or "auto"
@@ -71,24 +71,24 @@ class BoostedClassifier(BaseBoostedClassifier):
                 )
             )
             objective.attach(sets[-1], targets)
-        progress = Progress(objective, sets[1:], self.early_stopping_rounds)
+        stopping = EarlyStopping(objective, sets[1:], self.early_stopping_rounds)
         # With no feature to split on, LightGBM aborts under a custom objective.
         if not any(sets[0].construct().feature_num_bin(j) > 1 for j in range(train.X.shape[1])):
             empty = lightgbm.Booster(settings, sets[0])
-            return lightgbm.Booster(model_str=empty.model_to_string()), 0, progress
+            return lightgbm.Booster(model_str=empty.model_to_string()), 0, stopping
 
         def metric(outputs: np.ndarray, data: Any) -> tuple[str, float, bool]:
-            return "task_loss", progress.record(outputs, data), False
+            return "task_loss", stopping.record(outputs, data), False
 
         def stop(env: Any) -> None:
-            if progress.has_stalled():
+            if stopping.has_stalled():
                 raise lightgbm.EarlyStopException(env.iteration, env.evaluation_result_list)
 
         booster = lightgbm.train(
             params, sets[0], self.n_estimators, sets[1:], feval=metric, callbacks=[stop]
         )
-        booster = lightgbm.Booster(model_str=booster.model_to_string(progress.kept_rounds()))
-        return booster, booster.current_iteration(), progress
+        booster = lightgbm.Booster(model_str=booster.model_to_string(stopping.kept_rounds()))
+        return booster, booster.current_iteration(), stopping
 
     def _train_on_dask(
         self, objective: Any, params: dict[str, Any], X: Any, labels: Any, weights: Any

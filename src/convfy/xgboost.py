@@ -7,8 +7,8 @@ import numpy as np
 import xgboost
 
 from convfy.boosting.classifier import BaseBoostedClassifier
+from convfy.boosting.early_stopping import EarlyStopping
 from convfy.boosting.objective import BaseObjective
-from convfy.boosting.progress import Progress
 from convfy.boosting.trees import Rows
 from convfy.boosting.tuned import BaseBoostedClassifierCV, Grid
 
@@ -25,7 +25,7 @@ class Objective(BaseObjective):
 
     def metric(self, outputs: np.ndarray, data: Any) -> tuple[str, float]:
         """The task's loss, for `custom_metric`."""
-        return "task_loss", self.mean_losses(outputs, data)[0]
+        return "task_loss", self.mean_task_loss(outputs, data)
 
     def params(self) -> dict[str, Any]:
         # The built-in metrics would misread these scores.
@@ -36,11 +36,11 @@ class Objective(BaseObjective):
 
 
 class _Stop(xgboost.callback.TrainingCallback):
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
+    def __init__(self, stopping: EarlyStopping) -> None:
+        self._stopping = stopping
 
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
-        return self._progress.has_stalled()
+        return self._stopping.has_stalled()
 
 
 class BoostedClassifier(BaseBoostedClassifier):
@@ -63,25 +63,25 @@ class BoostedClassifier(BaseBoostedClassifier):
 
     def _train(
         self, objective: Any, params: dict[str, Any], train: Rows, evals: list[Rows]
-    ) -> tuple[Any, int, Progress]:
+    ) -> tuple[Any, int, EarlyStopping]:
         sets = []
         for X, targets in (train, *evals):
             options = {"weight": targets.weights if (targets.weights != 1).any() else None}
             sets.append(xgboost.DMatrix(X, targets.labels, **options, **self._matrix_options()))
             objective.attach(sets[-1], targets)
-        progress = Progress(objective, sets[1:], self.early_stopping_rounds)
+        stopping = EarlyStopping(objective, sets[1:], self.early_stopping_rounds)
         booster = xgboost.train(
             params,
             sets[0],
             self.n_estimators,
             evals=[(data, str(index)) for index, data in enumerate(sets[1:])],
             obj=objective,
-            custom_metric=lambda outputs, data: ("task_loss", progress.record(outputs, data)),
-            callbacks=[_Stop(progress)],
+            custom_metric=lambda outputs, data: ("task_loss", stopping.record(outputs, data)),
+            callbacks=[_Stop(stopping)],
             verbose_eval=False,
         )
-        kept = progress.kept_rounds() or self.n_estimators
-        return booster[:kept], kept, progress
+        kept = stopping.kept_rounds() or self.n_estimators
+        return booster[:kept], kept, stopping
 
     def _train_on_dask(
         self, objective: Any, params: dict[str, Any], X: Any, labels: Any, weights: Any

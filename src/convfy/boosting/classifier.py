@@ -10,9 +10,9 @@ import numpy as np
 from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
 from convfy.boosting import storage
+from convfy.boosting.early_stopping import EarlyStopping
 from convfy.boosting.features import is_dask
 from convfy.boosting.objective import BaseObjective
-from convfy.boosting.progress import Progress
 from convfy.boosting.trees import Rows, TreeClassifier
 from convfy.entropies import Entropy
 from convfy.errors import whole_number
@@ -101,7 +101,7 @@ class BaseBoostedClassifier(TreeClassifier):
     @abstractmethod
     def _train(
         self, objective: Any, params: dict[str, Any], train: Rows, evals: list[Rows]
-    ) -> tuple[Any, int, Progress]:
+    ) -> tuple[Any, int, EarlyStopping]:
         """Return the booster cut to its best round, that round, and the evaluations."""
 
     @abstractmethod
@@ -152,8 +152,8 @@ class BaseBoostedClassifier(TreeClassifier):
         objective.start = targets.start(objective.loss)
         params |= objective.params()
         if not is_dask(X):
-            self.booster_, self.n_iter_, progress = self._train(objective, params, train, evals)
-            self._curves = progress.curves
+            self.booster_, self.n_iter_, stopping = self._train(objective, params, train, evals)
+            self._curves = stopping.curves
         else:
             import dask.array
 

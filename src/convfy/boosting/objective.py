@@ -100,6 +100,12 @@ class BaseObjective(ABC):
         grads = np.ascontiguousarray(grads)
         return grads.reshape(np.shape(outputs)), curvature.reshape(np.shape(outputs))
 
+    def mean_task_loss(self, outputs: Any, data: Any) -> float:
+        """Return the weighted mean of the task's loss on a Dataset or DMatrix."""
+        targets = self.targets(outputs, *_read(data), data)
+        losses = targets.task_loss(self.loss, self._started(outputs))
+        return float(np.average(losses, weights=targets.weights))
+
     def mean_losses(self, outputs: Any, data: Any) -> tuple[float, float]:
         """Return the weighted mean of the task's loss, and of this one, on a Dataset or DMatrix."""
         targets = self.targets(outputs, *_read(data), data)

@@ -9,8 +9,8 @@ from sklearn.model_selection import ParameterGrid
 
 from convfy.blending import blend_weights
 from convfy.boosting.classifier import BaseBoostedClassifier
+from convfy.boosting.early_stopping import BestRound
 from convfy.boosting.features import is_dask
-from convfy.boosting.progress import best_rounds
 from convfy.boosting.trees import Rows, TreeClassifier
 from convfy.entropies import Entropy
 from convfy.errors import whole_number
@@ -136,7 +136,7 @@ class BaseBoostedClassifierCV(TreeClassifier):
         # A fold that has ended keeps its last loss.
         rounds = np.arange(max(map(len, curves)))
         total = sum(curve.take(rounds, axis=0, mode="clip") for curve in curves)
-        return np.concatenate(losses), best_rounds(total)
+        return np.concatenate(losses), BestRound(total).number
 
     def _fit_member(self, settings: dict[str, Any], train: Rows, *evals: Rows) -> Any:
         names = "task", "entropy", "random_state", "n_jobs", "reject_label"
