@@ -26,7 +26,8 @@ class Objective(BaseObjective):
 
     def on_arrays(self, labels: Any, outputs: Any, weights: Any) -> tuple[np.ndarray, np.ndarray]:
         """The objective in the form that `LGBMRegressor` and `DaskLGBMRegressor` take."""
-        return self.derivatives(outputs, self.targets(outputs, labels, weights))
+        targets = self._counted(self.targets(outputs, labels, weights), has_all_rows=False)
+        return self.derivatives(outputs, targets)
 
     def metric(self, outputs: np.ndarray, data: Any) -> tuple[str, float, bool]:
         """The task's loss, for `feval`."""

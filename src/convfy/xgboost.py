@@ -21,7 +21,7 @@ class Objective(BaseObjective):
     def __call__(self, outputs: np.ndarray, data: Any) -> tuple[np.ndarray, np.ndarray]:
         if not len(outputs):  # a Dask worker without rows
             return outputs, outputs
-        return self.on_data(outputs, data)
+        return self.on_data(outputs, data, not xgboost.collective.is_distributed())
 
     def metric(self, outputs: np.ndarray, data: Any) -> tuple[str, float]:
         """The task's loss, for `custom_metric`."""

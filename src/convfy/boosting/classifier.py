@@ -17,6 +17,7 @@ from convfy.boosting.trees import Rows, TreeClassifier
 from convfy.entropies import Entropy
 from convfy.errors import whole_number
 from convfy.loss import ConvFY
+from convfy.sklearn.defaults import default_strength
 from convfy.sklearn.training import Targets
 from convfy.tasks import Task
 
@@ -41,7 +42,8 @@ class BaseBoostedClassifier(TreeClassifier):
     Args:
         task: the discrete loss; `ZeroOne()` by default.
         strength: how far the task shapes the loss. At 0 this is the library's own objective,
-            followed by the Bayes decision.
+            followed by the Bayes decision. The default is 1, or 0 with costs per row, so that
+            other costs can be passed at prediction.
         entropy: "shannon", "squared", "tsallis" or an `Entropy`.
         n_estimators: the number of rounds.
         early_stopping_rounds: stop after this many rounds that do not lower the task's loss on
@@ -70,7 +72,7 @@ class BaseBoostedClassifier(TreeClassifier):
         self,
         task: Task | None = None,
         *,
-        strength: float = 1.0,
+        strength: float | None = None,
         entropy: str | Entropy = "shannon",
         n_estimators: int = 100,
         early_stopping_rounds: int | None = None,
@@ -146,10 +148,11 @@ class BaseBoostedClassifier(TreeClassifier):
 
     def _fit_rows(self, params: dict[str, Any], train: Rows, evals: list[Rows]) -> Self:
         X, targets = train
+        strength = default_strength(self.strength, targets.costs is not None)
         objective = self._objective_type(
-            targets.coding.task, strength=self.strength, entropy=self.entropy
+            targets.coding.task, strength=strength, entropy=self.entropy
         )
-        objective.start = targets.start(objective.loss)
+        objective.start, objective.weight_unit = targets.start(objective.loss), 1.0
         params |= objective.params()
         if not is_dask(X):
             self.booster_, self.n_iter_, stopping = self._train(objective, params, train, evals)
@@ -197,7 +200,8 @@ class BaseBoostedClassifier(TreeClassifier):
             )
         try:
             check_consistent_length(X, y)
-            return Rows(self._read_features(X), Targets.read(train.coding, y, weights, costs))
+            targets = Targets.read(train.coding, y, weights, costs)
+            return Rows.counted(self._read_features(X), targets)
         except ValueError as error:
             raise ValueError(f"in eval_set: {error}") from error
 

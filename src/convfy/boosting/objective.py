@@ -9,9 +9,11 @@ import numpy as np
 from convfy.entropies import Entropy, Shannon
 from convfy.labels.classes import ClassCoding
 from convfy.loss import ConvFY
+from convfy.sklearn.defaults import default_strength
 from convfy.sklearn.training import Targets, scores_from_outputs
 from convfy.tasks import SingleLabelTask, Task
 from convfy.tasks.single_label import read_indices
+from convfy.weights import mean_weight
 
 # XGBoost's own floor. A Hessian of exactly 0 gives an all-zero model with no error.
 _LEAST_CURVATURE = 1e-16
@@ -21,12 +23,23 @@ class BaseObjective(ABC):
     """A loss and its starting outputs, which it adds to the booster's own.
 
     Labels are class indices. Two classes can share one output, the second score less the first.
+    The default strength is 1, or 0 with costs per row.
     """
 
+    # Older pickles lack these attributes.
+    _has_default_strength = False
+    weight_unit: float | None = None
+    """The weight that counts as one row. With None, each data set's own weights decide."""
+
     def __init__(
-        self, task: Task | None = None, *, strength: float = 1.0, entropy: str | Entropy = "shannon"
+        self,
+        task: Task | None = None,
+        *,
+        strength: float | None = None,
+        entropy: str | Entropy = "shannon",
     ) -> None:
-        self.loss = ConvFY(task, strength, entropy)
+        self.loss = ConvFY(task, default_strength(strength, False), entropy)
+        self._has_default_strength = strength is None
         if not isinstance(self.loss.task, SingleLabelTask):
             raise TypeError(f"boosting needs a task with one class in each row, got {task}")
         self.start = np.zeros(1)
@@ -47,8 +60,10 @@ class BaseObjective(ABC):
         size = n_classes or self.loss.task.size
         labels, _ = read_indices("y", np.asarray(y), size)
         coding = self._coding(size or int(labels.max()) + 1, costs)
-        self.start = Targets.read(coding, labels, sample_weight, costs).start(self.loss)
-        self.has_row_costs = costs is not None
+        targets = Targets.read(coding, labels, sample_weight, costs)
+        self._expect_row_costs(costs is not None)
+        self.start = targets.start(self.loss)
+        self.weight_unit = None if sample_weight is None else weight_unit(targets.weights)
         return self.params()
 
     def attach_costs(self, data: Any, costs: Any) -> None:
@@ -61,7 +76,8 @@ class BaseObjective(ABC):
     def attach(self, data: Any, targets: Targets) -> None:
         """Like `attach_costs`, for targets that have been read."""
         if targets.costs is not None:
-            data.convfy_targets, self.has_row_costs = targets, True
+            data.convfy_targets = targets
+            self._expect_row_costs(True)
 
     def scores(self, outputs: Any) -> np.ndarray:
         """Return the loss's scores for a booster's raw outputs."""
@@ -128,9 +144,23 @@ class BaseObjective(ABC):
         labels, _ = read_indices("labels", labels, size)
         return Targets(self._coding(size), labels, weights)
 
-    def on_data(self, outputs: Any, data: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Return `derivatives` on a Dataset or DMatrix."""
-        return self.derivatives(outputs, self.targets(outputs, *_read(data), data))
+    def on_data(
+        self, outputs: Any, data: Any, has_all_rows: bool = True
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return `derivatives` on a Dataset or DMatrix, which may be one worker's part."""
+        targets = self.targets(outputs, *_read(data), data)
+        return self.derivatives(outputs, self._counted(targets, has_all_rows))
+
+    def _counted(self, targets: Targets, has_all_rows: bool) -> Targets:
+        # Workers that each took a unit from their own rows would change each other's share.
+        unit = self.weight_unit or (weight_unit(targets.weights) if has_all_rows else 1.0)
+        return replace(targets, weights=targets.weights / unit)
+
+    def _expect_row_costs(self, has_row_costs: bool) -> None:
+        self.has_row_costs = has_row_costs
+        if self._has_default_strength:
+            strength = default_strength(None, has_row_costs)
+            self.loss = ConvFY(self.loss.task, strength, self.loss.entropy)
 
     def _started(self, outputs: Any) -> np.ndarray:
         # The boosters keep float32 gradients, so float32 loses nothing.
@@ -158,6 +188,15 @@ class IndexCoding(ClassCoding):
 
     def encode(self, y: Any) -> np.ndarray:
         return np.asarray(read_indices("labels", np.asarray(y), self.size)[0])
+
+
+def weight_unit(weights: np.ndarray) -> float:
+    """Return the weight that counts as one row: 1, or the average weight if that is less.
+
+    The libraries' penalties and least leaf weights are set for rows of weight 1. Weights that sum
+    to 1 would stand for a single row, which no tree can split.
+    """
+    return min(1.0, mean_weight(weights)) if weights.any() else 1.0
 
 
 def _read(data: Any) -> tuple[np.ndarray, np.ndarray | None]:

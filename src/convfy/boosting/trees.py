@@ -1,12 +1,14 @@
 """What the boosted classifiers do with their features."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.utils.validation import validate_data
 
 from convfy.boosting.features import Categories, as_numbers, find_categories, is_dask
+from convfy.boosting.objective import weight_unit
 from convfy.sklearn.base import TaskClassifier, refuse_times
 from convfy.sklearn.training import Targets
 
@@ -16,6 +18,11 @@ class Rows(NamedTuple):
 
     X: Any
     targets: Targets
+
+    @classmethod
+    def counted(cls, X: Any, targets: Targets) -> "Rows":
+        """Return the rows with their weights as multiples of `weight_unit`."""
+        return cls(X, replace(targets, weights=targets.weights / weight_unit(targets.weights)))
 
     def take(self, rows: np.ndarray) -> "Rows":
         return Rows(self.X[rows], self.targets[rows])
@@ -38,7 +45,8 @@ class TreeClassifier(TaskClassifier):
         self._categories = find_categories(X)
         X = as_numbers(X, self._categories)
         y, sample_weight = (a.compute() if is_dask(a) else a for a in (y, sample_weight))
-        return Rows(X, self._read_targets(np.empty((X.shape[0], 0)), y, sample_weight, costs))
+        targets = self._read_targets(np.empty((X.shape[0], 0)), y, sample_weight, costs)
+        return Rows.counted(X, targets)
 
     def _read_features(self, X: Any) -> Any:
         if not is_dask(X) and not hasattr(X, "iloc") and not self._categories:

@@ -15,6 +15,7 @@ from convfy.boosting.trees import Rows, TreeClassifier
 from convfy.entropies import Entropy
 from convfy.errors import whole_number
 from convfy.loss import ConvFY
+from convfy.sklearn.defaults import default_strength
 from convfy.sklearn.folds import Fold, weighted_folds
 from convfy.tasks import Task
 
@@ -31,7 +32,8 @@ class BaseBoostedClassifierCV(TreeClassifier):
 
     Args:
         task: the discrete loss; `ZeroOne()` by default.
-        strength: that of each candidate for which the grid gives none.
+        strength: that of each candidate for which the grid gives none. The default is 4, or 0 with
+            costs per row, so that other costs can be passed at prediction.
         entropy: "shannon", "squared", "tsallis" or an `Entropy`.
         param_grid: as for GridSearchCV, over `strength` and the library's own parameters. A
             fixed one is a list of one value. By default, trees of two sizes, each with all or
@@ -59,7 +61,7 @@ class BaseBoostedClassifierCV(TreeClassifier):
         self,
         task: Task | None = None,
         *,
-        strength: float = 4.0,
+        strength: float | None = None,
         entropy: str | Entropy = "shannon",
         param_grid: Grid | Sequence[Grid] | None = None,
         cv: Any = 3,
@@ -88,7 +90,7 @@ class BaseBoostedClassifierCV(TreeClassifier):
             raise ValueError("cross-validation does not work with Dask: use BoostedClassifier")
         whole_number("early_stopping_rounds", self.early_stopping_rounds, 1)
         rows = self._read_training(X, y, sample_weight, costs)
-        candidates = self._candidates(rows.X.shape[0])
+        candidates = self._candidates(rows)
         folds = weighted_folds(self.cv, rows.X, y, rows.targets, groups, self.random_state)
         losses, rounds = zip(*(self._validate(it, rows, folds) for it in candidates), strict=True)
         row_weights = np.concatenate([rows.targets.weights[test] for _, test in folds])
@@ -111,15 +113,19 @@ class BaseBoostedClassifierCV(TreeClassifier):
     def _default_grid(self, rows: int) -> Grid:
         """Return the library's grid for a table of this many rows."""
 
-    def _candidates(self, rows: int) -> list[dict[str, Any]]:
+    def _candidates(self, rows: Rows) -> list[dict[str, Any]]:
         given = self.param_grid
-        grid = ParameterGrid(self._default_grid(rows) if given is None else given)
+        grid = ParameterGrid(self._default_grid(rows.X.shape[0]) if given is None else given)
         if not len(grid):
             raise ValueError("param_grid has no candidates")
         shared = {"task", "entropy", "n_estimators", "early_stopping_rounds", "reject_label"}
         for name in shared.intersection(name for settings in grid for name in settings):
             raise ValueError(f"all candidates share {name}: pass it by name, not in param_grid")
-        return [{"strength": self.strength} | settings for settings in grid]
+        strength = default_strength(self.strength, rows.targets.costs is not None, usual=4.0)
+        return [
+            settings if settings.get("strength") is not None else settings | {"strength": strength}
+            for settings in grid
+        ]
 
     def _validate(
         self, settings: dict[str, Any], rows: Rows, folds: list[Fold]
