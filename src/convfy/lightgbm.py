@@ -12,6 +12,7 @@ import numpy as np
 from convfy.boosting.classifier import BaseBoostedClassifier
 from convfy.boosting.early_stopping import EarlyStopping
 from convfy.boosting.objective import BaseObjective
+from convfy.boosting.stalls import Stalls
 from convfy.boosting.trees import Rows
 from convfy.boosting.tuned import BaseBoostedClassifierCV, Grid
 
@@ -22,12 +23,12 @@ class Objective(BaseObjective):
     """The objective for `lightgbm.train`, with the matching `metric`. See docs/boosting.md."""
 
     def __call__(self, outputs: np.ndarray, data: Any) -> tuple[np.ndarray, np.ndarray]:
-        return self.on_data(outputs, data)
+        return self._unstalled(outputs, *self.on_data(outputs, data), data)
 
     def on_arrays(self, labels: Any, outputs: Any, weights: Any) -> tuple[np.ndarray, np.ndarray]:
         """The objective in the form that `LGBMRegressor` and `DaskLGBMRegressor` take."""
         targets = self._counted(self.targets(outputs, labels, weights), has_all_rows=False)
-        return self.derivatives(outputs, targets)
+        return self._unstalled(outputs, *self.derivatives(outputs, targets), self)
 
     def metric(self, outputs: np.ndarray, data: Any) -> tuple[str, float, bool]:
         """The task's loss, for `feval`."""
@@ -39,6 +40,18 @@ class Objective(BaseObjective):
 
     def damping(self, size: int) -> float:
         return size / (size - 1)
+
+    def _unstalled(
+        self, outputs: np.ndarray, grads: np.ndarray, curvature: np.ndarray, fit: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return derivatives under which trees go on growing. `fit` remembers the earlier rounds."""
+        if not self.loss.strength:  # there is no linear stretch
+            return grads, curvature
+        if outputs.any() and hasattr(fit, "convfy_stalls"):
+            fit.convfy_stalls.watch(outputs)
+        else:
+            fit.convfy_stalls = Stalls(outputs)
+        return grads, fit.convfy_stalls.shared(curvature)
 
 
 class BoostedClassifier(BaseBoostedClassifier):
@@ -81,14 +94,19 @@ class BoostedClassifier(BaseBoostedClassifier):
         def metric(outputs: np.ndarray, data: Any) -> tuple[str, float, bool]:
             return "task_loss", stopping.record(outputs, data), False
 
+        # LightGBM drops a round in which no tree splits, so its count can fall behind.
+        iterations: dict[int | None, int] = {}
+
         def stop(env: Any) -> None:
+            iterations[env.iteration + 1] = env.model.current_iteration()
             if stopping.has_stalled():
                 raise lightgbm.EarlyStopException(env.iteration, env.evaluation_result_list)
 
         booster = lightgbm.train(
             params, sets[0], self.n_estimators, sets[1:], feval=metric, callbacks=[stop]
         )
-        booster = lightgbm.Booster(model_str=booster.model_to_string(stopping.kept_rounds()))
+        kept = iterations.get(stopping.kept_rounds())
+        booster = lightgbm.Booster(model_str=booster.model_to_string(kept))
         return booster, booster.current_iteration(), stopping
 
     def _train_on_dask(
