@@ -206,9 +206,9 @@ def test_files_that_cannot_be_read_or_written_are_refused(module, tmp_path, monk
     with pytest.raises(ValueError, match="not written by BoostedClassifier"):
         model.load_model(path)
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT_VERSION", 2)
+        patch.setattr(storage, "FORMAT_VERSION", 3)
         model.save_model(path)
-    with pytest.raises(ValueError, match="has format version 2"):
+    with pytest.raises(ValueError, match="has format version 3"):
         model.load_model(path)
     before = path.read_bytes()
     with pytest.raises(TypeError, match="pickle this model instead"):

@@ -1,17 +1,19 @@
 """The loss for LightGBM."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
 
 import lightgbm
 import numpy as np
 
+from convfy.boosting import lightgbm_file
 from convfy.boosting.classifier import BaseBoostedClassifier
 from convfy.boosting.early_stopping import EarlyStopping
+from convfy.boosting.features import allowed_names
+from convfy.boosting.lightgbm_private import main_names
 from convfy.boosting.objective import BaseObjective
+from convfy.boosting.settings import OWN_NAMES, Settings
 from convfy.boosting.stalls import Stalls
 from convfy.boosting.trees import Rows
 from convfy.boosting.tuned import BaseBoostedClassifierCV, Grid
@@ -44,11 +46,11 @@ class Objective(BaseObjective):
     def _unstalled(
         self, outputs: np.ndarray, grads: np.ndarray, curvature: np.ndarray, fit: Any
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return derivatives under which trees go on growing. `fit` remembers the earlier rounds."""
+        """Return derivatives under which trees go on growing. `fit` keeps the last round."""
         if not self.loss.strength:  # there is no linear stretch
             return grads, curvature
         if outputs.any() and hasattr(fit, "convfy_stalls"):
-            fit.convfy_stalls.watch(outputs)
+            fit.convfy_stalls.watch(outputs, curvature)
         else:
             fit.convfy_stalls = Stalls(outputs)
         return grads, fit.convfy_stalls.shared(curvature)
@@ -58,38 +60,57 @@ class BoostedClassifier(BaseBoostedClassifier):
     __doc__ = BaseBoostedClassifier.__doc__
     _objective_type = Objective
     _reserved = (
-        *("objective", "objective_type", "app", "application", "loss", "num_class", "num_classes"),
-        *("metric", "metrics", "metric_types", "class_weight", "scale_pos_weight", "is_unbalance"),
+        *("objective", "num_class", "metric", "early_stopping_min_delta"),
+        *("class_weight", "scale_pos_weight", "is_unbalance"),
     )
 
-    def _checked_params(self, eval_set: Sequence[Any]) -> dict[str, Any]:
-        params = super()._checked_params(eval_set)
+    @staticmethod
+    def _main_name(name: str) -> str:
+        main = main_names().get(name, name)
+        return {main_names()[own]: own for own in OWN_NAMES}.get(main, main)
+
+    def _settings(self, eval_set: Sequence[Any]) -> Settings:
+        settings = super()._settings(eval_set)
         # LightGBM ignores a name that it does not know, and at this verbosity says nothing.
-        known = lightgbm.basic._ConfigAliases._get_all_param_aliases().values()
-        for name in params.keys() - set().union(*known):
+        for name in settings.params.keys() - main_names().keys():
             raise ValueError(f"{name} is no parameter of BoostedClassifier or of LightGBM")
-        return params
+        return settings
+
+    def _column_options(self) -> dict[str, Any]:
+        names = allowed_names(getattr(self, "feature_names_in_", ()), r'[\s\0",:\[\]{}]')
+        return {
+            "feature_name": names or "auto",
+            "categorical_feature": list(self._categories) or "auto",
+        }
+
+    def _finished(self, booster: Any, iterations: int | None = None) -> Any:
+        """Return the first trees of a booster, without its data and with its categories."""
+        booster = lightgbm.Booster(model_str=booster.model_to_string(iterations))
+        columns = list(self._category_values.values())
+        # LightGBM keeps these as JSON. With an empty list it refuses every categorical column.
+        is_plain = all(isinstance(it, str | int | float) for values in columns for it in values)
+        booster.pandas_categorical = columns if is_plain else []
+        return booster
 
     def _train(
-        self, objective: Any, params: dict[str, Any], train: Rows, evals: list[Rows]
+        self, objective: Any, settings: Settings, train: Rows, evals: list[Rows]
     ) -> tuple[Any, int, EarlyStopping]:
-        params = {"verbosity": -1, "feature_pre_filter": False} | params
-        settings = params | {"objective": "none"}
-        categorical: Any = list(self._categories) or "auto"
+        params: dict[str, Any] = {"verbosity": -1, "feature_pre_filter": False} | settings.params
+        plain_params = params | {"objective": "none"}
+        options: dict[str, Any] = self._column_options() | {"params": plain_params}
         sets: list[Any] = []
         for X, targets in (train, *evals):
-            options: dict[str, Any] = {"weight": targets.weights, "reference": (sets or [None])[0]}
+            reference = sets[0] if sets else None
             sets.append(
                 lightgbm.Dataset(
-                    X, targets.labels, categorical_feature=categorical, params=settings, **options
+                    X, targets.labels, reference=reference, weight=targets.weights, **options
                 )
             )
             objective.attach(sets[-1], targets)
-        stopping = EarlyStopping(objective, sets[1:], self.early_stopping_rounds)
+        stopping = EarlyStopping(objective, sets[1:], settings.patience)
         # With no feature to split on, LightGBM aborts under a custom objective.
         if not any(sets[0].construct().feature_num_bin(j) > 1 for j in range(train.X.shape[1])):
-            empty = lightgbm.Booster(settings, sets[0])
-            return lightgbm.Booster(model_str=empty.model_to_string()), 0, stopping
+            return self._finished(lightgbm.Booster(plain_params, sets[0])), 0, stopping
 
         def metric(outputs: np.ndarray, data: Any) -> tuple[str, float, bool]:
             return "task_loss", stopping.record(outputs, data), False
@@ -103,34 +124,30 @@ class BoostedClassifier(BaseBoostedClassifier):
                 raise lightgbm.EarlyStopException(env.iteration, env.evaluation_result_list)
 
         booster = lightgbm.train(
-            params, sets[0], self.n_estimators, sets[1:], feval=metric, callbacks=[stop]
+            params, sets[0], settings.rounds, sets[1:], feval=metric, callbacks=[stop]
         )
-        kept = iterations.get(stopping.kept_rounds())
-        booster = lightgbm.Booster(model_str=booster.model_to_string(kept))
+        booster = self._finished(booster, iterations.get(stopping.kept_rounds()))
         return booster, booster.current_iteration(), stopping
 
     def _train_on_dask(
-        self, objective: Any, params: dict[str, Any], X: Any, labels: Any, weights: Any
+        self, objective: Any, settings: Settings, X: Any, labels: Any, weights: Any
     ) -> Any:
         # The regressor leaves labels alone; the classifier would renumber them on each worker.
-        params = {"verbosity": -1} | params | {"objective": objective.on_arrays}
-        model = lightgbm.DaskLGBMRegressor(n_estimators=self.n_estimators, **params)
-        model.fit(X, labels, weights, categorical_feature=list(self._categories) or "auto")
-        return lightgbm.Booster(model_str=model.booster_.model_to_string())
+        # Its own arguments are aliases, and LightGBM prefers the main names in `params` to them.
+        params: dict[str, Any] = {"verbosity": -1} | settings.params
+        params["objective"] = objective.on_arrays
+        model = lightgbm.DaskLGBMRegressor(n_estimators=settings.rounds, **params)
+        return self._finished(model.fit(X, labels, weights, **self._column_options()).booster_)
 
     def _raw(self, X: Any) -> np.ndarray:
         return np.asarray(self.booster_.predict(X, raw_score=True))
 
     def _serialized(self, extra: str, path: Path) -> bytes:
-        # LightGBM skips a header line whose key it does not know, if that has only one "=".
-        first, rest = self.booster_.model_to_string().split("\n", 1)
-        return f"{first}\nconvfy={quote(extra, safe=' ,:[]{}')}\n{rest}".encode()
+        return lightgbm_file.write(self.booster_, extra)
 
     @staticmethod
     def _deserialized(content: bytes) -> tuple[Any, str | None]:
-        text = content.decode()
-        found = re.search(r"^convfy=(.*)$", text, re.MULTILINE)
-        return found and lightgbm.Booster(model_str=text), found and unquote(found[1])
+        return lightgbm_file.read(content)
 
 
 class BoostedClassifierCV(BaseBoostedClassifierCV):

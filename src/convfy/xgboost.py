@@ -6,13 +6,26 @@ from typing import Any
 import numpy as np
 import xgboost
 
+from convfy.boosting import xgboost_file, zeros
 from convfy.boosting.classifier import BaseBoostedClassifier
 from convfy.boosting.early_stopping import EarlyStopping
+from convfy.boosting.features import allowed_names
 from convfy.boosting.objective import BaseObjective
+from convfy.boosting.settings import Settings
 from convfy.boosting.trees import Rows
 from convfy.boosting.tuned import BaseBoostedClassifierCV, Grid
 
 __all__ = ["BoostedClassifier", "BoostedClassifierCV", "Objective"]
+
+_MAIN_NAMES = {
+    "eta": "learning_rate",
+    "gamma": "min_split_loss",
+    "lambda": "reg_lambda",
+    "alpha": "reg_alpha",
+    "nthread": "n_jobs",
+    "seed": "random_state",
+    "num_boost_round": "n_estimators",
+}
 
 
 class Objective(BaseObjective):
@@ -57,54 +70,82 @@ class BoostedClassifier(BaseBoostedClassifier):
         "missing",
     )
 
-    def _matrix_options(self) -> dict[str, Any]:
+    _zeros_are_missing: bool | None = None
+    """Whether the trees were grown without the zeros. Models of format 1 do not say."""
+
+    @staticmethod
+    def _main_name(name: str) -> str:
+        return _MAIN_NAMES.get(name, name)
+
+    def _matrix_options(self, X: Any) -> dict[str, Any]:
+        """Return the arguments of a DMatrix for these features."""
         kinds = ["c" if place in self._categories else "q" for place in range(self.n_features_in_)]
-        return {"feature_types": kinds, "enable_categorical": True}
+        options = {"feature_types": kinds, "enable_categorical": True}
+        if self._zeros_are_missing:
+            return options | {"data": X, "missing": 0.0}
+        return options | {"data": zeros.with_zeros(X)}
+
+    def _finished(self, booster: Any) -> Any:
+        """Return the booster with the names of its columns and categories."""
+        if self._categories:
+            xgboost_file.name_categories(booster, self._categories)
+        names = allowed_names(getattr(self, "feature_names_in_", ()), r"[\0-\x1f\[\]<]")
+        booster.feature_names = names or None
+        return booster
 
     def _train(
-        self, objective: Any, params: dict[str, Any], train: Rows, evals: list[Rows]
+        self, objective: Any, settings: Settings, train: Rows, evals: list[Rows]
     ) -> tuple[Any, int, EarlyStopping]:
+        self._zeros_are_missing = zeros.must_stay_sparse(train.X)
         sets = []
         for X, targets in (train, *evals):
-            options = {"weight": targets.weights if (targets.weights != 1).any() else None}
-            sets.append(xgboost.DMatrix(X, targets.labels, **options, **self._matrix_options()))
+            weights = targets.weights if (targets.weights != 1).any() else None
+            sets.append(
+                xgboost.DMatrix(label=targets.labels, weight=weights, **self._matrix_options(X))
+            )
             objective.attach(sets[-1], targets)
-        stopping = EarlyStopping(objective, sets[1:], self.early_stopping_rounds)
+        stopping = EarlyStopping(objective, sets[1:], settings.patience)
         booster = xgboost.train(
-            params,
+            settings.params,
             sets[0],
-            self.n_estimators,
+            settings.rounds,
             evals=[(data, str(index)) for index, data in enumerate(sets[1:])],
             obj=objective,
             custom_metric=lambda outputs, data: ("task_loss", stopping.record(outputs, data)),
             callbacks=[_Stop(stopping)],
             verbose_eval=False,
         )
-        kept = stopping.kept_rounds() or self.n_estimators
-        return booster[:kept], kept, stopping
+        kept = stopping.kept_rounds() or settings.rounds
+        return self._finished(booster[:kept]), kept, stopping
 
     def _train_on_dask(
-        self, objective: Any, params: dict[str, Any], X: Any, labels: Any, weights: Any
+        self, objective: Any, settings: Settings, X: Any, labels: Any, weights: Any
     ) -> Any:
         from distributed import default_client
         from xgboost import dask
 
-        client = default_client()
-        data = dask.DaskDMatrix(client, X, labels, weight=weights, **self._matrix_options())
-        return dask.train(client, params, data, self.n_estimators, obj=objective)["booster"]
+        client, self._zeros_are_missing = default_client(), zeros.must_stay_sparse(X)
+        data = dask.DaskDMatrix(client, label=labels, weight=weights, **self._matrix_options(X))
+        trained = dask.train(client, settings.params, data, settings.rounds, obj=objective)
+        return self._finished(trained["booster"])
 
     def _raw(self, X: Any) -> np.ndarray:
-        return np.asarray(self.booster_.inplace_predict(X, predict_type="margin"))
+        # A model that does not say how it was fitted takes each kind of matrix as it always did.
+        blocks = zeros.dense_blocks(X) if self._zeros_are_missing is False else [X]
+        missing = 0.0 if self._zeros_are_missing else np.nan
+        return np.concatenate(
+            [
+                self.booster_.inplace_predict(it, predict_type="margin", missing=missing)
+                for it in blocks
+            ]
+        )
 
     def _serialized(self, extra: str, path: Path) -> bytes:
-        booster = self.booster_.copy()
-        booster.set_attr(convfy=extra)
-        return bytes(booster.save_raw("json" if path.suffix == ".json" else "ubj"))
+        return xgboost_file.write(self.booster_, extra, is_json=path.suffix == ".json")
 
     @staticmethod
     def _deserialized(content: bytes) -> tuple[Any, str | None]:
-        booster = xgboost.Booster(model_file=bytearray(content))
-        return booster, booster.attr("convfy")
+        return xgboost_file.read(content)
 
 
 class BoostedClassifierCV(BaseBoostedClassifierCV):

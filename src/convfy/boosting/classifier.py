@@ -9,13 +9,14 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
-from convfy.boosting import storage
+from convfy.boosting import checksum, storage
 from convfy.boosting.early_stopping import EarlyStopping
 from convfy.boosting.features import is_dask
+from convfy.boosting.files import replace_file
 from convfy.boosting.objective import BaseObjective
+from convfy.boosting.settings import OWN_NAMES, Settings, read_settings
 from convfy.boosting.trees import Rows, TreeClassifier
 from convfy.entropies import Entropy
-from convfy.errors import whole_number
 from convfy.loss import ConvFY
 from convfy.sklearn.defaults import default_strength
 from convfy.sklearn.training import Targets
@@ -24,6 +25,7 @@ from convfy.tasks import Task
 _STORED = (
     "_coding",
     "_categories",
+    "_zeros_are_missing",
     "has_row_costs_",
     "start_",
     "n_features_in_",
@@ -36,8 +38,8 @@ _STORED = (
 class BaseBoostedClassifier(TreeClassifier):
     """Gradient-boosted trees, trained for a task that has one class in each row.
 
-    Text and categorical columns of a DataFrame are used as categories, and NaN as missing. Given a
-    Dask array or DataFrame, it trains on the current Dask client.
+    Text and categorical columns of a pandas, Polars or Arrow table are used as categories, and NaN
+    as missing. Given a Dask array or DataFrame, it trains on the current Dask client.
 
     Args:
         task: the discrete loss; `ZeroOne()` by default.
@@ -50,7 +52,7 @@ class BaseBoostedClassifier(TreeClassifier):
             the last `eval_set`, and keep the best round. The surrogate loss breaks ties.
         random_state: the library's seed.
         reject_label: as for `ConvFYClassifier`.
-        **params: the library's own parameters, such as `learning_rate` or `max_depth`.
+        **params: the library's own parameters, such as `max_depth`, under any of their names.
 
     Attributes:
         booster_: the library's model. Its raw outputs leave out `start_`.
@@ -61,7 +63,7 @@ class BaseBoostedClassifier(TreeClassifier):
 
     _objective_type: ClassVar[type[BaseObjective]]
     _reserved: ClassVar[tuple[str, ...]]
-    """The library's parameters, with their aliases, that the objective sets."""
+    """The main names of the library's parameters that the objective sets."""
 
     booster_: Any
     start_: np.ndarray
@@ -94,21 +96,27 @@ class BaseBoostedClassifier(TreeClassifier):
         return {**super().get_params(deep), **getattr(self, "_params", {})}
 
     def set_params(self, **params: Any) -> Self:
-        own = {name: params.pop(name) for name in self._get_param_names() if name in params}
+        names = super().get_params(deep=False)
+        own = {name: params.pop(name) for name in names if name in params}
         if params:
             self._params = getattr(self, "_params", {}) | params
         super().set_params(**own)
         return self
 
+    @staticmethod
+    @abstractmethod
+    def _main_name(name: str) -> str:
+        """Return one name for all aliases of a parameter: the classifier's own, if it has one."""
+
     @abstractmethod
     def _train(
-        self, objective: Any, params: dict[str, Any], train: Rows, evals: list[Rows]
+        self, objective: Any, settings: Settings, train: Rows, evals: list[Rows]
     ) -> tuple[Any, int, EarlyStopping]:
         """Return the booster cut to its best round, that round, and the evaluations."""
 
     @abstractmethod
     def _train_on_dask(
-        self, objective: Any, params: dict[str, Any], X: Any, labels: Any, weights: Any
+        self, objective: Any, settings: Settings, X: Any, labels: Any, weights: Any
     ) -> Any:
         """Return the booster."""
 
@@ -123,7 +131,7 @@ class BaseBoostedClassifier(TreeClassifier):
     @staticmethod
     @abstractmethod
     def _deserialized(content: bytes) -> tuple[Any, str | None]:
-        """Undo `_serialized`."""
+        """Return the booster in a model file, and any `extra`."""
 
     def fit(
         self,
@@ -140,22 +148,22 @@ class BaseBoostedClassifier(TreeClassifier):
             raise ValueError("eval_set must be a list of (X, y), each with any weights and costs")
         if is_dask(X) and (eval_set or costs is not None):
             raise ValueError("eval_set and costs per row do not work with Dask collections")
-        params = self._checked_params(eval_set)
+        settings = self._settings(eval_set)
         train = self._read_training(X, y, sample_weight, costs)
         return self._fit_rows(
-            params, train, [self._read_eval(train.targets, *it) for it in eval_set]
+            settings, train, [self._read_eval(train.targets, *it) for it in eval_set]
         )
 
-    def _fit_rows(self, params: dict[str, Any], train: Rows, evals: list[Rows]) -> Self:
+    def _fit_rows(self, settings: Settings, train: Rows, evals: list[Rows]) -> Self:
         X, targets = train
         strength = default_strength(self.strength, targets.costs is not None)
         objective = self._objective_type(
             targets.coding.task, strength=strength, entropy=self.entropy
         )
         objective.start, objective.weight_unit = targets.start(objective.loss), 1.0
-        params |= objective.params()
+        settings = settings._replace(params=settings.params | objective.params())
         if not is_dask(X):
-            self.booster_, self.n_iter_, stopping = self._train(objective, params, train, evals)
+            self.booster_, self.n_iter_, stopping = self._train(objective, settings, train, evals)
             self._curves = stopping.curves
         else:
             import dask.array
@@ -163,33 +171,19 @@ class BaseBoostedClassifier(TreeClassifier):
             columns = (
                 dask.array.from_array(a, (X.chunks[0],)) for a in (targets.labels, targets.weights)
             )
-            self.booster_ = self._train_on_dask(objective, params, X, *columns)
-            self.n_iter_, self._curves = self.n_estimators, []
+            self.booster_ = self._train_on_dask(objective, settings, X, *columns)
+            self.n_iter_, self._curves = settings.rounds, []
         self.evals_result_ = [[task_loss for task_loss, _ in curve] for curve in self._curves]
         self.start_ = objective.start
         self._set_fitted(targets, objective.loss)
         return self
 
-    def _checked_params(self, eval_set: Sequence[Any]) -> dict[str, Any]:
-        whole_number("n_estimators", self.n_estimators, 1)
-        if self.early_stopping_rounds is not None:
-            whole_number("early_stopping_rounds", self.early_stopping_rounds, 1)
-            if not eval_set:
-                raise ValueError("early_stopping_rounds needs an eval_set in fit")
-        params = dict(getattr(self, "_params", {}))
-        for name in params.keys() & self._reserved:
-            raise ValueError(
-                f"{name}={params[name]!r} cannot be used: the task sets the objective and its "
-                "metric, and carries any costs of the classes; a missing value is NaN"
-            )
-        kinds = {params.get(name) for name in ("booster", "boosting", "boosting_type", "boost")}
-        if "gblinear" in kinds:
-            raise ValueError("booster='gblinear' has no trees: use convfy.sklearn.ConvFYClassifier")
-        if self.early_stopping_rounds and ("dart" in kinds or params.get("rate_drop")):
-            raise ValueError("DART changes earlier trees, so early stopping cannot keep a round")
-        if isinstance(self.random_state, np.random.RandomState):
-            return params | {"seed": int(self.random_state.randint(2**31 - 1))}
-        return params if self.random_state is None else params | {"seed": self.random_state}
+    def _settings(self, eval_set: Sequence[Any]) -> Settings:
+        given = {name: getattr(self, name) for name in OWN_NAMES} | getattr(self, "_params", {})
+        settings = read_settings(given, self._main_name, self._reserved)
+        if settings.patience and not eval_set:
+            raise ValueError("early_stopping_rounds needs an eval_set in fit")
+        return settings
 
     def _read_eval(
         self, train: Targets, X: Any, y: Any, weights: Any = None, costs: Any = None
@@ -209,16 +203,35 @@ class BaseBoostedClassifier(TreeClassifier):
         return np.asarray(self._raw(X).reshape(X.shape[0], len(self.start_)) + self.start_)
 
     def save_model(self, path: str | os.PathLike[str]) -> None:
-        """Write the library's own model file, with all else that `load_model` needs."""
+        """Write the library's own model file, with all else that `load_model` needs.
+
+        If writing fails, an earlier file of that name stays whole.
+        """
         check_is_fitted(self)
         state = {name: getattr(self, name) for name in _STORED if hasattr(self, name)}
         state |= {"params": self.get_params(), "loss": [self.loss_.strength, self.loss_.entropy]}
-        Path(path).write_bytes(self._serialized(storage.dumps(state), Path(path)))
+        content = self._serialized(storage.dumps(state), Path(path))
+        replace_file(Path(path), checksum.sealed(content))
 
     @classmethod
     def load_model(cls, path: str | os.PathLike[str]) -> Self:
-        """Return the classifier that `save_model` wrote. Call it on the class."""
-        booster, extra = cls._deserialized(Path(path).read_bytes())
+        """Return the classifier that `save_model` wrote. Call it on the class.
+
+        A file that is cut or damaged raises ValueError.
+        """
+        content = Path(path).read_bytes()
+        try:
+            return cls._from_file(content)
+        except (storage.OtherFileError, MemoryError):
+            raise
+        except Exception as error:  # damage can make a parser raise anything
+            raise ValueError(
+                f"{path} is cut, damaged or not a model file of {cls.__module__}: {error}"
+            ) from error
+
+    @classmethod
+    def _from_file(cls, content: bytes) -> Self:
+        booster, extra = cls._deserialized(content)
         state = storage.loads(extra)
         model = cls(**state["params"])
         for name in state.keys() & _STORED:

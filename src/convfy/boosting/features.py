@@ -1,9 +1,12 @@
 """Turning a table into numbers for a booster, the same way for training and prediction."""
 
+import re
+from decimal import Decimal, InvalidOperation
 from numbers import Number
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 from sklearn.utils.validation import check_array
 
@@ -11,19 +14,33 @@ Categories = dict[int, list[str]]
 """For the position of each text or categorical column, its values as text."""
 
 
-def find_categories(X: Any) -> Categories:
-    """Return the categories of a pandas or Dask DataFrame; other input has none."""
+def as_pandas(X: Any) -> Any:
+    """Return a Polars or Arrow table as a pandas one, and other input as it is."""
+    # A pandas frame would answer for any attribute that is the name of a column.
+    kind = type(X)
+    if hasattr(kind, "column_names"):
+        return X.to_pandas(date_as_object=False)
+    if hasattr(kind, "iter_columns"):  # Polars' own to_pandas needs pyarrow
+        return pd.DataFrame({column.name: column.to_numpy() for column in X.iter_columns()})
+    if hasattr(kind, "collect"):
+        raise TypeError("X is a lazy frame: pass the result of its collect()")
+    return X
+
+
+def find_categories(X: Any) -> dict[int, dict[str, Any]]:
+    """Return each category of a pandas or Dask DataFrame by its text, in sorted order."""
     if not hasattr(X, "iloc"):
         return {}
     categories = {}
     for place, dtype in enumerate(X.dtypes):
         if dtype.kind in "OSU":
-            values = X.iloc[:, [place]].dropna().drop_duplicates()
-            values = values.compute() if is_dask(values) else values
-            values = values.iloc[:, 0].tolist()
+            values = X.iloc[:, [place]].dropna()
+            values = values.drop_duplicates().compute() if is_dask(values) else values
+            values = _factorized(values.iloc[:, 0])[1]
             # A database gives its numbers as objects. Only a Categorical makes numbers categories.
             if dtype.name == "category" or not all(isinstance(it, Number) for it in values):
-                categories[place] = sorted({_text(value) for value in values})
+                by_text = {_text(value): value for value in values}
+                categories[place] = {text: by_text[text] for text in sorted(by_text)}
     return categories
 
 
@@ -34,19 +51,13 @@ def as_numbers(X: Any, categories: Categories) -> Any:
             return X.rechunk({1: -1})
         parts = X.map_partitions(_as_frame, categories, meta=dict.fromkeys(X.columns, float))
         return parts.to_dask_array(lengths=True)
-    if categories:
-        import pandas as pd  # categories only come from a DataFrame
-
-        X = pd.DataFrame(X).copy(deep=False)
-        for place, values in categories.items():
-            codes, seen = pd.factorize(X.iloc[:, place])
-            known = {value: index for index, value in enumerate(values)}
-            lookup = np.array([*(known.get(_text(value), np.nan) for value in seen), np.nan])
-            X.isetitem(place, lookup[codes])
-    if hasattr(X, "iloc"):
-        X = X.copy(deep=False)
-        for place in np.flatnonzero(X.dtypes == np.object_).tolist():
-            X.isetitem(place, X.iloc[:, place].to_numpy(float, na_value=np.nan))
+    if categories or hasattr(X, "iloc"):
+        X = pd.DataFrame(X.toarray() if sparse.issparse(X) else X).copy(deep=False)
+        for place, dtype in enumerate(X.dtypes):
+            if place in categories:
+                X.isetitem(place, _category_indices(X.iloc[:, place], categories[place]))
+            elif dtype.kind in "OSU":
+                X.isetitem(place, _floats(X.iloc[:, place]))
     X = check_array(
         X,
         accept_sparse="csr",
@@ -57,6 +68,18 @@ def as_numbers(X: Any, categories: Categories) -> Any:
     return sparse.csr_matrix(X) if sparse.issparse(X) else X  # neither predicts a sparse array
 
 
+def allowed_names(names: Any, refused: str) -> list[str]:
+    """Return distinct names, with "_" for each character that matches the pattern `refused`."""
+    taken, allowed = set(names), []
+    for name in names:
+        if (changed := re.sub(refused, "_", name) or "_") != name:
+            while changed in taken:
+                changed += "_"
+            taken.add(changed)
+        allowed.append(changed)
+    return allowed
+
+
 def is_dask(X: Any) -> bool:
     return hasattr(X, "__dask_graph__")
 
@@ -64,6 +87,50 @@ def is_dask(X: Any) -> bool:
 def _as_frame(X: Any, categories: Categories) -> Any:
     values = as_numbers(X, categories) if len(X) else np.empty(X.shape)
     return type(X)(values.astype(float), columns=X.columns, index=X.index)
+
+
+def _factorized(column: Any) -> tuple[np.ndarray, list[Any]]:
+    try:
+        codes, values = pd.factorize(column)
+    except TypeError as error:
+        raise TypeError(
+            f"column {column.name!r} must hold one number or category in each cell: {error}"
+        ) from error
+    return codes, values.tolist()
+
+
+def _floats(column: Any) -> np.ndarray:
+    try:
+        return np.asarray(column.astype(object).to_numpy(float, na_value=np.nan))
+    except ValueError as error:
+        raise ValueError(f"column {column.name!r} held numbers in training: {error}") from error
+
+
+def _category_indices(column: Any, known: list[str]) -> np.ndarray:
+    codes, values = _factorized(column)
+    _refuse_parsed_categories(column.name, values, known)
+    indices = {text: index for index, text in enumerate(known)}
+    return np.array([*(indices.get(_text(value), np.nan) for value in values), np.nan])[codes]
+
+
+def _refuse_parsed_categories(name: Any, values: list[Any], known: list[str]) -> None:
+    """Raise for a value such as 1 or True, if a category such as "01" or "TRUE" is read as it."""
+    parsed = {_parsed(_text(value)): value for value in values if not isinstance(value, str)}
+    for text in known if parsed else ():
+        if (value := parsed.get(_parsed(text))) is not None and _text(value) != text:
+            raise ValueError(
+                f"column {name!r} has {value!r} where training had the text {text!r}: read the "
+                "column as text, as with dtype=str"
+            )
+
+
+def _parsed(text: str) -> Decimal | str:
+    """Return something that is equal for all spellings of one number or truth value."""
+    try:
+        number = Decimal(text)
+    except InvalidOperation:
+        return text.lower()
+    return text if number.is_nan() else number
 
 
 def _text(value: Any) -> str:

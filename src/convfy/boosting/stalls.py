@@ -9,17 +9,21 @@ then the same again.
 
 import numpy as np
 
+# An output with less curvature than this, in all, has converged. LightGBM wants 1e-3 in a leaf.
+_CONVERGED = 1e-2
+
 
 class Stalls:
-    """The outputs of one fit for which a round has grown no tree."""
+    """The outputs of one fit for which a round has grown no tree before they converged."""
 
     def __init__(self, outputs: np.ndarray) -> None:
         self._outputs = outputs.copy()  # LightGBM writes each round into the same array
         self._has_stalled = np.zeros(outputs.shape[1:], bool)
 
-    def watch(self, outputs: np.ndarray) -> None:
-        """Take the outputs after the next round."""
-        self._has_stalled |= (outputs == self._outputs).all(axis=0)
+    def watch(self, outputs: np.ndarray, curvature: np.ndarray) -> None:
+        """Take the outputs after the next round, and the curvature there."""
+        if (is_unchanged := (outputs == self._outputs).all(axis=0)).any():
+            self._has_stalled |= is_unchanged & (curvature.sum(axis=0) > _CONVERGED)
         self._outputs[...] = outputs
 
     def shared(self, curvature: np.ndarray) -> np.ndarray:

@@ -7,9 +7,15 @@ from typing import Any
 import numpy as np
 
 from convfy import entropies, tasks
+from convfy.boosting import checksum
 from convfy.labels.classes import ClassCoding
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+
+class OtherFileError(ValueError):
+    """A model file is whole, but this version of `load_model` cannot use it."""
+
 
 _KINDS = {
     kind.__name__: kind
@@ -29,18 +35,20 @@ _KINDS = {
 
 def dumps(state: dict[str, Any]) -> str:
     """Write the state of a model, or raise TypeError for a part that JSON cannot hold."""
-    return json.dumps({"format": FORMAT_VERSION, "state": _plain(state)})
+    return json.dumps(
+        {"format": FORMAT_VERSION, "checksum": checksum.BLANK, "state": _plain(state)}
+    )
 
 
 def loads(text: str | None) -> dict[str, Any]:
-    """Undo `dumps`."""
+    """Return the state that `dumps` wrote, in this format or an earlier one."""
     if text is None:
-        raise ValueError("this model file was not written by BoostedClassifier.save_model")
+        raise OtherFileError("this model file was not written by BoostedClassifier.save_model")
     stored = json.loads(text)
-    if stored["format"] != FORMAT_VERSION:
-        raise ValueError(
+    if stored["format"] > FORMAT_VERSION:
+        raise OtherFileError(
             f"this model file has format version {stored['format']}, and this convfy reads "
-            f"version {FORMAT_VERSION}: upgrade convfy"
+            f"up to version {FORMAT_VERSION}: upgrade convfy"
         )
     state: dict[str, Any] = _restored(stored["state"])
     return state

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from sklearn.utils.validation import validate_data
 
-from convfy.boosting.features import Categories, as_numbers, find_categories, is_dask
+from convfy.boosting.features import Categories, as_numbers, as_pandas, find_categories, is_dask
 from convfy.boosting.objective import weight_unit
 from convfy.sklearn.base import TaskClassifier, refuse_times
 from convfy.sklearn.training import Targets
@@ -32,23 +33,30 @@ class TreeClassifier(TaskClassifier):
     """A classifier that takes categories, missing cells and Dask collections."""
 
     _categories: Categories
+    _category_values: dict[int, list[Any]]
+    """The same categories as the training table held them. Only a fit needs these."""
 
     @abstractmethod
     def _outputs_of(self, X: Any) -> np.ndarray:
         """Return the model's outputs for a float matrix."""
 
     def _read_training(self, X: Any, y: Any, sample_weight: Any, costs: Any) -> Rows:
+        X = as_pandas(X)
         refuse_times(X)
         if not is_dask(X) and not hasattr(X, "iloc"):
             X = as_numbers(X, {})
         validate_data(self, _header(X), skip_check_array=True)
-        self._categories = find_categories(X)
+        found = find_categories(X)
+        self._categories = {place: list(values) for place, values in found.items()}
+        self._category_values = {place: list(values.values()) for place, values in found.items()}
         X = as_numbers(X, self._categories)
         y, sample_weight = (a.compute() if is_dask(a) else a for a in (y, sample_weight))
         targets = self._read_targets(np.empty((X.shape[0], 0)), y, sample_weight, costs)
         return Rows.counted(X, targets)
 
     def _read_features(self, X: Any) -> Any:
+        X = as_pandas(X)
+        refuse_times(X)
         if not is_dask(X) and not hasattr(X, "iloc") and not self._categories:
             X = as_numbers(X, {})
         validate_data(self, _header(X), skip_check_array=True, reset=False)
@@ -69,4 +77,6 @@ class TreeClassifier(TaskClassifier):
 
 def _header(X: Any) -> Any:
     """Return something with the columns of `X` whose shape is known."""
-    return (X._meta if hasattr(X, "iloc") else np.empty((1, X.shape[1]))) if is_dask(X) else X
+    if not is_dask(X):
+        return X
+    return pd.DataFrame(columns=X.columns) if hasattr(X, "iloc") else np.empty((1, X.shape[1]))

@@ -21,6 +21,8 @@ from convfy.tasks import Task
 
 Grid = Mapping[str, Sequence[Any]]
 
+_COLUMNS = {"_categories", "_category_values", "n_features_in_", "feature_names_in_"}
+
 
 class BaseBoostedClassifierCV(TreeClassifier):
     """An average of boosted classifiers, weighted by the task's cross-validated loss.
@@ -118,8 +120,9 @@ class BaseBoostedClassifierCV(TreeClassifier):
         grid = ParameterGrid(self._default_grid(rows.X.shape[0]) if given is None else given)
         if not len(grid):
             raise ValueError("param_grid has no candidates")
+        main_name = self._member_type._main_name
         shared = {"task", "entropy", "n_estimators", "early_stopping_rounds", "reject_label"}
-        for name in shared.intersection(name for settings in grid for name in settings):
+        for name in shared.intersection(main_name(name) for it in grid for name in it):
             raise ValueError(f"all candidates share {name}: pass it by name, not in param_grid")
         strength = default_strength(self.strength, rows.targets.costs is not None, usual=4.0)
         return [
@@ -146,11 +149,14 @@ class BaseBoostedClassifierCV(TreeClassifier):
 
     def _fit_member(self, settings: dict[str, Any], train: Rows, *evals: Rows) -> Any:
         names = "task", "entropy", "random_state", "n_jobs", "reject_label"
-        shared = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        main_name = self._member_type._main_name
+        in_grid = {main_name(name) for name in settings}
+        shared = {name: getattr(self, name) for name in names if main_name(name) not in in_grid}
+        shared = {name: value for name, value in shared.items() if value is not None}
         member = self._member_type(**shared | settings)
-        for name in vars(self).keys() & {"_categories", "n_features_in_", "feature_names_in_"}:
+        for name in vars(self).keys() & _COLUMNS:
             setattr(member, name, getattr(self, name))
-        return member._fit_rows(member._checked_params(evals), train, list(evals))
+        return member._fit_rows(member._settings(evals), train, list(evals))
 
     def _outputs_of(self, X: Any) -> np.ndarray:
         members = zip(self.weights_, self.estimators_, strict=True)
