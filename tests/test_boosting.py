@@ -1,33 +1,23 @@
-"""The boosters: objectives, early stopping, tables, model files and Dask."""
+"""The boosters: objectives, weights, costs, early stopping and settings."""
 
-import json
-from decimal import Decimal
+import ast
+import pickle
+import re
 from pathlib import Path
 
-import dask.array
-import dask.dataframe
-import distributed
 import lightgbm as lgb
 import numpy as np
-import pandas as pd
 import pytest
 import xgboost as xgb
+from boosting_cases import FAST, TASK, X, Y, each_library
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import sparse
 from sklearn.base import clone
-from sklearn.datasets import make_classification
+from sklearn.datasets import load_iris
 from sklearn.utils.estimator_checks import check_estimator
 
-from convfy import lightgbm, xgboost
-from convfy.boosting import storage
-from convfy.entropies import Tsallis
-from convfy.tasks import CostMatrix, Hamming, Ordinal, Reject, TopK
-
-X, Y = make_classification(600, 6, n_informative=4, n_classes=3, weights=[0.6, 0.3], random_state=0)
-NAMES = np.array(["pine", "ash", "oak"])
-TASK = CostMatrix([[0, 1, 4], [9, 0, 1], [2, 6, 0]])
-FAST = {"n_estimators": 10, "n_jobs": 1}
-each_library = pytest.mark.parametrize("module", [lightgbm, xgboost], ids=["lightgbm", "xgboost"])
+import convfy
+from convfy import ConvFY, lightgbm, xgboost
+from convfy.tasks import CostMatrix, Hamming
 
 
 def train(module, objective, params, rounds, weight=None, costs=None):
@@ -131,91 +121,6 @@ def test_early_stopping_outlasts_the_rounds_in_which_no_decision_changes(module)
     assert model.predict_proba(x)[np.arange(9000), 1 * y].min() > 0.9
 
 
-def table():
-    """The class is the kind, or where that is missing, whether the size is."""
-    kinds = np.array(["k5", "k0", "k3", "k1", "k4", "k2", None])[np.arange(700) % 7]
-    frame = pd.DataFrame({"kind [x]": kinds, "size": np.where(np.arange(700) % 2, np.nan, 1.0)})
-    frame["band"] = pd.cut(np.arange(700), 2)
-    return frame, NAMES[
-        np.where(np.arange(700) % 7 == 6, np.arange(700) % 2, np.arange(700) % 7 % 3)
-    ]
-
-
-@each_library
-def test_numbers_held_as_objects_and_sparse_arrays_are_numbers(module):
-    objects = pd.DataFrame(X).astype(object)
-    objects[0], objects.iloc[0, 1], numbers = objects[0].map(Decimal), pd.NA, X.copy()
-    numbers[0, 1] = np.nan
-    model = module.BoostedClassifier(**FAST)
-    expected = model.fit(numbers[:400], Y[:400], eval_set=None).predict_proba(numbers)
-    assert_allclose(model.predict_proba(sparse.csr_array(numbers)), expected)
-    assert_allclose(model.fit(objects[:400], Y[:400]).predict_proba(objects), expected)
-
-
-@each_library
-def test_text_columns_and_missing_cells(module):
-    frame, y = table()
-    model = module.BoostedClassifier(n_estimators=40, n_jobs=1).fit(frame, y)
-    assert model.score(frame, y) == 1
-    some = frame[2:5].astype({"kind [x]": "category"})  # other codes than in training
-    assert_array_equal(model.predict_proba(some), model.predict_proba(frame)[2:5])
-    unseen = frame[6:7].assign(**{"kind [x]": "new"})
-    assert_array_equal(model.predict_proba(unseen), model.predict_proba(frame[6:7]))
-
-
-@each_library
-@pytest.mark.parametrize(
-    "task",
-    [
-        None,
-        Reject(0.2),
-        TopK(2),
-        Ordinal(levels=NAMES),
-        CostMatrix(TASK.costs[:, :2] + 0.1, NAMES, [0, "x=1"]),
-    ],
-    ids=repr,
-)
-def test_the_model_file_loses_nothing_and_is_the_librarys_own(module, task, tmp_path):
-    (frame, y), path = table(), tmp_path / "model.json"
-    model = module.BoostedClassifier(task, strength=2, entropy=Tsallis(), max_depth=3, **FAST)
-    model.fit(frame, y).save_model(path)
-    loaded = module.BoostedClassifier.load_model(path)
-    assert loaded.get_params() == model.get_params()
-    assert loaded.feature_names_in_.tolist() == frame.columns.tolist()
-    for method in ("predict", "predict_proba", "decision_function"):
-        assert_array_equal(
-            getattr(loaded, method)(frame), getattr(model, method)(frame), strict=True
-        )
-    native = (lgb.Booster if module is lightgbm else xgb.Booster)(model_file=path)
-    assert (native.current_iteration() if module is lightgbm else native.num_boosted_rounds()) == 10
-
-
-@each_library
-def test_a_stored_file_of_format_1_opens(module):
-    folder, name = Path(__file__).parent / "data", module.__name__.rpartition(".")[2]
-    model = module.BoostedClassifier.load_model(folder / f"{name}_format_1.model")
-    expected = json.loads((folder / "format_1_predictions.json").read_text())[name]
-    assert model.predict(table()[0][:7]).tolist() == expected["predict"]
-    assert_allclose(model.predict_proba(table()[0][:7]), expected["predict_proba"], atol=1e-6)
-
-
-@each_library
-def test_files_that_cannot_be_read_or_written_are_refused(module, tmp_path, monkeypatch):
-    model, path = module.BoostedClassifier(**FAST).fit(X, Y), tmp_path / "model.json"
-    model.booster_.save_model(path)
-    with pytest.raises(ValueError, match="not written by BoostedClassifier"):
-        model.load_model(path)
-    with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT_VERSION", 3)
-        model.save_model(path)
-    with pytest.raises(ValueError, match="has format version 3"):
-        model.load_model(path)
-    before = path.read_bytes()
-    with pytest.raises(TypeError, match="pickle this model instead"):
-        model.set_params(task=type("Own", (Reject,), {})(0.2)).fit(X, Y).save_model(path)
-    assert path.read_bytes() == before
-
-
 @each_library
 def test_bad_settings_are_named(module):
     for settings, y, message in [
@@ -232,46 +137,189 @@ def test_bad_settings_are_named(module):
     assert clone(module.BoostedClassifier().set_params(max_depth=2)).get_params()["max_depth"] == 2
 
 
-@pytest.mark.filterwarnings("ignore")  # Dask and the libraries talk about ports and threads
-def test_two_dask_workers(monkeypatch):
-    frame, y = table()
-    coarse = X.round().clip(-1, 1)  # so that every worker finds the same bins
-    order = np.argsort(y, kind="stable")  # so that each part lacks a class
-    frame, y = frame.iloc[order, :2].reset_index(drop=True), y[order]
-    cluster = {
-        "n_workers": 2,
-        "threads_per_worker": 1,
-        "host": "127.0.0.1",
-        "dashboard_address": None,
-    }
-    with distributed.Client(**cluster) as client:
-        for module in (lightgbm, xgboost):
-            parts = [
-                client.scatter(coarse[half::2], workers=[w])
-                for half, w in enumerate(client.nthreads())
-            ]
-            features = dask.array.concatenate(
-                [dask.array.from_delayed(part, (300, 6), float) for part in parts]
-            )
-            labels, local = np.r_[Y[::2], Y[1::2]], np.r_[coarse[::2], coarse[1::2]]
-            # Shallow trees: near the least size of a leaf, workers count rows in their own way.
-            spread = module.BoostedClassifier(TASK, n_estimators=5, max_depth=2).fit(
-                features, labels, 1.0 + labels
-            )
-            single = clone(spread).fit(local, labels, 1.0 + labels)
-            assert_array_equal(spread.predict(features), spread.predict(local))
-            assert_allclose(spread.predict_proba(local), single.predict_proba(local), atol=1e-4)
-
-            rows = dask.dataframe.from_pandas(frame, npartitions=2)
-            model = module.BoostedClassifier(n_estimators=40).fit(
-                rows, dask.array.from_array(y, 350)
-            )
-            assert model.score(frame, y) > 0.9
-
-
 @each_library
 @pytest.mark.filterwarnings("ignore")
 def test_scikit_learn_checks(module):
     results = check_estimator(module.BoostedClassifier(**FAST), on_fail=None)
     assert len(results) > 50
     assert {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"} == {}
+
+
+@each_library
+@pytest.mark.parametrize("is_prepared_with_them", [False, True])
+def test_the_native_call_takes_weights_in_any_unit(module, is_prepared_with_them):
+    weights, outputs = np.resize([0.5, 1.5], 600), []
+    for scaled in (weights, weights / 2**24):
+        objective = module.Objective(TASK)
+        params = objective.prepare(Y, scaled if is_prepared_with_them else None)
+        outputs.append(train(module, objective, params, 5, scaled)[0])
+    assert_allclose(*outputs, atol=1e-6)
+
+
+@each_library
+def test_early_stopping_takes_weights_in_any_unit(module):
+    weights, fits = np.resize([0.5, 1.5], 300), []
+    for scaled in (weights, weights / 2**200):  # below the range of float32
+        model = module.BoostedClassifier(TASK, early_stopping_rounds=3, **FAST)
+        fits.append(model.fit(X[:300], Y[:300], scaled, eval_set=[(X[300:], Y[300:], scaled)]))
+    assert_allclose(fits[1].evals_result_, fits[0].evals_result_)
+    assert_allclose(fits[1].decision_function(X), fits[0].decision_function(X))
+
+
+@each_library
+@pytest.mark.parametrize("kind", ["BoostedClassifier", "BoostedClassifierCV", "Objective"])
+def test_other_costs_at_prediction_leave_the_probabilities_right(module, kind):
+    group, y = np.c_[np.arange(600) % 2], 1 * (np.arange(600) % 10 < 5)
+    truth = np.where(group[:, 0], 0.4, 0.6)
+    costs = np.tile([[0.0, 1], [2, 0]], (600, 1, 1))
+    tripled = costs * [1, 3]
+    if kind == "Objective":
+        objective = module.Objective()
+        data = (lgb.Dataset if module is lightgbm else xgb.DMatrix)(group, y)
+        params = objective.prepare(y, costs=costs) | {
+            "eta": 0.5,
+            "verbosity": -(module is lightgbm),
+        }
+        objective.attach_costs(data, costs)
+        if module is lightgbm:
+            outputs = lgb.train(params, data, 20).predict(group)
+        else:
+            outputs = xgb.train(params, data, 20, obj=objective).predict(data)
+        found = objective.predict_proba(outputs, tripled)
+    else:
+        rows = np.arange(600)
+        tuner = {"param_grid": {"eta": [0.5]}, "cv": [(rows, rows)]}
+        options = tuner if kind.endswith("CV") else {"eta": 0.5}
+        model = getattr(module, kind)(n_estimators=20, n_jobs=1, **options)
+        found = model.fit(group, y, costs=costs).predict_proba(group, tripled)
+    assert_allclose(found[:, 1], truth, atol=1e-3)
+
+
+@each_library
+def test_a_given_strength_is_obeyed_and_fixed_costs_keep_the_usual_one(module):
+    costs, few = np.tile(TASK.costs, (600, 1, 1)), {"n_estimators": 1, "n_jobs": 1}
+    tuner = module.BoostedClassifierCV(param_grid={}, cv=2, **few)
+    for model, usual in ((module.BoostedClassifier(**few), 1), (tuner, 4)):
+        assert model.fit(X, Y).loss_.strength == usual
+        assert model.set_params(strength=2).fit(X, Y, costs=costs).loss_.strength == 2
+    given, default = module.Objective(strength=2), module.Objective()
+    for objective in (given, default):
+        objective.prepare(Y, costs=costs)
+    assert (given.loss.strength, pickle.loads(pickle.dumps(default)).loss.strength) == (2, 0)
+    default.prepare(Y)
+    assert default.loss.strength == 1
+
+
+@each_library
+def test_the_metric_needs_no_surrogate_loss(module, monkeypatch):
+    data = (lgb.Dataset if module is lightgbm else xgb.DMatrix)(X, Y, weight=np.full(600, 2))
+    monkeypatch.delattr(ConvFY, "value_and_grad")
+    found = module.Objective(TASK).metric(np.tile([9.0, 0, 0], (600, 1)), data)[1]
+    assert found == pytest.approx(TASK.costs[Y, 0].mean())
+
+
+@pytest.mark.parametrize("kind", ["classifier", "tuner", "native"])
+@pytest.mark.parametrize(("costs", "rows"), [([[0, 20], [1, 0]], 70), ([[0, 1], [20, 0]], 60)])
+def test_lightgbm_goes_on_until_no_row_is_on_the_linear_stretch(kind, costs, rows):
+    features, species = load_iris(return_X_y=True)
+    features, y, task = features[:rows], species[:rows], CostMatrix(costs)
+    if kind == "native":
+        objective = lightgbm.Objective(task, strength=4)
+        params = objective.prepare(y) | {"verbosity": -1, "n_jobs": 1}
+        booster = lgb.train(params, lgb.Dataset(features, y), 300)
+        predicted = objective.predict(booster.predict(features))
+    else:
+        model = lightgbm.BoostedClassifier(task, strength=4, n_estimators=300, n_jobs=1)
+        if kind == "tuner":
+            folds = [(np.arange(rows), np.arange(rows))]
+            model = lightgbm.BoostedClassifierCV(task, param_grid={}, cv=folds, n_jobs=1)
+        predicted = model.fit(features, y).predict(features)
+    assert_array_equal(predicted, y)
+
+
+def test_early_stopping_allows_for_the_rounds_that_lightgbm_drops():
+    # A tree that draws the second column cannot split, as its two values are too uneven.
+    features, y = np.c_[X[:, :1] + X[:, 1:2], np.arange(600) % 100 == 0], Y == 0
+    model = lightgbm.BoostedClassifier(
+        strength=0, early_stopping_rounds=20, colsample_bytree=0.5, learning_rate=0.3, n_jobs=1
+    )
+    model.fit(features[:300], y[:300], eval_set=[(features[300:], y[300:])])
+    curve = model.evals_result_[0]
+    assert model.n_iter_ < len(curve) - 20
+    assert 1 - model.score(features[300:], y[300:]) == pytest.approx(min(curve))
+
+
+@pytest.mark.parametrize(
+    ("module", "alias", "name", "value"),
+    [
+        (lightgbm, "early_stopping_round", "early_stopping_rounds", 2),
+        (lightgbm, "n_iter_no_change", "early_stopping_rounds", 2),
+        (lightgbm, "num_iterations", "n_estimators", 3),
+        (lightgbm, "random_seed", "random_state", 7),
+        (xgboost, "num_boost_round", "n_estimators", 3),
+        (xgboost, "seed", "random_state", 7),
+    ],
+)
+def test_an_alias_means_what_its_parameter_means(module, alias, name, value):
+    by_alias, by_name = (
+        module.BoostedClassifier(strength=4, colsample_bytree=0.5, max_depth=2, n_jobs=1, **it).fit(
+            X[:400], Y[:400], eval_set=[(X[400:], Y[400:])]
+        )
+        for it in ({alias: value}, {name: value})
+    )
+    assert by_alias.n_iter_ == by_name.n_iter_ > 1
+    assert_array_equal(by_alias.decision_function(X), by_name.decision_function(X))
+
+
+@pytest.mark.parametrize(
+    ("module", "settings", "message"),
+    [
+        (lightgbm, {"unbalance": True}, "unbalance=True cannot be used"),
+        (lightgbm, {"unbalanced_sets": True}, "unbalanced_sets=True cannot be used"),
+        (lightgbm, {"boost": "DART", "early_stopping": 2}, "DART changes earlier trees"),
+        (
+            lightgbm,
+            {"n_estimators": 5, "max_iter": 6},
+            "n_estimators=5 and max_iter=6 set the same",
+        ),
+        (lightgbm, {"num_trees": 0}, "num_trees must be a whole number"),
+        (xgboost, {"one_drop": 1, "early_stopping_rounds": 2}, "DART changes earlier trees"),
+        (xgboost, {"eta": 0.1, "learning_rate": 0.2}, "eta=0.1 and learning_rate=0.2 set the same"),
+    ],
+)
+def test_no_alias_escapes_a_check(module, settings, message):
+    with pytest.raises(ValueError, match=message):
+        module.BoostedClassifier(**settings).fit(X, Y, eval_set=[(X, Y)])
+
+
+@each_library
+def test_the_tuners_grid_takes_aliases(module):
+    by_alias, by_name = (
+        module.BoostedClassifierCV(param_grid={name: [5], "colsample_bytree": [0.5]}, cv=2, **FAST)
+        .fit(X, Y)
+        .decision_function(X)
+        for name in ("seed", "random_state")
+    )
+    assert_array_equal(by_alias, by_name)
+    with pytest.raises(ValueError, match="all candidates share n_estimators"):
+        module.BoostedClassifierCV(param_grid={"num_boost_round": [5]}).fit(X, Y)
+
+
+def test_the_private_names_of_other_libraries_stand_in_one_file():
+    package = Path(convfy.__file__).parent
+    paths = [*package.glob("boosting/*.py"), package / "lightgbm.py", package / "xgboost.py"]
+    defined, used = set(), set()
+    for path in [*paths, package / "sklearn" / "base.py"]:
+        for node in ast.walk(ast.parse(path.read_text())):
+            name = getattr(node, "attr", getattr(node, "name", getattr(node, "id", None))) or ""
+            if isinstance(node, ast.FunctionDef) or isinstance(
+                getattr(node, "ctx", None), ast.Store
+            ):
+                defined.add(name)
+            elif isinstance(node, ast.Attribute | ast.alias) and re.match("_[^_]", name):
+                used.add((path.name, name))
+    assert {(file, name) for file, name in used if name not in {*defined, "_replace"}} == {
+        ("lightgbm_private.py", "_ConfigAliases"),
+        ("lightgbm_private.py", "_get_all_param_aliases"),
+    }
+    assert "eta" in lgb.basic._ConfigAliases._get_all_param_aliases()["learning_rate"]

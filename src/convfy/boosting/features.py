@@ -63,9 +63,9 @@ def as_numbers(X: Any, categories: Categories) -> Any:
         accept_sparse="csr",
         dtype=[np.float64, np.float32],
         ensure_all_finite="allow-nan",
-        accept_large_sparse=False,
     )
-    return sparse.csr_matrix(X) if sparse.issparse(X) else X  # neither predicts a sparse array
+    # Neither library predicts a sparse array. This call also narrows indices of 64 bits.
+    return sparse.csr_matrix((X.data, X.indices, X.indptr), X.shape) if sparse.issparse(X) else X
 
 
 def allowed_names(names: Any, refused: str) -> list[str]:

@@ -1,0 +1,89 @@
+"""The boosters on two Dask workers."""
+
+import dask.array
+import dask.dataframe
+import distributed
+import numpy as np
+import pytest
+from boosting_cases import TASK, X, Y, each_library, table
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from sklearn.base import clone
+
+from convfy import lightgbm, xgboost
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore"
+)  # Dask and the libraries talk of ports and threads
+
+COARSE = X.round().clip(-1, 1)  # so that every worker finds the same bins
+LOCAL, LABELS = np.r_[COARSE[::2], COARSE[1::2]], np.r_[Y[::2], Y[1::2]]
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with distributed.Client(n_workers=2, **options) as client:
+        yield client
+
+
+def on_both_workers(client, convert=np.asarray):
+    halves = [convert(half) for half in np.split(LOCAL, 2)]
+    parts = [
+        client.scatter([half], workers=[worker], hash=False)[0]
+        for half, worker in zip(halves, client.nthreads(), strict=True)
+    ]
+    return dask.array.concatenate(
+        [dask.array.from_delayed(part, (300, 6), meta=halves[0][:0]) for part in parts]
+    )
+
+
+def assert_same_model(model, features, weights=None):
+    spread = clone(model).fit(features, LABELS, weights)
+    single = model.fit(LOCAL, LABELS, weights)
+    assert spread.n_iter_ == single.n_iter_
+    assert_array_equal(spread.predict(features), spread.predict(LOCAL))
+    assert_allclose(spread.predict_proba(LOCAL), single.predict_proba(LOCAL), atol=1e-4)
+
+
+@each_library
+def test_two_workers_give_the_model_of_one_process(module, client):
+    # Shallow trees: near the least size of a leaf, workers count rows in their own way.
+    model = module.BoostedClassifier(TASK, n_estimators=5, max_depth=2)
+    assert_same_model(model, on_both_workers(client), 1.0 + LABELS)
+
+
+@each_library
+def test_workers_share_one_unit_of_weight(module, client):
+    weights = np.repeat([0.25, 1.75], 300)
+    model = module.BoostedClassifier(TASK, n_estimators=5, max_depth=1)
+    spread = clone(model).fit(on_both_workers(client), LABELS, weights / 2**24)
+    expected = model.fit(LOCAL, LABELS, weights).predict_proba(LOCAL)
+    assert_allclose(spread.predict_proba(LOCAL), expected, atol=1e-4)
+
+
+def test_aliases_reach_the_workers(client):
+    aliases = {"num_round": 4, "eta": 0.5, "max_leaves": 3, "l2_regularization": 9}
+    model = lightgbm.BoostedClassifier(TASK, **aliases).fit(on_both_workers(client), LABELS)
+    trees = model.booster_.dump_model()["tree_info"]
+    assert model.n_iter_ == 4
+    assert [(tree["num_leaves"], tree["shrinkage"]) for tree in trees] == [(3, 0.5)] * 12
+    assert model.booster_.params["lambda_l2"] == 9
+
+
+def test_xgboost_reads_the_zeros_of_sparse_blocks(client):
+    model = xgboost.BoostedClassifier(TASK, n_estimators=5, max_depth=2)
+    assert_same_model(model, on_both_workers(client, sparse.csr_matrix))
+
+
+@each_library
+def test_a_frame_with_text_whose_parts_each_lack_a_class(module, client):
+    frame, y = table()
+    order = np.argsort(y, kind="stable")
+    frame, y = frame.iloc[order, :2].reset_index(drop=True), y[order]
+    rows = dask.dataframe.from_pandas(frame, npartitions=2)
+    model = module.BoostedClassifier(n_estimators=40).fit(rows, dask.array.from_array(y, 350))
+    assert model.score(frame, y) > 0.9
+    assert_array_equal(model.predict(rows), model.predict(frame))
+    booster = model.booster_
+    assert (booster.feature_name() if module is lightgbm else booster.feature_names)[1] == "size"
