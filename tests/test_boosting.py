@@ -244,9 +244,9 @@ def test_early_stopping_allows_for_the_rounds_that_lightgbm_drops():
         strength=0, early_stopping_rounds=20, colsample_bytree=0.5, learning_rate=0.3, n_jobs=1
     )
     model.fit(features[:300], y[:300], eval_set=[(features[300:], y[300:])])
-    curve = model.evals_result_[0]
-    assert model.n_iter_ < len(curve) - 20
-    assert 1 - model.score(features[300:], y[300:]) == pytest.approx(min(curve))
+    best = len(model.evals_result_[0]) - 20
+    fixed = clone(model).set_params(early_stopping_rounds=None, n_estimators=best)
+    assert model.n_iter_ == fixed.fit(features[:300], y[:300]).n_iter_ < best
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,8 @@ def _category_indices(column: Any, known: list[str]) -> np.ndarray:
     codes, values = _factorized(column)
     _refuse_parsed_categories(column.name, values, known)
     indices = {text: index for index, text in enumerate(known)}
-    return np.array([*(indices.get(_text(value), np.nan) for value in values), np.nan])[codes]
+    lookup = np.array([*(indices.get(_text(value), np.nan) for value in values), np.nan])
+    return np.asarray(lookup[codes])
 
 
 def _refuse_parsed_categories(name: Any, values: list[Any], known: list[str]) -> None:

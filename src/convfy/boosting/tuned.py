@@ -144,7 +144,7 @@ class BaseBoostedClassifierCV(TreeClassifier):
             curves.append(np.array(member._curves[0] or [(0, 0)]) * held_out.targets.weights.sum())
         # A fold that has ended keeps its last loss.
         rounds = np.arange(max(map(len, curves)))
-        total = sum(curve.take(rounds, axis=0, mode="clip") for curve in curves)
+        total = np.sum([curve.take(rounds, axis=0, mode="clip") for curve in curves], axis=0)
         return np.concatenate(losses), BestRound(total).number
 
     def _fit_member(self, settings: dict[str, Any], train: Rows, *evals: Rows) -> Any:

@@ -20,7 +20,7 @@ def must_stay_sparse(X: Any) -> bool:
     if is_dask(X):
         from dask.array.utils import meta_from_array
 
-        return cells > _MOST_CELLS and sparse.issparse(meta_from_array(X))
+        return bool(cells > _MOST_CELLS and sparse.issparse(meta_from_array(X)))
     return bool(cells > _MOST_CELLS and sparse.issparse(X) and X.nnz < _DENSE_SHARE * cells)
 
 
