@@ -9,16 +9,19 @@ from sklearn.model_selection import ParameterGrid
 
 from convfy.blending import blend_weights
 from convfy.boosting.classifier import BaseBoostedClassifier
+from convfy.boosting.early_stopping import BestRound
 from convfy.boosting.features import is_dask
-from convfy.boosting.progress import best_rounds
 from convfy.boosting.trees import Rows, TreeClassifier
 from convfy.entropies import Entropy
 from convfy.errors import whole_number
 from convfy.loss import ConvFY
+from convfy.sklearn.defaults import default_strength
 from convfy.sklearn.folds import Fold, weighted_folds
 from convfy.tasks import Task
 
 Grid = Mapping[str, Sequence[Any]]
+
+_COLUMNS = {"_categories", "_category_values", "n_features_in_", "feature_names_in_"}
 
 
 class BaseBoostedClassifierCV(TreeClassifier):
@@ -31,7 +34,8 @@ class BaseBoostedClassifierCV(TreeClassifier):
 
     Args:
         task: the discrete loss; `ZeroOne()` by default.
-        strength: that of each candidate for which the grid gives none.
+        strength: that of each candidate for which the grid gives none. The default is 4, or 0 with
+            costs per row, so that other costs can be passed at prediction.
         entropy: "shannon", "squared", "tsallis" or an `Entropy`.
         param_grid: as for GridSearchCV, over `strength` and the library's own parameters. A
             fixed one is a list of one value. By default, trees of two sizes, each with all or
@@ -59,7 +63,7 @@ class BaseBoostedClassifierCV(TreeClassifier):
         self,
         task: Task | None = None,
         *,
-        strength: float = 4.0,
+        strength: float | None = None,
         entropy: str | Entropy = "shannon",
         param_grid: Grid | Sequence[Grid] | None = None,
         cv: Any = 3,
@@ -88,7 +92,7 @@ class BaseBoostedClassifierCV(TreeClassifier):
             raise ValueError("cross-validation does not work with Dask: use BoostedClassifier")
         whole_number("early_stopping_rounds", self.early_stopping_rounds, 1)
         rows = self._read_training(X, y, sample_weight, costs)
-        candidates = self._candidates(rows.X.shape[0])
+        candidates = self._candidates(rows)
         folds = weighted_folds(self.cv, rows.X, y, rows.targets, groups, self.random_state)
         losses, rounds = zip(*(self._validate(it, rows, folds) for it in candidates), strict=True)
         row_weights = np.concatenate([rows.targets.weights[test] for _, test in folds])
@@ -111,15 +115,20 @@ class BaseBoostedClassifierCV(TreeClassifier):
     def _default_grid(self, rows: int) -> Grid:
         """Return the library's grid for a table of this many rows."""
 
-    def _candidates(self, rows: int) -> list[dict[str, Any]]:
+    def _candidates(self, rows: Rows) -> list[dict[str, Any]]:
         given = self.param_grid
-        grid = ParameterGrid(self._default_grid(rows) if given is None else given)
+        grid = ParameterGrid(self._default_grid(rows.X.shape[0]) if given is None else given)
         if not len(grid):
             raise ValueError("param_grid has no candidates")
+        main_name = self._member_type._main_name
         shared = {"task", "entropy", "n_estimators", "early_stopping_rounds", "reject_label"}
-        for name in shared.intersection(name for settings in grid for name in settings):
+        for name in shared.intersection(main_name(name) for it in grid for name in it):
             raise ValueError(f"all candidates share {name}: pass it by name, not in param_grid")
-        return [{"strength": self.strength} | settings for settings in grid]
+        strength = default_strength(self.strength, rows.targets.costs is not None, usual=4.0)
+        return [
+            settings if settings.get("strength") is not None else settings | {"strength": strength}
+            for settings in grid
+        ]
 
     def _validate(
         self, settings: dict[str, Any], rows: Rows, folds: list[Fold]
@@ -135,16 +144,19 @@ class BaseBoostedClassifierCV(TreeClassifier):
             curves.append(np.array(member._curves[0] or [(0, 0)]) * held_out.targets.weights.sum())
         # A fold that has ended keeps its last loss.
         rounds = np.arange(max(map(len, curves)))
-        total = sum(curve.take(rounds, axis=0, mode="clip") for curve in curves)
-        return np.concatenate(losses), best_rounds(total)
+        total = np.sum([curve.take(rounds, axis=0, mode="clip") for curve in curves], axis=0)
+        return np.concatenate(losses), BestRound(total).number
 
     def _fit_member(self, settings: dict[str, Any], train: Rows, *evals: Rows) -> Any:
         names = "task", "entropy", "random_state", "n_jobs", "reject_label"
-        shared = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        main_name = self._member_type._main_name
+        in_grid = {main_name(name) for name in settings}
+        shared = {name: getattr(self, name) for name in names if main_name(name) not in in_grid}
+        shared = {name: value for name, value in shared.items() if value is not None}
         member = self._member_type(**shared | settings)
-        for name in vars(self).keys() & {"_categories", "n_features_in_", "feature_names_in_"}:
+        for name in vars(self).keys() & _COLUMNS:
             setattr(member, name, getattr(self, name))
-        return member._fit_rows(member._checked_params(evals), train, list(evals))
+        return member._fit_rows(member._settings(evals), train, list(evals))
 
     def _outputs_of(self, X: Any) -> np.ndarray:
         members = zip(self.weights_, self.estimators_, strict=True)
