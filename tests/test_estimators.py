@@ -22,7 +22,7 @@ from convfy.tasks import CostMatrix, Ordinal, Reject, TopK
 X, Y = load_iris(return_X_y=True)
 NAMES = np.array(["pine", "ash", "oak"])  # not in sorted order
 COSTS = np.array([[0, 1, 4], [9, 0, 1], [2, 6, 0]])
-FEW_TREES = {"n_estimators": 15, "max_depth": 2, "learning_rate": 0.2, "n_jobs": 1}
+FEW_TREES = {"n_estimators": 15, "max_depth": 2, "learning_rate": 0.2, "n_jobs": 1, "strength": 1}
 MODELS = {
     "linear": partial(ConvFYClassifier, strength=1, tol=1e-8),
     "tuned": partial(ConvFYClassifierCV, Cs=[1], strengths=[1], cv=2, tol=1e-8),

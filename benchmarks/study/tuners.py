@@ -27,7 +27,10 @@ def count_linear_candidates(coding):
 
 def linear(coding, train, folds, cross_entropy):
     shared = {"task": coding.task, "reject_label": coding.size}
-    grid = {"strengths": [0], "Cs": count_linear_candidates(coding)} if cross_entropy else {}
+    # With costs per row the default is strength 0, which would leave nothing to compare.
+    grid = {"strengths": default_strengths(coding.task, coding.size)}
+    if cross_entropy:
+        grid = {"strengths": [0], "Cs": count_linear_candidates(coding)}
     blend = ConvFYClassifierCV(cv=folds, **shared, **grid).fit(train.X, train.y, costs=train.costs)
     best = ConvFYClassifier(strength=blend.strength_, C=blend.C_, **shared)
     return blend, best.fit(train.X, train.y, costs=train.costs)
@@ -35,8 +38,7 @@ def linear(coding, train, folds, cross_entropy):
 
 def lightgbm(coding, train, folds, cross_entropy):
     blend = BoostedClassifierCV(coding.task, cv=folds, n_jobs=1, reject_label=coding.size)
-    if cross_entropy:
-        blend.set_params(strength=0)
+    blend.set_params(strength=0 if cross_entropy else 4)
     blend.fit(train.X, train.y, costs=train.costs)
     return blend, blend.estimators_[blend.losses_.argmin()]
 

@@ -58,6 +58,6 @@ def settings_for(model: str, coding: Coding) -> list[dict[str, Any]]:
 def losses_by_strength(tuner: Any) -> dict[float, float]:
     """Return a fitted tuner's least held-out loss at each strength that it tried."""
     if not hasattr(tuner, "strengths_"):
-        return {tuner.strength: tuner.losses_.min()}
+        return {tuner.best_params_["strength"]: tuner.losses_.min()}
     least = np.nanmin(tuner.losses_.mean(axis=0), axis=1)
     return dict(zip(tuner.strengths_.tolist(), least, strict=True))

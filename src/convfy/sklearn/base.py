@@ -124,11 +124,6 @@ class TaskClassifier(ClassifierMixin, BaseEstimator, ABC):
         """Return the estimated probability of each class, or label, in `classes_`."""
         scores = self._scores(X)
         mean = self.loss_.predict_proba(scores, costs=self._arranged(costs))
-        if isinstance(self.task_, ZeroOne) and costs is None:
-            # The top probabilities often tie exactly. One bit makes their argmax the decision.
-            top = np.arange(len(mean)), scores.argmax(axis=1)
-            tied = mean.argmax(axis=1) != top[1]
-            mean[top] = np.where(tied, np.nextafter(mean[top], 1), mean[top])
         return self._coding.probabilities(mean)
 
     def predict_log_proba(self, X: Any, costs: Any = None) -> np.ndarray:
