@@ -213,7 +213,7 @@ def test_a_given_strength_is_obeyed_and_fixed_costs_keep_the_usual_one(module):
 @each_library
 def test_the_metric_needs_no_surrogate_loss(module, monkeypatch):
     data = (lgb.Dataset if module is lightgbm else xgb.DMatrix)(X, Y, weight=np.full(600, 2))
-    monkeypatch.delattr(ConvFY, "value_and_grad")
+    monkeypatch.setattr(ConvFY, "value_and_grad", None)
     found = module.Objective(TASK).metric(np.tile([9.0, 0, 0], (600, 1)), data)[1]
     assert found == pytest.approx(TASK.costs[Y, 0].mean())
 

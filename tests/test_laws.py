@@ -169,9 +169,9 @@ def test_the_bayes_decision_for_the_probabilities_is_the_link(s, dtype, distance
     probabilities, solution = s.loss.predict_proba(scores), s.loss.solve(scores)
     assert np.abs(probabilities - solution.mean).max() <= distance
     decided = case.task.decide(probabilities)
-    # A sparse mean cannot tell decisions apart that differ only where it is 0 or 1.
-    is_dense = (solution.mean > 0).all(axis=1) & ((solution.mean < 1).all(axis=1))
-    assert s.entropy != "shannon" or is_dense.mean() > 0.5
+    # No mean can tell decisions apart that differ only where it is 0 or 1, or rounds to that.
+    is_dense = (solution.mean * (1 - solution.mean) > 10 * np.finfo(dtype).eps).all(axis=1)
+    assert s.entropy != "shannon" or is_dense.mean() > 0.4
     assert_array_equal(decided[is_dense], solution.decision[is_dense])
     risks = [case.task.risk(it, solution.mean) for it in (decided, solution.decision)]
     assert_allclose(*risks, atol=distance * s.spread)

@@ -20,7 +20,7 @@ class JaxBackend(Backend):
         return jnp.asarray(values)
 
     def constant(self, values: np.ndarray, like: Array) -> Array:
-        return jnp.asarray(values)
+        return jnp.asarray(values, self.widest(like))
 
     def widest(self, like: Array) -> Any:
         return jax.dtypes.canonicalize_dtype(jnp.float64)

@@ -8,12 +8,12 @@ weights sum to 1. With a reject option it stops early, where the top probability
 import math
 from typing import Any
 
-from convfy.arrays import at_least, at_most, best_first, cast, dot, fill_rows, pick, positions
+from convfy.arrays import at_least, at_most, best_first, cast, dot, pick, positions
 from convfy.backends import Array, namespace
 from convfy.entropies import Squared
 from convfy.roots import count_while
 from convfy.solvers.base import Solver, heaviest_first
-from convfy.solvers.ties import lead_share, nudge_for, overtake, tilt
+from convfy.solvers.ties import lead_share, nudge_for, tilt
 from convfy.tasks import Reject
 
 
@@ -132,17 +132,19 @@ class RejectSolver(ZeroOneSolver):
 
     def break_ties(self, scores: Array, found: Any, mean: Array) -> Array:
         xp, weights = namespace(scores), self.weights(scores, found)
-        pair = xp.max(weights[:, :-1], axis=-1), weights[:, -1]
-        answers = pair[0] >= pair[1]
-        mean = fill_rows(answers, super().break_ties(scores, found, mean), mean)
-        # The lowered classes pass the cap together: upwards to answer, and downwards to reject.
-        lowered = cast(scores >= found[0], mean.dtype)
-        edge = fill_rows(answers, lowered, -lowered)
-        lead, share = (
-            dot(edge, mean - (1 - self.cost)),
-            lead_share(xp.maximum(*pair), xp.minimum(*pair)),
+        top, rejection = xp.max(weights[:, :-1], axis=-1, keepdims=True), weights[:, -1:]
+        answers, is_lowered = top >= rejection, scores >= found[0]
+        mean = xp.where(answers, super().break_ties(scores, found, mean), mean)
+        # The lowered classes pass the cap together, upwards to answer and downwards to reject.
+        count, mass, rest = (
+            xp.sum(xp.where(among, part, 0.0), axis=-1, keepdims=True)
+            for among, part in ((is_lowered, 1 + 0 * mean), (is_lowered, mean), (~is_lowered, mean))
         )
-        return overtake(self.problem.domain, mean, edge, lead, share, nudge_for(scores))
+        cap = count * (1 - self.cost)
+        lead = cap * nudge_for(scores) / 2 * lead_share(xp.abs(top - rejection), 0.0)
+        gain = xp.minimum(at_least(cap + lead - mass, 0.0), rest / 2)
+        gain = xp.where(answers, gain, at_most(cap - lead - mass, 0.0))
+        return mean + gain * mean / xp.where(is_lowered, mass, xp.where(rest > 0, -rest, 1.0))
 
     def mixture_risk(self, scores: Array, found: Any, mean: Array) -> Array:
         weights = self.weights(scores, found)
