@@ -13,11 +13,11 @@ import numba
 import numpy as np
 import pytest
 from cases import ENTROPIES, kernels_only, rng_for
+from convfy.kernels import compiling, elementary, memory
 from numpy.testing import assert_allclose, assert_array_equal
 
 import convfy
 from convfy import ConvFY, tasks
-from convfy.kernels import compiling, elementary, memory
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -207,10 +207,12 @@ loss = convfy.ConvFY(convfy.tasks.CostMatrix(1 - np.eye(600) + rng.random((600, 
 loss(np.eye(600)[:1] * 100, [0])
 scores, labels = rng.normal(size=(100_000, 600)) / 100, np.zeros(100_000, int)
 threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+start = time.process_time()
 try:
     loss(scores, labels)
 except KeyboardInterrupt:
     before = time.process_time()
+    assert before - start < 3 * os.cpu_count()
     time.sleep(0.5)
     assert time.process_time() - before < 0.1
     assert np.isfinite(loss(np.eye(600)[:1] * 100, [0]))

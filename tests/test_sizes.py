@@ -72,7 +72,7 @@ def test_both_sides_of_the_size_at_which_rows_are_split(backend, rows, monkeypat
     scores, labels = draw(task, rows, 5)
     exact = ConvFY(task, 2.5)
     expected = exact.grad(scores, labels), exact.predict_proba(scores), exact.hvp(scores, scores)
-    monkeypatch.setattr("convfy.solvers.slots._ELEMENTS_AT_ONCE", 10 * 5 * 6)
+    monkeypatch.setattr("convfy._solvers.active_set.slots._ELEMENTS_AT_ONCE", 10 * 5 * 6)
     loss = Runner(backend, task, 2.5)
     found = loss.grad(scores, labels), loss.predict_proba(scores), loss.hvp(scores, scores)
     assert_allclose(found, expected, atol=1e-9)
@@ -98,7 +98,7 @@ def test_both_sides_of_a_vector_a_block_a_tile_and_a_second_thread(task, backend
 @pytest.mark.parametrize("name", ["zero-one", "matrix", "f1"])
 @pytest.mark.parametrize("backend", ["numpy-kernel", "torch-autograd-kernel"])
 def test_a_call_long_enough_to_be_watched_for_ctrl_c(name, backend, monkeypatch):
-    monkeypatch.setattr("convfy.kernels.launch._WORK_TO_WATCH", 0)
+    monkeypatch.setattr("convfy._kernels.cpu.runtime.launch._WORK_TO_WATCH", 0)
     assert_agree(backend, REALISTIC[name][0], 70, REALISTIC[name][2])
 
 

@@ -16,9 +16,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import convfy
 from convfy import ConvFY
-from convfy.backends.torch import TORCH
+from convfy._core.backends.torch import TORCH
 from convfy.tasks import NDCG, CostMatrix, Defer, Hamming, Ordinal, PrecisionAtK, Reject, TopK
 from convfy.torch import ConvFYLoss, conv_fy_loss, trainer_loss
+from convfy.torch.kernels import Settings
+from convfy.torch.operator_keys import key_for
 
 COSTS = CostMatrix([[1, 2, 1001], [3, 0, 400], [700, 900, 2]])
 TASKS = [None, Reject(0.3), COSTS]
@@ -250,25 +252,49 @@ def test_a_transform_inside_compiled_code_is_right_or_raises():
 @each_task
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_opcheck(task, dtype):
-    from convfy.torch.autograd import Settings, _operator_arguments
-
     scores, labels = draw(5, 3, dtype=dtype)
-    key, ops = _operator_arguments(Settings(task, 1.0, "shannon", "auto")), torch.ops.convfy
-    for target in ((labels, -100, None), (None, None, None)):
-        torch.library.opcheck(ops.forward, (scores, *target, *key))
-        values, saved = ops.forward(scores.detach(), *target, *key)
-        torch.library.opcheck(ops.backward, (scores.detach(), *target, *key, saved, values))
-    torch.library.opcheck(ops.class_entropies, (scores.detach(), *key))
+    key, ops = key_for(Settings(task, 1.0, "shannon", "auto")), torch.ops.convfy
+    for target, reduction in ((labels, "mean"), (torch.eye(3)[labels], "none")):
+        arguments = target, None, None, torch.tensor(1.0), -100, 0.1, reduction, key
+        torch.library.opcheck(ops.forward, (scores, *arguments))
+        values, saved = ops.forward(scores.detach(), *arguments)
+        torch.library.opcheck(ops.backward, (scores.detach(), *arguments, saved, values))
+
+
+@each_task
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_one_array_of_the_scores_size_is_made_and_becomes_the_gradient(task, reduction, dtype):
+    scores, labels = draw(64, 3, dtype=dtype)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        loss = conv_fy_loss(scores, labels, task, reduction=reduction, label_smoothing=0.1)
+    (3 * loss).sum().backward()
+    large = [tensor.data_ptr() for tensor in saved if tensor.numel() > 64]
+    assert large == [scores.data_ptr(), scores.grad.data_ptr()]
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_only_the_scores_are_saved_at_their_size(reduction, dtype):
-    scores, labels = draw(64, 50, dtype=dtype)
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        conv_fy_loss(scores, labels, reduction=reduction)
-    assert [t.data_ptr() for t in saved if t.numel() > 4 * 64] == [scores.data_ptr()]
+def test_a_graph_that_is_kept_gives_the_same_gradient_again(reduction):
+    scores, labels = draw(6, 3)
+    expected = torch.func.grad(lambda s: conv_fy_loss(s, labels, reduction=reduction).sum())(scores)
+    loss = conv_fy_loss(scores, labels, reduction=reduction).sum()
+    for factor in (2, 1, 3):
+        (factor * loss).backward(retain_graph=True)
+    assert_close(scores.grad, 6 * expected)
+
+
+def test_a_schedule_of_the_strength_compiles_once():
+    torch.compiler.reset()
+    graphs, criterion = [], ConvFYLoss(Reject(0.3), strength=torch.tensor(0.0))
+    compiled = torch.compile(
+        criterion, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for strength in (0, 0.5, 1, 4):
+        criterion.strength.fill_(strength)
+        expected = value_and_grad(ConvFYLoss(Reject(0.3), strength=strength), *draw(6, 3))
+        assert_close(value_and_grad(compiled, *draw(6, 3)), expected)
+    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize(
@@ -319,7 +345,7 @@ def test_probabilities_that_are_all_the_ignore_value_are_ignored(task, smoothing
     assert grad[2:].eq(0).all()
     assert_close(trainer_loss(task, label_smoothing=smoothing)((scores,), shares), value)
     shares[2, 0] = 1
-    with pytest.raises(ValueError, match=re.escape("target[2, 1] is -100.0, but probabilities")):
+    with pytest.raises(ValueError, match=re.escape("labels[2, 1] is -100.0, but probabilities")):
         loss(scores, shares)
     assert torch.vmap(loss)(scores, shares).isnan().tolist() == [False, False, True, False]
 
@@ -370,7 +396,7 @@ def test_no_product_is_left_to_a_global_setting_or_to_autocast(task):
 def test_no_float64_is_sent_to_a_device_that_has_none(monkeypatch):
     """Meta tensors stand in for those of Apple's GPUs."""
     monkeypatch.setattr(TORCH, "widest", lambda like: torch.float32)
-    monkeypatch.setattr("convfy.solvers.base.used_columns", lambda used: used.shape[1])
+    monkeypatch.setattr("convfy._solvers.base.used_columns", lambda used: used.shape[1])
     scores = torch.zeros(2, 3, device="meta")
     with Dispatched() as seen:
         ConvFY().sample(scores, rng=0)

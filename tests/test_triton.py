@@ -48,8 +48,8 @@ def test_the_kernels_compile_for_a_real_gpu():
     code = """
 import triton
 from triton.backends.compiler import GPUTarget
-from convfy.kernels import triton_level
-for kernel in (triton_level._forward, triton_level._backward):
+from convfy._kernels.triton import zero_one
+for kernel in (zero_one._forward, zero_one._backward):
     for scores, wide in (("*bf16", "*fp32"), ("*fp64", "*fp64")):
         fixed = {"size": 32768, "has_labels": True, "block": 8192}
         kinds = {"scores": scores, "grads": scores, "labels": "*i64", "rows": "i32"}

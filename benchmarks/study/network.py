@@ -7,7 +7,7 @@ import torch
 
 from convfy import ConvFY
 from convfy.blending import blend_weights
-from convfy.sklearn.training import Targets
+from convfy.sklearn.training import TrainingLabels
 from convfy.torch import ConvFYLoss
 
 HIDDEN, BATCH, STEPS = 128, 256, 2000
@@ -39,7 +39,10 @@ class Network:
 
 def tune_network(coding, train, folds, strength):
     """Return the blend of the grid's networks, and the best of them alone."""
-    loss, targets = ConvFY(coding.task, strength), Targets.read(coding, train.y, None, train.costs)
+    loss, targets = (
+        ConvFY(coding.task, strength),
+        TrainingLabels.read(coding, train.y, None, train.costs),
+    )
     losses, lengths = zip(
         *(_validate(loss, train, targets, folds, seed) for seed in range(len(GRID))), strict=True
     )

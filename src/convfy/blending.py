@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from convfy.weights import mean_weight, read_weights
+from convfy._core.weights import mean_weight, read_weights
 
 __all__ = ["blend_weights"]
 

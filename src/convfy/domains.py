@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from convfy.arrays import at_most, dot
-from convfy.backends import Array, namespace
+from convfy._core.arrays import at_most, dot
+from convfy._core.backends import Array, namespace
 from convfy.entropies import Entropy
 
 __all__ = ["Cube", "Domain", "Product", "Simplex"]

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convfy.arrays import at_least, at_most, cast, dot_with_scores, positions
-from convfy.backends import Array, backend_of, namespace
-from convfy.roots import bisect, half_the_bits
+from convfy._core.arrays import at_least, at_most, cast, dot_with_scores, positions
+from convfy._core.backends import Array, backend_of, namespace
+from convfy._core.roots import bisect, half_the_bits
 
 __all__ = ["Entropy", "Shannon", "Squared", "Tsallis"]
 

@@ -4,7 +4,7 @@ import math
 from numbers import Integral, Real
 from typing import Any
 
-from convfy.backends import Array, backend_of
+from convfy._core.backends import Array, backend_of
 
 
 class ConvergenceError(ArithmeticError):

@@ -6,13 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from convfy.arrays import fill_rows
-from convfy.backends.jax import JAX
-from convfy.batch import read_scores
+from convfy._core.arrays import fill_rows
+from convfy._core.backends.jax import JAX
+from convfy._core.scores import read_scores
 from convfy.entropies import Entropy
 from convfy.loss import ConvFY
-from convfy.targets import read_class_weights
-from convfy.tasks import SingleLabelTask, Task
+from convfy.tasks import Task
 
 __all__ = ["conv_fy_loss"]
 
@@ -79,12 +78,7 @@ def _classes_last(array: Any, axes: tuple[int, ...]) -> Any:
 
 
 def _row_losses(loss: ConvFY, scores: Any, labels: Any, costs: Any) -> jax.Array:
-    if not (isinstance(loss.task, SingleLabelTask) and labels.shape == scores.shape):
-        return jnp.asarray(loss(scores, labels, costs=costs))
-    return jnp.asarray(JAX.sharded_call(_class_losses, loss, scores, labels, costs))
+    def losses(scores: Any, labels: Any, costs: Any) -> Any:
+        return loss.batch(scores, costs).losses(labels, with_grad=False, mixes_classes=True)[0]
 
-
-def _class_losses(loss: ConvFY, scores: Any, labels: Any, costs: Any) -> Any:
-    batch = loss.batch(scores, costs)
-    weights = batch.beside("labels", read_class_weights("labels", labels * 1.0))
-    return batch.weighted(batch.against_classes(weights))
+    return jnp.asarray(JAX.sharded_call(losses, scores, labels, costs))

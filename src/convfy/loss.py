@@ -1,25 +1,28 @@
 """The convolutional Fenchel-Young loss, on NumPy, torch and JAX arrays."""
 
-import math
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from convfy.arrays import at_least, cast, dot, fill_rows
-from convfy.backends import Array, Method, backend_of, keeps_sharding, namespace
-from convfy.batch import Batch, read_scores
+from convfy._core.arrays import at_least, cast, dot, fill_rows
+from convfy._core.backends import Array, Method, backend_of, keeps_sharding, namespace
+from convfy._core.problem import Problem
+from convfy._core.scores import join_axes, read_scores
+from convfy._kernels.array import ArrayKernel
+from convfy._kernels.array_label_step import soft_label_loss
+from convfy._kernels.batch import Batch
+from convfy._kernels.table import Device, kernel_for
 from convfy.entropies import Entropy, as_entropy
 from convfy.errors import finite_number
-from convfy.problem import Problem
-from convfy.solvers import Solver, solver_for
 from convfy.tasks import CostMatrix, Task, ZeroOne
 from convfy.tasks.base import portable
-from convfy.tasks.row_costs import RowCosts, RowTables, read_row_costs
+from convfy.tasks.row_costs import RowCosts, RowTables
 
-# Lists to rank come in any number of lengths, and each length has a solver.
-_MOST_SOLVERS = 32
+# Lists to rank come in any number of lengths, and each length has a kernel.
+_MOST_KERNELS = 32
 
 
 def _on_rows(method: Method) -> Method:
@@ -61,6 +64,11 @@ class Regret(NamedTuple):
 @dataclass(frozen=True, init=False)
 class ConvFY:
     """A convex, smooth loss whose regret bounds the regret of `task` linearly.
+
+    For an encoded label q, with base the entropy's conjugate and scale = strength / spread,
+
+        loss = min over mixtures of decisions of  base(scores + scale * E[loss_encoding])
+               + entropy(q) - scale * (least risk under q) - <scores, q>
 
     Scores have the classes on their last axis and any batch axes in front. Results have the
     scores' array type and device, in float64 or, for narrower scores, float32. Under torch and JAX
@@ -116,17 +124,15 @@ class ConvFY:
             strength=strength,
             entropy=as_entropy(entropy),
             kernels=kernels,
-            _solvers={},
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_solvers": {}}
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @_on_rows
     def __call__(self, scores: Array, labels: Array, *, costs: Array = None) -> Array:
         """Return the loss of each row. For a soft label its minimum over scores is 0."""
-        batch = self.batch(scores, costs)
-        return batch.weighted(batch.value_and_grad(labels, with_grad=False)[0])
+        return self.batch(scores, costs).losses(labels, with_grad=False)[0]
 
     def grad(self, scores: Array, labels: Array, *, costs: Array = None) -> Array:
         """Return the gradient of each row's loss: its mean less its encoded label."""
@@ -137,16 +143,14 @@ class ConvFY:
         self, scores: Array, labels: Array, *, costs: Array = None
     ) -> tuple[Array, Array]:
         """Return the losses and their gradients from one solve."""
-        batch = self.batch(scores, costs)
-        value, grad = batch.value_and_grad(labels, with_grad=True)
-        return batch.weighted(value), batch.weighted(grad)
+        return self.batch(scores, costs).losses(labels, with_grad=True)
 
     @_on_rows
     def hvp(self, scores: Array, vector: Array, *, costs: Array = None) -> Array:
         """Multiply each row of `vector` by the Hessian of that row's loss, for any label."""
         batch = self.batch(scores, costs)
-        vector, (_, mean) = batch.beside("vector", vector), batch.solver.optimum(batch.rows)
-        return batch.weighted(batch.solver.hvp(batch.rows, mean, vector))
+        vector = batch.beside("vector", vector)
+        return batch.weighted(batch.kernel.hvp(batch.rows, vector, batch.row_costs))
 
     @_on_rows
     def predict_proba(self, scores: Array, *, costs: Array = None) -> Array:
@@ -156,13 +160,13 @@ class ConvFY:
         `predict`. `solve` gives the exact mean.
         """
         batch = self.batch(scores, costs)
-        return batch.shaped(batch.solver.probabilities(batch.rows))
+        return batch.shaped(batch.kernel.probabilities(batch.rows, batch.costs))
 
     @_on_rows
     def predict(self, scores: Array, *, costs: Array = None) -> Array:
         """Return the heaviest decision of the mixture; a tie goes to the lower index."""
         batch = self.batch(scores, costs)
-        return batch.shaped(batch.solver.decide(batch.rows))
+        return batch.shaped(batch.kernel.decide(batch.rows, batch.costs))
 
     @_on_rows
     def mixture(self, scores: Array, *, costs: Array = None) -> tuple[Array, Array]:
@@ -172,7 +176,7 @@ class ConvFY:
         that carry weight are affinely independent. The weights are not differentiable.
         """
         batch = self.batch(scores, costs)
-        decisions, weights = batch.solver.mixture(batch.rows)
+        decisions, weights = batch.kernel.mixture(batch.rows, batch.costs)
         return batch.shaped(decisions), batch.shaped(weights)
 
     @_on_rows
@@ -182,16 +186,17 @@ class ConvFY:
         `rng` is a seed, a NumPy or torch generator, or a JAX key.
         """
         batch = self.batch(scores, costs)
-        shape = batch.rows.shape[0], batch.solver.draws_per_row
+        shape = batch.rows.shape[0], batch.kernel.solver.draws_per_row
         draws = backend_of(batch.rows).uniform(rng, shape, batch.rows)
-        return batch.shaped(batch.solver.sample(batch.rows, draws))
+        return batch.shaped(batch.kernel.sample(batch.rows, draws, batch.costs))
 
     @_on_rows
     def solve(self, scores: Array, *, costs: Array = None) -> Solution:
         """Return the conjugate, the mean, the decision and the duality gap."""
         batch = self.batch(scores, costs)
-        conjugate, mean, decision, gap = batch.solver.solution(batch.rows)
-        conjugate = conjugate + dot(batch.origin(), backend_of(mean).detach(mean))
+        conjugate, mean, decision, gap = batch.kernel.solution(batch.rows, batch.row_costs)
+        detach = backend_of(mean).detach
+        conjugate = conjugate + dot(batch.problem.domain.origin(detach(batch.rows)), detach(mean))
         conjugate, mean, decision = map(batch.shaped, (conjugate, mean, decision))
         return Solution(conjugate, mean, decision, batch.weighted(gap))
 
@@ -200,16 +205,17 @@ class ConvFY:
         """Return both regrets and the bound, when the true expected label encoding is `mean`."""
         batch = self.batch(scores, costs)
         xp, problem, task = namespace(batch.rows), batch.problem, batch.problem.task
+        rows, costs = task.read_masks(batch.rows), batch.row_costs
         mean = task.read_mean(batch.beside("mean", mean), "mean")
-        surrogate, _ = batch.against_mean(mean)
-        decision, weight = batch.solver.weighted_decision(batch.rows)
+        surrogate = soft_label_loss(problem, rows, batch.kernel.mean(rows, costs)[0], mean)
+        decision, weight = batch.kernel.weighted_decision(rows, costs)
         invalid, best = xp.isnan(surrogate), task.best_decision(mean)
         target = task.risk(fill_rows(invalid, best, decision), mean) - task.risk(best, mean)
         target = fill_rows(invalid, xp.nan, at_least(target, 0.0))
-        rate = problem.row_scale(batch.rows) * weight
+        rate = problem.row_scale(rows) * weight
         bound = xp.where(rate == 0, xp.inf, surrogate / rate)
-        if batch.stakes is not None:
-            bound = xp.where(batch.stakes == 0, 0.0, bound)
+        if costs is not None:
+            bound = xp.where(costs.spread == 0, 0.0, bound)
         return Regret(*map(batch.weighted, (target, surrogate, bound)))
 
     @_on_rows
@@ -227,37 +233,42 @@ class ConvFY:
         return batch.shaped(problem.domain.scores(self.entropy, mean) - problem.scale * encoding)
 
     def batch(self, scores: Array, costs: Array = None) -> Batch:
-        """Check one call's scores and costs, and pair them with their solver. For front ends."""
-        scores = self.task.read_masks(read_scores(self.task.by_name(scores, "scores")))
-        size, itemsize = scores.shape[-1], scores.dtype.itemsize
-        if costs is None:
-            return Batch(self.task, scores, self.solver(size, itemsize))
-        table, spread = costs if isinstance(costs, RowCosts) else self._read_costs(costs, scores)
-        solver = self.solver(size, itemsize, table.shape[1]).for_rows(table)
-        return Batch(self.task, scores, solver, spread)
+        """Check one call's scores and costs, and pair them with their kernel. For front ends."""
+        scores = read_scores(self.task.by_name(scores, "scores"))
+        backend, n_decisions = backend_of(scores), None
+        if isinstance(costs, RowCosts):
+            n_decisions = costs.table.shape[1]
+        elif costs is not None:
+            check_row_costs(self.task, np.shape(costs), scores.shape)
+            costs = join_axes(backend.asarray(costs, scores), scores.ndim - 1)
+            n_decisions = costs.shape[-1]
+        device: Device = "cpu" if self.kernels and backend.on_host(scores) else "array"
+        dtype = "float64" if scores.dtype.itemsize == 8 else "float32"
+        kernel = self.kernel(scores.shape[-1], dtype, device, n_decisions)
+        return Batch(self.task, scores, kernel, costs)
 
-    def solver(self, size: int, itemsize: int, n_decisions: int | None = None) -> Solver:
-        """Return the solver for rows of `size` floats of `itemsize` bytes. For front ends.
+    def kernel(
+        self, size: int, dtype: str, device: Device, n_decisions: int | None = None
+    ) -> ArrayKernel:
+        """Return the kernel for rows of `size` scores of the type named `dtype`. For front ends.
 
-        With `n_decisions` it is the solver for costs per row.
+        With `n_decisions` it is the kernel for costs per row.
         """
-        solvers: dict[Any, Solver] = vars(self)["_solvers"]
-        if (solver := solvers.get(key := (size, itemsize, n_decisions))) is None:
-            if len(solvers) >= _MOST_SOLVERS:
-                solvers.clear()
+        kernels, key = self._recent_kernels, (size, dtype, device, n_decisions)
+        if (kernel := kernels.get(key)) is None:
+            if len(kernels) >= _MOST_KERNELS:
+                kernels.clear()
             # A strength that vanishes in the scores' type would make the weights 0 / 0.
-            tiny = float(np.finfo(f"f{itemsize}").smallest_normal) ** 0.75
+            tiny = float(np.finfo(float if dtype == "float64" else np.float32).tiny) ** 0.75
             strength = self.strength if self.strength > tiny else 0.0
             task = portable(self.task) if n_decisions is None else RowTables(n_decisions)
             problem = Problem(task, self.entropy, strength, size)
-            solver = solvers[key] = solver_for(problem, self.kernels)
-        return solver
+            kernel = kernels[key] = kernel_for(problem, device, dtype)
+        return kernel
 
-    def _read_costs(self, costs: Array, scores: Array) -> RowCosts:
-        check_row_costs(self.task, np.shape(costs), scores.shape)
-        backend = backend_of(scores)
-        costs = backend.undifferentiated(backend.asarray(costs, scores), "costs")
-        return read_row_costs(costs.reshape((math.prod(costs.shape[:-2]), *costs.shape[-2:])))
+    @cached_property
+    def _recent_kernels(self) -> dict[tuple[Any, ...], ArrayKernel]:
+        return {}
 
 
 def check_row_costs(task: Task, costs: tuple[int, ...], scores: tuple[int, ...]) -> None:

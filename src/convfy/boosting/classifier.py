@@ -19,7 +19,7 @@ from convfy.boosting.trees import Rows, TreeClassifier
 from convfy.entropies import Entropy
 from convfy.loss import ConvFY
 from convfy.sklearn.defaults import default_strength
-from convfy.sklearn.training import Targets
+from convfy.sklearn.training import TrainingLabels
 from convfy.tasks import Task
 
 _STORED = (
@@ -186,7 +186,7 @@ class BaseBoostedClassifier(TreeClassifier):
         return settings
 
     def _read_eval(
-        self, train: Targets, X: Any, y: Any, weights: Any = None, costs: Any = None
+        self, train: TrainingLabels, X: Any, y: Any, weights: Any = None, costs: Any = None
     ) -> Rows:
         if (costs is None) != (train.costs is None):
             raise ValueError(
@@ -194,7 +194,7 @@ class BaseBoostedClassifier(TreeClassifier):
             )
         try:
             check_consistent_length(X, y)
-            targets = Targets.read(train.coding, y, weights, costs)
+            targets = TrainingLabels.read(train.coding, y, weights, costs)
             return Rows.counted(self._read_features(X), targets)
         except ValueError as error:
             raise ValueError(f"in eval_set: {error}") from error

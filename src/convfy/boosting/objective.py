@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from convfy._core.weights import mean_weight
 from convfy.entropies import Entropy, Shannon
 from convfy.labels.classes import ClassCoding
 from convfy.loss import ConvFY
 from convfy.sklearn.defaults import default_strength
-from convfy.sklearn.training import Targets, scores_from_outputs
+from convfy.sklearn.training import TrainingLabels, scores_from_outputs
 from convfy.tasks import SingleLabelTask, Task
 from convfy.tasks.single_label import read_indices
-from convfy.weights import mean_weight
 
 # XGBoost's own floor. A Hessian of exactly 0 gives an all-zero model with no error.
 _LEAST_CURVATURE = 1e-16
@@ -60,7 +60,7 @@ class BaseObjective(ABC):
         size = n_classes or self.loss.task.size
         labels, _ = read_indices("y", np.asarray(y), size)
         coding = self._coding(size or int(labels.max()) + 1, costs)
-        targets = Targets.read(coding, labels, sample_weight, costs)
+        targets = TrainingLabels.read(coding, labels, sample_weight, costs)
         self._expect_row_costs(costs is not None)
         self.start = targets.start(self.loss)
         self.weight_unit = None if sample_weight is None else weight_unit(targets.weights)
@@ -71,9 +71,9 @@ class BaseObjective(ABC):
         coding, labels = self._coding(np.shape(costs)[1], costs), np.asarray(data.get_label())
         # LightGBM's get_weight raises on a Dataset that has not been built and has none.
         weights = data.weight if hasattr(data, "weight") else _read(data)[1]
-        self.attach(data, Targets.read(coding, labels, weights, costs))
+        self.attach(data, TrainingLabels.read(coding, labels, weights, costs))
 
-    def attach(self, data: Any, targets: Targets) -> None:
+    def attach(self, data: Any, targets: TrainingLabels) -> None:
         """Like `attach_costs`, for targets that have been read."""
         if targets.costs is not None:
             data.convfy_targets = targets
@@ -100,7 +100,7 @@ class BaseObjective(ABC):
         # A sparse mean makes that bound 0 at 0 and 1, even where the gradient is largest.
         return np.asarray(np.maximum(2 * bound, np.abs(grads)))
 
-    def derivatives(self, outputs: Any, targets: Targets) -> tuple[np.ndarray, np.ndarray]:
+    def derivatives(self, outputs: Any, targets: TrainingLabels) -> tuple[np.ndarray, np.ndarray]:
         """Return the weighted gradient and curvature, in the shape of `outputs`."""
         weights, size = targets.weights, targets.coding.size
         if targets.costs is not None:
@@ -129,12 +129,12 @@ class BaseObjective(ABC):
         task_loss, surrogate = np.average(rows, axis=1, weights=targets.weights)
         return float(task_loss), float(surrogate)
 
-    def targets(self, outputs: Any, labels: Any, weights: Any, data: Any = None) -> Targets:
+    def targets(self, outputs: Any, labels: Any, weights: Any, data: Any = None) -> TrainingLabels:
         """Return the targets for these labels and weights, with any costs attached to `data`."""
         weights = np.ones(len(labels)) if weights is None else weights
         if self.has_row_costs:
             attached = getattr(data, "convfy_targets", None)
-            if isinstance(attached, Targets) and np.array_equal(attached.labels, labels):
+            if isinstance(attached, TrainingLabels) and np.array_equal(attached.labels, labels):
                 return replace(attached, weights=weights)
             raise ValueError(
                 "this objective has costs per row, but a data set came without: call attach_costs "
@@ -142,7 +142,7 @@ class BaseObjective(ABC):
             )
         size = 2 if np.ndim(outputs) == 1 else max(np.shape(outputs)[1], 2)
         labels, _ = read_indices("labels", labels, size)
-        return Targets(self._coding(size), labels, weights)
+        return TrainingLabels(self._coding(size), labels, weights)
 
     def on_data(
         self, outputs: Any, data: Any, has_all_rows: bool = True
@@ -151,7 +151,7 @@ class BaseObjective(ABC):
         targets = self.targets(outputs, *_read(data), data)
         return self.derivatives(outputs, self._counted(targets, has_all_rows))
 
-    def _counted(self, targets: Targets, has_all_rows: bool) -> Targets:
+    def _counted(self, targets: TrainingLabels, has_all_rows: bool) -> TrainingLabels:
         # Workers that each took a unit from their own rows would change each other's share.
         unit = self.weight_unit or (weight_unit(targets.weights) if has_all_rows else 1.0)
         return replace(targets, weights=targets.weights / unit)

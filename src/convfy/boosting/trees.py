@@ -11,17 +11,17 @@ from sklearn.utils.validation import validate_data
 from convfy.boosting.features import Categories, as_numbers, as_pandas, find_categories, is_dask
 from convfy.boosting.objective import weight_unit
 from convfy.sklearn.base import TaskClassifier, refuse_times
-from convfy.sklearn.training import Targets
+from convfy.sklearn.training import TrainingLabels
 
 
 class Rows(NamedTuple):
     """A float matrix, and its targets."""
 
     X: Any
-    targets: Targets
+    targets: TrainingLabels
 
     @classmethod
-    def counted(cls, X: Any, targets: Targets) -> "Rows":
+    def counted(cls, X: Any, targets: TrainingLabels) -> "Rows":
         """Return the rows with their weights as multiples of `weight_unit`."""
         return cls(X, replace(targets, weights=targets.weights / weight_unit(targets.weights)))
 

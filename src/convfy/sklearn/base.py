@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted
 from convfy.labels import Coding, bind
 from convfy.loss import ConvFY
 from convfy.sklearn.scoring import mean_loss
-from convfy.sklearn.training import Targets, scores_from_outputs
+from convfy.sklearn.training import TrainingLabels, scores_from_outputs
 from convfy.tasks import LabelSetTask, SingleLabelTask, Task, ZeroOne
 
 
@@ -69,7 +69,7 @@ class TaskClassifier(ClassifierMixin, BaseEstimator, ABC):
         """The task, with the names and sizes that the targets gave it."""
         return self._coding.task
 
-    def _read_targets(self, X: Any, y: Any, sample_weight: Any, costs: Any) -> Targets:
+    def _read_targets(self, X: Any, y: Any, sample_weight: Any, costs: Any) -> TrainingLabels:
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
@@ -81,9 +81,9 @@ class TaskClassifier(ClassifierMixin, BaseEstimator, ABC):
         coding = bind(
             self.task, y, self.reject_label, None if costs is None else np.shape(costs)[-1]
         )
-        return Targets.read(coding, y, sample_weight, costs)
+        return TrainingLabels.read(coding, y, sample_weight, costs)
 
-    def _set_fitted(self, targets: Targets, loss: ConvFY) -> None:
+    def _set_fitted(self, targets: TrainingLabels, loss: ConvFY) -> None:
         self._coding, self.loss_ = targets.coding, loss
         self.has_row_costs_ = targets.costs is not None
 

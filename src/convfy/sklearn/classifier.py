@@ -14,7 +14,7 @@ from convfy.loss import ConvFY
 from convfy.sklearn.base import TaskClassifier, refuse_times
 from convfy.sklearn.defaults import default_strength
 from convfy.sklearn.linear import Linear, LinearFit, Options
-from convfy.sklearn.training import Targets
+from convfy.sklearn.training import TrainingLabels
 from convfy.tasks import Task
 
 
@@ -43,7 +43,9 @@ class LinearClassifier(TaskClassifier):
             self, X, reset=reset, accept_sparse="csr", dtype=[np.float64, np.float32]
         )
 
-    def _set_model(self, targets: Targets, loss: ConvFY, model: Linear, iterations: int) -> None:
+    def _set_model(
+        self, targets: TrainingLabels, loss: ConvFY, model: Linear, iterations: int
+    ) -> None:
         self._set_fitted(targets, loss)
         self.coef_, self.intercept_ = self._reordered(model, self._coding.by_class)
         self.n_iter_ = np.array([iterations])

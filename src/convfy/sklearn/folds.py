@@ -8,7 +8,7 @@ from sklearn.model_selection import GroupKFold, check_cv
 from sklearn.utils import check_random_state
 
 from convfy.errors import whole_number
-from convfy.sklearn.training import Targets
+from convfy.sklearn.training import TrainingLabels
 
 Fold = tuple[np.ndarray, np.ndarray]
 """The indices of the training rows and of the held-out rows."""
@@ -36,7 +36,7 @@ def make_folds(
 
 
 def weighted_folds(
-    cv: Any, X: Any, y: Any, targets: Targets, groups: Any, random_state: Any
+    cv: Any, X: Any, y: Any, targets: TrainingLabels, groups: Any, random_state: Any
 ) -> list[Fold]:
     """Return those of `make_folds` that have weight on both sides."""
     folds = make_folds(cv, X, y, targets.labels, groups, random_state)

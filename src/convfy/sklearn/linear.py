@@ -11,10 +11,10 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.sparsefuncs import mean_variance_axis
 from threadpoolctl import ThreadpoolController
 
+from convfy._core.threads import Threads
 from convfy.loss import ConvFY
-from convfy.sklearn.training import Targets
+from convfy.sklearn.training import TrainingLabels
 from convfy.tasks import SingleLabelTask
-from convfy.threads import Threads
 
 # A block's scores and gradients, 256 KiB each, stay in the cache from one product to the next.
 _SCORES_IN_BLOCK = 2**15
@@ -37,7 +37,7 @@ class Options(NamedTuple):
 
 class _Block(NamedTuple):
     X: Any
-    targets: Targets
+    targets: TrainingLabels
 
     def sums(self, loss: ConvFY, coef: np.ndarray, intercept: np.ndarray) -> tuple[Any, Any, Any]:
         """Return this block's part of the total loss, and of its gradient in both arguments."""
@@ -56,7 +56,7 @@ class LinearFit:
     makes the number of iterations, and the meaning of `tol`, independent of the features' units.
     """
 
-    def __init__(self, X: Any, targets: Targets, options: Options) -> None:
+    def __init__(self, X: Any, targets: TrainingLabels, options: Options) -> None:
         self._targets, self._options, fit_intercept = targets, options, options.fit_intercept
         self._total, size = targets.weights.sum(), targets.coding.size
         shares = targets.weights / self._total

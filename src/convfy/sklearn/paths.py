@@ -10,7 +10,7 @@ from convfy.blending import blend_weights
 from convfy.loss import ConvFY
 from convfy.sklearn.folds import Fold
 from convfy.sklearn.linear import Linear, LinearFit, Options
-from convfy.sklearn.training import Targets
+from convfy.sklearn.training import TrainingLabels
 
 # Fits past this rise of the held-out surrogate loss are the slowest, and add little to a blend.
 _OVERFITTED = 1.1
@@ -35,7 +35,7 @@ class Candidate(NamedTuple):
 
 def follow_paths(
     X: Any,
-    targets: Targets,
+    targets: TrainingLabels,
     folds: list[Fold],
     losses: list[ConvFY],
     Cs: np.ndarray,
@@ -88,7 +88,12 @@ def path_weights(candidates: list[Candidate], row_weights: np.ndarray) -> np.nda
 
 
 def _step(
-    problem: LinearFit, X: Any, held_out: Targets, loss: ConvFY, C: float, start: Linear | None
+    problem: LinearFit,
+    X: Any,
+    held_out: TrainingLabels,
+    loss: ConvFY,
+    C: float,
+    start: Linear | None,
 ) -> tuple[Linear, np.ndarray]:
     """Return the fold's model, and the task's and the surrogate loss of each held-out row."""
     model, _ = problem.run(loss, C, start, warn=False)

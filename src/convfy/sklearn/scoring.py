@@ -8,12 +8,12 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import MetadataRequest
 from sklearn.utils.validation import check_consistent_length
 
+from convfy._core.weights import read_weights
 from convfy.labels import Coding, bind
 from convfy.labels.classes import match_classes
 from convfy.labels.columns import ordered_categories
 from convfy.labels.rows import match_experts
 from convfy.tasks import Defer, Ordinal, Reject, SingleLabelTask, Task, ZeroOne
-from convfy.weights import read_weights
 
 
 def mean_loss(coding: Coding, predicted: Any, y: Any, sample_weight: Any, costs: Any) -> float:

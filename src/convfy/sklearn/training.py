@@ -7,18 +7,18 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.validation import check_consistent_length
 
+from convfy._core.weights import read_weights
 from convfy.labels import Coding
 from convfy.loss import ConvFY
 from convfy.tasks import SingleLabelTask
 from convfy.tasks.row_costs import RowCosts, read_row_costs
-from convfy.weights import read_weights
 
 # A label without rows starts so unlikely that its gradient is below any sensible tolerance.
 _PRIOR_OF_ABSENT_LABEL = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
-class Targets:
+class TrainingLabels:
     """Labels, weights and any costs per row, as the loss takes them."""
 
     coding: Coding

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from convfy._core.weights import mean_weight
 from convfy.entropies import Entropy
 from convfy.errors import positive_number, whole_number
 from convfy.loss import ConvFY
@@ -15,9 +16,8 @@ from convfy.sklearn.defaults import default_strength
 from convfy.sklearn.folds import Fold, weighted_folds
 from convfy.sklearn.linear import Linear, LinearFit
 from convfy.sklearn.paths import Candidate, follow_paths, path_weights
-from convfy.sklearn.training import Targets
+from convfy.sklearn.training import TrainingLabels
 from convfy.tasks import Ordinal, Task
-from convfy.weights import mean_weight
 
 
 def default_strengths(task: Task, size: int) -> list[float]:
@@ -131,7 +131,7 @@ class ConvFYClassifierCV(LinearClassifier):
         self._fit_average(problem, targets, losses, Cs)
         return self
 
-    def _losses(self, targets: Targets) -> list[ConvFY]:
+    def _losses(self, targets: TrainingLabels) -> list[ConvFY]:
         task, strengths = targets.coding.task, self.strengths
         if strengths is None:
             usual = default_strengths(task, targets.coding.size)
@@ -143,7 +143,9 @@ class ConvFYClassifierCV(LinearClassifier):
             return np.logspace(-4, 4, whole_number("Cs", self.Cs, 1))
         return np.array([positive_number("each of Cs", C) for C in _rising("Cs", self.Cs)])
 
-    def _weigh(self, candidates: list[Candidate], targets: Targets, folds: list[Fold]) -> None:
+    def _weigh(
+        self, candidates: list[Candidate], targets: TrainingLabels, folds: list[Fold]
+    ) -> None:
         row_weights = [targets.weights[test] for _, test in folds]
         self.weights_ = np.zeros((len(self.strengths_), len(self.Cs_)))
         self.losses_ = np.full((len(folds), *self.weights_.shape), np.nan)
@@ -158,7 +160,7 @@ class ConvFYClassifierCV(LinearClassifier):
         self.strength_, self.C_ = float(self.strengths_[strength]), float(self.Cs_[C])
 
     def _fit_average(
-        self, problem: LinearFit, targets: Targets, losses: list[ConvFY], Cs: np.ndarray
+        self, problem: LinearFit, targets: TrainingLabels, losses: list[ConvFY], Cs: np.ndarray
     ) -> None:
         outputs, most_iterations = targets.n_outputs, 0
         total = Linear(np.zeros((outputs, self.n_features_in_)), np.zeros(outputs))

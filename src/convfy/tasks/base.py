@@ -7,8 +7,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from convfy.arrays import cast, dot, fill_rows, widen
-from convfy.backends import Array, backend_of, keeps_sharding
+from convfy._core.arrays import cast, dot, fill_rows, widen
+from convfy._core.backends import Array, backend_of, keeps_sharding
 from convfy.domains import Domain
 from convfy.errors import refuse
 from convfy.tasks.named_columns import in_order_of

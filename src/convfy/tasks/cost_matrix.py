@@ -10,8 +10,8 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from convfy.arrays import cast, matmul, widen
-from convfy.backends import Array, backend_of
+from convfy._core.arrays import cast, matmul, widen
+from convfy._core.backends import Array, backend_of
 from convfy.errors import refuse
 from convfy.tasks.dominance import undominated
 from convfy.tasks.single_label import SingleLabelTask
@@ -157,6 +157,10 @@ class CostMatrix(SingleLabelTask):
         return isinstance(other, CostMatrix) and self._identity() == other._identity()
 
     def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
         return hash(self._identity())
 
     def __reduce__(self) -> tuple[Any, ...]:

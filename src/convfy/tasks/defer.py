@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from convfy.arrays import cast, dot, fill_rows, one_hot, widen
-from convfy.backends import Array, backend_of, keeps_sharding, namespace
+from convfy._core.arrays import cast, dot, fill_rows, one_hot, widen
+from convfy._core.backends import Array, backend_of, keeps_sharding, namespace
 from convfy.domains import Domain, Product
 from convfy.errors import finite_number, whole_number
 from convfy.tasks.base import NO_DECISION, Task

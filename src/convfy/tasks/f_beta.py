@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from convfy.arrays import (
+from convfy._core.arrays import (
     as_integers,
     best_first,
     cast,
@@ -14,7 +14,7 @@ from convfy.arrays import (
     positions,
     widen,
 )
-from convfy.backends import Array, namespace
+from convfy._core.backends import Array, namespace
 from convfy.domains import Domain, Product
 from convfy.errors import finite_number, positive_number, refuse, whole_number
 from convfy.tasks.label_sets import LabelSetTask, read_indicators

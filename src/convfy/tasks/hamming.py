@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from convfy.arrays import as_integers, widen
-from convfy.backends import Array, namespace
+from convfy._core.arrays import as_integers, widen
+from convfy._core.backends import Array, namespace
 from convfy.errors import positive_number
 from convfy.tasks.label_sets import LabelSetTask
 

@@ -3,8 +3,8 @@
 from abc import abstractmethod
 from typing import ClassVar
 
-from convfy.arrays import fill_rows, widen
-from convfy.backends import Array, backend_of, keeps_sharding, namespace
+from convfy._core.arrays import fill_rows, widen
+from convfy._core.backends import Array, backend_of, keeps_sharding, namespace
 from convfy.domains import Cube, Domain
 from convfy.errors import refuse
 from convfy.tasks.base import NO_DECISION, Task

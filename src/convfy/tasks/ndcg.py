@@ -5,11 +5,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from convfy.arrays import best_first, cast, dot, fill_rows, positions, widen
-from convfy.backends import Array, backend_of, keeps_sharding, namespace
+from convfy._core.arrays import best_first, cast, dot, fill_rows, positions, widen
+from convfy._core.backends import Array, backend_of, keeps_sharding, namespace
+from convfy._core.masks import is_masked
 from convfy.domains import Cube, Domain
 from convfy.errors import refuse, whole_number
-from convfy.masks import is_masked
 from convfy.tasks.base import Task
 from convfy.tasks.label_sets import read_pair
 from convfy.tasks.single_label import read_indices

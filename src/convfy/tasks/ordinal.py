@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from convfy.arrays import as_integers, dot, positions, widen
-from convfy.backends import Array, backend_of, namespace
+from convfy._core.arrays import as_integers, dot, positions, widen
+from convfy._core.backends import Array, backend_of, namespace
 from convfy.errors import finite_number
 from convfy.tasks.cost_matrix import read_names
 from convfy.tasks.single_label import SingleLabelTask

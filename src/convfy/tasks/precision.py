@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from convfy.arrays import as_integers, best_first, dot, marks, widen
-from convfy.backends import Array, namespace
+from convfy._core.arrays import as_integers, best_first, dot, marks, widen
+from convfy._core.backends import Array, namespace
 from convfy.errors import refuse, whole_number
 from convfy.tasks.label_sets import LabelSetTask
 

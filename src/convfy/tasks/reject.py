@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from convfy.arrays import positions, widen
-from convfy.backends import Array, namespace
+from convfy._core.arrays import positions, widen
+from convfy._core.backends import Array, namespace
 from convfy.errors import finite_number, whole_number
 from convfy.tasks.single_label import SingleLabelTask
 

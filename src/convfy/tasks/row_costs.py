@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convfy.arrays import cast, fill_rows, matmul, pick, positions, take, widen
-from convfy.backends import Array, backend_of, namespace
+from convfy._core.arrays import cast, fill_rows, matmul, pick, positions, take, widen
+from convfy._core.backends import Array, backend_of, namespace
 from convfy.errors import refuse
 from convfy.tasks.single_label import SingleLabelTask
 
@@ -22,8 +22,10 @@ class RowCosts(NamedTuple):
 
 def read_row_costs(costs: Array) -> RowCosts:
     """Check (rows, classes, decisions) costs, and drop each row's dominated decisions."""
+    if isinstance(costs, RowCosts):
+        return costs
     xp = namespace(costs)
-    costs = widen(costs)
+    costs = widen(backend_of(costs).undifferentiated(costs, "costs"))
     bad = ~xp.isfinite(costs)
     refuse(bad, "costs", costs, "costs must be finite")
     columns = xp.matrix_transpose(xp.where(bad, 0.0, costs))

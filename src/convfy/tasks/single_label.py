@@ -5,8 +5,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from convfy.arrays import as_integers, cast, dot, fill_rows, one_hot, positions, widen
-from convfy.backends import Array, backend_of, keeps_sharding
+from convfy._core.arrays import as_integers, cast, dot, fill_rows, one_hot, positions, widen
+from convfy._core.backends import Array, backend_of, keeps_sharding
 from convfy.domains import Domain, Simplex
 from convfy.errors import refuse
 from convfy.tasks.base import NO_DECISION, Task

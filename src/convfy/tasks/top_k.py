@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from convfy.arrays import best_first, marks
-from convfy.backends import Array, namespace
+from convfy._core.arrays import best_first, marks
+from convfy._core.backends import Array, namespace
 from convfy.errors import whole_number
 from convfy.tasks.single_label import SingleLabelTask
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from convfy.arrays import one_hot
-from convfy.backends import Array, namespace
+from convfy._core.arrays import one_hot
+from convfy._core.backends import Array, namespace
 from convfy.tasks.single_label import SingleLabelTask
 
 

@@ -1,169 +1,134 @@
-"""Connecting the passes to autograd, `torch.func` and `torch.compile`.
+"""Connecting a kernel to eager autograd, `torch.func` and `torch.compile`.
 
-No one mechanism serves all three. Eager autograd gets a lean `Function`, the compiler gets custom
-operators, and transforms and higher derivatives go through the core's differentiable code.
+Eager autograd gets a lean `Function`, and the compiler gets custom operators. Transforms and
+higher derivatives follow the kernel's own differentiable code.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from convfy.backends.torch_private import is_batched_gradient, is_transformed
-from convfy.entropies import Entropy
-from convfy.targets import weighted_class_losses
-from convfy.tasks import Task
-from convfy.torch.passes import SUMMARY_ROWS, Passes, Target, passes_for, weighted, working_dtype
+from convfy._core.backends.torch_private import is_batched_gradient, is_transformed
+from convfy._kernels.interface import Kernel, Reduction, Target
+from convfy.torch.kernels import Settings, kernel_for, working_dtype
+from convfy.torch.operator_keys import key_for, settings_for
 
 
-class Settings(NamedTuple):
-    """The arguments of `Passes`, in a form that the compiler can trace."""
-
-    task: Task | None
-    strength: float
-    entropy: str | Entropy
-    kernel: str
-
-
-def row_values(settings: Settings, scores: Tensor, target: Target) -> Tensor:
-    """Return what `Passes.forward` does, connected to whatever is differentiating."""
-    labels, _, costs = target
-    learned = (labels is not None and labels.requires_grad) or (
-        costs is not None and costs.requires_grad
+def loss_of(settings: Settings, scores: Tensor, target: Target, reduction: Reduction) -> Tensor:
+    """Return the loss of rows or planes of scores, connected to whatever is differentiating."""
+    labels, costs, ignore_index, smoothing, weight, _ = target
+    is_learned = (
+        labels.requires_grad
+        or (costs is not None and costs.requires_grad)
+        or (weight is not None and weight.requires_grad)
     )
-    if is_transformed() or learned:
-        return _through_core(settings, scores, target)
+    if is_learned or is_transformed():
+        return _differentiable(settings, scores, target, reduction)
     if torch.compiler.is_compiling():
-        return _forward(scores, *target, *_operator_arguments(settings))[0]
-    passes = passes_for(*settings)
+        strength = settings.strength
+        if not isinstance(strength, Tensor):
+            strength = torch.ones((), dtype=torch.float64, device="cpu") * strength
+        options = ignore_index, smoothing, reduction, key_for(settings)
+        return _forward(scores, labels, costs, weight, strength, *options)[0]
+    kernel = kernel_for(settings, scores, costs)
     if scores.requires_grad and torch.is_grad_enabled():
-        return _Values.apply(scores, *target, passes)
-    return passes.forward(scores, target, False)[0]
-
-
-def class_losses(
-    settings: Settings, scores: Tensor, weights: Tensor, costs: Tensor | None
-) -> Tensor:
-    """Return each row's sum over the classes of weight times loss."""
-    if costs is not None:
-        return _class_losses_through_core(settings, scores, weights, costs)
-    if torch.compiler.is_compiling():
-        entropies = _entropies(scores.detach(), *_operator_arguments(settings))
-    else:
-        entropies = passes_for(*settings).solver(scores).problem.class_entropies(scores)
-    conjugate = row_values(settings, scores, Target(None))
-    return weighted_class_losses(scores, conjugate, entropies, weights)
+        return _Loss.apply(scores, (kernel, target, reduction))
+    return kernel.forward(scores, target, reduction, False)[0]
 
 
 # A custom operator would give zeros under `jvp`, so the compiler must step aside.
 @torch.compiler.disable
-def _through_core(settings: Settings, scores: Tensor, target: Target) -> Tensor:
-    return passes_for(*settings).differentiable(scores, target, False)[0]
-
-
-@torch.compiler.disable
-def _class_losses_through_core(
-    settings: Settings, scores: Tensor, weights: Tensor, costs: Tensor
+def _differentiable(
+    settings: Settings, scores: Tensor, target: Target, reduction: Reduction
 ) -> Tensor:
-    batch = passes_for(*settings).loss.batch(scores, costs)
-    return batch.weighted(batch.against_classes(weights))
+    return kernel_for(settings, scores, target.costs).forward(scores, target, reduction, False)[0]
 
 
-def gradient_through_core(
-    passes: Passes, scores: Tensor, target: Target, weights: Tensor
-) -> Tensor:
-    """The backward pass, for when it is differentiated or batched in its turn."""
-    return weighted(passes.differentiable(scores, target, True)[1], weights, target).to(
-        scores.dtype
-    )
-
-
-def is_followed(weights: Tensor) -> bool:
+def _is_followed(upstream: Tensor) -> bool:
     """Tell whether the backward pass is itself being differentiated or batched."""
-    return torch.is_grad_enabled() or is_transformed() or is_batched_gradient(weights)
+    return torch.is_grad_enabled() or is_transformed() or is_batched_gradient(upstream)
 
 
-class _Values(torch.autograd.Function):
+def _solved_again(
+    kernel: Kernel, scores: Tensor, target: Target, reduction: Reduction, upstream: Tensor
+) -> Tensor:
+    """Run the backward pass from the scores alone, in code that autograd can follow."""
+    saved = kernel.forward(scores, target, reduction, True)[1]
+    return kernel.backward(scores, target, saved, upstream, False)
+
+
+class _Loss(torch.autograd.Function):
+    """The first backward pass takes the saved gradient over, so any later one solves again."""
+
     @staticmethod
-    def forward(ctx: Any, scores: Tensor, *arguments: Any) -> Tensor:
-        labels, ctx.ignore_index, costs, ctx.passes = arguments
-        values, saved = ctx.passes.forward(scores, Target(*arguments[:3]), True)
-        ctx.save_for_backward(scores, labels, costs, saved)
-        return values
+    def forward(ctx: Any, scores: Tensor, call: tuple[Kernel, Target, Reduction]) -> Tensor:
+        kernel, target, reduction = ctx.call = call
+        loss, saved = kernel.forward(scores, target, reduction, True)
+        # Saving the target's tensors makes autograd notice if they change in place.
+        ctx.save_for_backward(scores, saved, target.labels, target.costs, target.class_weight)
+        ctx.is_spent = False
+        return loss
 
     @staticmethod
-    def backward(ctx: Any, weights: Tensor) -> Any:
-        scores, labels, costs, saved = ctx.saved_tensors
-        target = Target(labels, ctx.ignore_index, costs)
-        if is_followed(weights):
-            return gradient_through_core(ctx.passes, scores, target, weights), *[None] * 4
-        return ctx.passes.backward(scores, target, saved, weights), *[None] * 4
-
-
-# Operators take only tensors and plain values, so a task and an entropy travel under a key.
-_KEYS: dict[tuple[Any, ...], str] = {}
-_SETTINGS: dict[str, tuple[Any, ...]] = {}
-_PLAIN = (bool, int, float, str, type(None))
-
-
-def _operator_arguments(settings: Settings) -> tuple[str, float]:
-    task, strength, entropy, kernel = settings
-    fields = [getattr(task, name) for name in getattr(task, "__match_args__", ())]
-    if type(task).__module__.startswith("convfy.") and all(isinstance(f, _PLAIN) for f in fields):
-        # By value, since a task made inside the compiled function does not exist yet.
-        fields = [f if isinstance(f, str | None) else guard_scalar(f) for f in fields]
-        return _key(entropy, kernel, type(task), *fields), strength
-    return _key(entropy, kernel, None, task), strength
-
-
-@torch.compiler.assume_constant_result
-def _key(entropy: str | Entropy, kernel: str, task_type: Any, *fields: Any) -> str:
-    described = fields[0] if task_type is None else task_type(*fields), entropy, kernel
-    # The text keeps the compiler's cache on disk from confusing the losses of two processes.
-    key = _KEYS.setdefault(described, f"{len(_KEYS)}: {described!r:.300}")
-    _SETTINGS[key] = described
-    return key
-
-
-def _passes(key: str, strength: float) -> Passes:
-    task, entropy, kernel = _SETTINGS[key]
-    return passes_for(task, strength, entropy, kernel)
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        (kernel, target, reduction), (scores, saved, *_) = ctx.call, ctx.saved_tensors
+        if ctx.is_spent or _is_followed(upstream):
+            return _solved_again(kernel, scores, target, reduction, upstream), None
+        ctx.is_spent = True
+        # `data` has a version count of its own, so the saved tensor can still be unpacked.
+        return kernel.backward(scores, target, saved.data, upstream, True), None
 
 
 _ARGUMENTS = (
-    "Tensor scores, Tensor? labels, int? ignore_index, Tensor? costs, str key, float strength"
+    "Tensor scores, Tensor labels, Tensor? costs, Tensor? weight, Tensor strength, "
+    "int? ignore_index, float smoothing, str reduction, str key"
 )
+
+
+def _call(scores: Tensor, *arguments: Any) -> tuple[Kernel, Target, Reduction]:
+    """Rebuild a call from an operator's arguments."""
+    labels, costs, weight, strength, ignore_index, smoothing, reduction, key = arguments
+    target = Target(labels, costs, ignore_index, smoothing, weight, mixes_classes=True)
+    return kernel_for(settings_for(key, strength), scores, costs), target, reduction
+
+
+def _saved_dtype(scores: Tensor, summary_shape: tuple[int, ...] | None) -> torch.dtype:
+    # A gradient in float16 would underflow before a loss scaler has multiplied it.
+    is_bfloat16 = scores.dtype == torch.bfloat16 and summary_shape is None
+    return torch.bfloat16 if is_bfloat16 else working_dtype(scores)
 
 
 @torch.library.custom_op(
     "convfy::forward", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)"
 )
 def _forward(scores: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    values, saved = _passes(*arguments[3:]).forward(scores, Target(*arguments[:3]), True)
-    return values.contiguous(), saved.contiguous()
+    kernel, target, reduction = _call(scores, *arguments)
+    with torch.no_grad():
+        loss, saved = kernel.forward(scores, target, reduction, True)
+    dtype = _saved_dtype(scores, kernel.saved_shape(scores, target))
+    return loss.contiguous(), saved.to(dtype).contiguous()
 
 
 @_forward.register_fake
 def _(scores: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    rows, dtype = scores.shape[0], working_dtype(scores)
-    passes = _passes(arguments[3], guard_scalar(arguments[4]))
-    shape = (
-        (SUMMARY_ROWS, rows)
-        if passes.saves_summary(scores, Target(*arguments[:3]))
-        else scores.shape
-    )
-    return scores.new_empty(rows, dtype=dtype), scores.new_empty(shape, dtype=dtype)
+    # No shape depends on the strength, whose value a fake tensor does not have.
+    kernel, target, reduction = _call(scores, *arguments[:3], 1.0, *arguments[4:])
+    rows = (scores.numel() // scores.shape[1],) if reduction == "none" else ()
+    shape = kernel.saved_shape(scores, target)
+    saved = scores.new_empty(shape or scores.shape, dtype=_saved_dtype(scores, shape))
+    return scores.new_empty(rows, dtype=working_dtype(scores)), saved
 
 
 @torch.library.custom_op(
     "convfy::backward",
     mutates_args=(),
-    schema=f"({_ARGUMENTS}, Tensor saved, Tensor weights) -> Tensor",
+    schema=f"({_ARGUMENTS}, Tensor saved, Tensor upstream) -> Tensor",
 )
 def _backward(scores: Tensor, *arguments: Any) -> Tensor:
-    passes = _passes(*arguments[3:5])
-    return passes.backward(scores, Target(*arguments[:3]), *arguments[5:]).contiguous()
+    kernel, target, _ = _call(scores, *arguments[:-2])
+    with torch.no_grad():
+        return kernel.backward(scores, target, arguments[-2], arguments[-1], False).contiguous()
 
 
 @_backward.register_fake
@@ -172,29 +137,18 @@ def _(scores: Tensor, *_: Any) -> Tensor:
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
-    scores, labels, ctx.ignore_index, costs, *ctx.key = inputs
-    ctx.save_for_backward(scores, labels, costs, output[1])
+    ctx.save_for_backward(*inputs[:5], output[1])
+    ctx.options = inputs[5:]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, weights: Tensor, _: None) -> Any:
-    scores, labels, costs, saved = ctx.saved_tensors
-    target = Target(labels, ctx.ignore_index, costs)
-    if is_followed(weights):
-        return gradient_through_core(_passes(*ctx.key), scores, target, weights), *[None] * 5
-    return _backward(scores, *target, *ctx.key, saved, weights), *[None] * 5
+def _differentiate(ctx: Any, upstream: Tensor, _: None) -> Any:
+    scores, *tensors, saved = ctx.saved_tensors
+    if _is_followed(upstream):
+        kernel, target, reduction = _call(scores, *tensors, *ctx.options)
+        return _solved_again(kernel, scores, target, reduction, upstream), *[None] * 8
+    return _backward(scores, *tensors, *ctx.options, saved, upstream), *[None] * 8
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
-
-
-@torch.library.custom_op("convfy::class_entropies", mutates_args=())
-def _entropies(scores: Tensor, key: str, strength: float) -> Tensor:
-    entropies = _passes(key, strength).solver(scores).problem.class_entropies(scores)
-    return entropies.to(working_dtype(scores), copy=True)
-
-
-@_entropies.register_fake
-def _(scores: Tensor, key: str, strength: float) -> Tensor:
-    return scores.new_empty(scores.shape[-1], dtype=working_dtype(scores))

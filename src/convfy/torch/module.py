@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from convfy._kernels.interface import Kernel
 from convfy.entropies import Entropy
-from convfy.errors import finite_number
-from convfy.loss import ConvFY
 from convfy.tasks import CostMatrix, SingleLabelTask, Task
 from convfy.torch import checkpoints
-from convfy.torch.functional import check_options, class_axis, classes_last, conv_fy_loss
-from convfy.torch.passes import passes_for
+from convfy.torch.functional import check_options, conv_fy_loss
+from convfy.torch.kernels import Layout, Settings, kernel_for
 
 
 class ConvFYLoss(torch.nn.Module):
@@ -22,7 +21,8 @@ class ConvFYLoss(torch.nn.Module):
 
     Args:
         task: the discrete loss; `ZeroOne()` by default.
-        strength: how far the task shapes the loss. At 0 this is cross-entropy.
+        strength: how far the task shapes the loss. At 0 this is cross-entropy. A tensor can
+            be changed in place, and compiled code follows it.
         entropy: "shannon", "squared", "tsallis" or an `Entropy`.
         weight: a weight for each class. Like smoothing, it moves the best decision.
         ignore_index: rows with this label, or with it for every probability, have loss 0 and
@@ -47,7 +47,7 @@ class ConvFYLoss(torch.nn.Module):
         self,
         task: Task | None = None,
         *,
-        strength: float = 1.0,
+        strength: float | Tensor = 1.0,
         entropy: str | Entropy = "shannon",
         weight: Tensor | None = None,
         ignore_index: int = -100,
@@ -58,8 +58,11 @@ class ConvFYLoss(torch.nn.Module):
     ) -> None:
         super().__init__()
         check_options(reduction, label_smoothing)
-        self.strength = finite_number("strength", strength)
-        self.task = passes_for(task, self.strength, entropy, kernel).loss.task
+        loss = Settings(task, strength, entropy, kernel).loss()
+        if kernel == "triton":
+            loss.kernel(loss.task.size or 2, "float32", "triton")  # this refuses other losses now
+        self.task = loss.task
+        self.strength = strength if isinstance(strength, Tensor) else loss.strength
         self.entropy = entropy
         self.register_buffer("weight", weight)
         self.ignore_index = ignore_index
@@ -94,34 +97,45 @@ class ConvFYLoss(torch.nn.Module):
 
         A label set or a ranking lies along `dim`, as its target does. Top-k adds a last axis.
         """
-        decisions: Tensor = self._core().predict(classes_last(input, self.dim), costs=costs)
-        if isinstance(self.task, SingleLabelTask) or decisions.ndim != input.ndim:
-            return decisions
-        return decisions.movedim(-1, class_axis(input, self.dim))
+        layout, kernel, arguments = self._prepared(input, costs)
+        decisions = layout.from_kernel(kernel.decide(*arguments))
+        if decisions.ndim == input.ndim and isinstance(self.task, SingleLabelTask):
+            return decisions.movedim(layout.axis, -1)
+        return decisions
 
     @torch.compiler.disable
     def predict_proba(self, input: Tensor, costs: Tensor | None = None) -> Tensor:
         """Return the estimated probabilities, in the shape of the scores."""
-        mean: Tensor = self._core().predict_proba(classes_last(input, self.dim), costs=costs)
-        return mean.movedim(-1, class_axis(input, self.dim))
+        layout, kernel, arguments = self._prepared(input, costs)
+        return layout.from_kernel(kernel.probabilities(*arguments))
 
     def extra_repr(self) -> str:
         return f"{self.task!r}, strength={self.strength}, entropy={self.entropy!r}"
 
-    def _core(self) -> ConvFY:
-        strength = finite_number("strength", self.strength)
-        return passes_for(self.task, strength, self.entropy, self.kernel).loss
+    def _settings(self) -> Settings:
+        return Settings(self.task, self.strength, self.entropy, self.kernel)
+
+    def _prepared(
+        self, input: Tensor, costs: Tensor | None
+    ) -> tuple[Layout, Kernel, tuple[Tensor, Tensor | None]]:
+        layout = Layout.of(input, self.dim)
+        scores, costs = layout.to_kernel(input), layout.costs_to_kernel(costs, input)
+        return layout, kernel_for(self._settings(), scores, costs), (scores, costs)
 
     # Buffers would be rounded by `.half()`, and replaced with empty ones by `from_pretrained`.
 
     def get_extra_state(self) -> Tensor:
         """Return the strength, the task and the entropy, for `state_dict`."""
-        return checkpoints.packed(self._core())
+        return checkpoints.packed(self._settings().loss())
 
     def set_extra_state(self, state: Tensor) -> None:
         """Take the strength and any costs of a checkpoint, and refuse another task or entropy."""
-        loss = checkpoints.unpacked(state, self._core())
-        self.task, self.strength = loss.task, loss.strength
+        loss = checkpoints.unpacked(state, self._settings().loss())
+        self.task = loss.task
+        if isinstance(self.strength, Tensor):
+            self.strength.fill_(loss.strength)
+        else:
+            self.strength = loss.strength
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         # Checkpoints of version 0.1 have no settings, and only a cost matrix has a key.

@@ -1,0 +1,1 @@
+"""What the whole package builds on: array libraries, problems and batches."""

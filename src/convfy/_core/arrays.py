@@ -1,0 +1,96 @@
+"""Small array operations that the array API standard lacks."""
+
+from typing import Any
+
+from convfy._core.backends import Array, backend_of, namespace
+
+
+def positions(count: int, like: Array) -> Array:
+    """Return 0, 1, ..., count - 1 on the device of `like`."""
+    backend = backend_of(like)
+    return backend.xp.arange(count, device=backend.device(like))
+
+
+def one_hot(indices: Array, size: int) -> Array:
+    """Return a boolean array with a new last axis that is true at each index."""
+    return indices[..., None] == positions(size, indices)
+
+
+def pick(values: Array, indices: Array) -> Array:
+    """Return `values[row, indices[row]]` for each row. Further axes of `values` are kept."""
+    return take(values, indices[:, None])[:, 0]
+
+
+def take(values: Array, indices: Array) -> Array:
+    """Return `values[row, indices[row, j]]`. Further axes of `values` are kept."""
+    return backend_of(values).take(values, indices)
+
+
+def best_first(values: Array) -> Array:
+    """Return the indices that sort the last axis downwards; a tie goes to the lower index."""
+    return namespace(values).argsort(-values, axis=-1, stable=True)
+
+
+def marks(indices: Array, size: int) -> Array:
+    """Return a boolean array whose last axis, of length `size`, is true at each of `indices`."""
+    return backend_of(indices).marks(indices, size)
+
+
+def as_integers(values: Array) -> Array:
+    """Convert `values` to the type of an index."""
+    return cast(values, positions(0, values).dtype)
+
+
+def dot(left: Array, right: Array) -> Array:
+    """Return the inner product along the last axis."""
+    return namespace(left).sum(left * right, axis=-1)
+
+
+def matmul(left: Array, right: Array) -> Array:
+    """Return `left @ right` at full precision, whatever the array library's global setting."""
+    return backend_of(left).matmul(left, right)
+
+
+def solve_positive(matrices: Array, sides: Array) -> Array:
+    """Solve (rows, n, n) positive definite systems for (rows, n, count) right-hand sides."""
+    return backend_of(matrices).solve_positive(matrices, sides)
+
+
+def dot_with_scores(scores: Array, weights: Array) -> Array:
+    """Return the inner product in which a masked score counts for nothing at weight 0."""
+    xp = namespace(scores)
+    return dot(xp.where((scores == -xp.inf) & (weights == 0), 0.0, scores), weights)
+
+
+def at_least(values: Array, floor: float) -> Array:
+    """Raise `values` to `floor`. NaN stays NaN."""
+    return namespace(values).where(values < floor, floor, values)
+
+
+def at_most(values: Array, ceiling: float) -> Array:
+    """Lower `values` to `ceiling`. NaN stays NaN."""
+    return namespace(values).where(values > ceiling, ceiling, values)
+
+
+def cast(values: Array, dtype: Any) -> Array:
+    """Convert `values` to `dtype`, with no copy if it has that type."""
+    return values if values.dtype == dtype else namespace(values).astype(values, dtype)
+
+
+def widen(values: Array) -> Array:
+    """Convert `values` to the most precise float type of its device."""
+    return cast(values, backend_of(values).widest(values))
+
+
+def fill_rows(rows: Array, fill: Array, values: Array) -> Array:
+    """Return `values` with `fill` wherever `rows`, a mask over its leading axes, is set."""
+    mask = rows[(..., *[None] * (values.ndim - rows.ndim))]
+    return namespace(values).where(mask, fill, values)
+
+
+def pad_slots(values: Array, slots: int, fill: Array = None) -> Array:
+    """Lengthen axis 1 to `slots`, with zeros or with copies of the single slot `fill`."""
+    xp = namespace(values)
+    fill = xp.zeros_like(values[:, :1]) if fill is None else fill
+    shape = (values.shape[0], slots - values.shape[1], *values.shape[2:])
+    return xp.concat([values, xp.broadcast_to(fill, shape)], axis=1)

@@ -1,0 +1,158 @@
+"""The back-end interface, with NumPy's behaviour as its default."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from convfy._core.threads import Threads
+
+Array: TypeAlias = Any
+"""A NumPy, torch or JAX array."""
+
+State = TypeVar("State", bound=tuple[Any, ...])
+"""A named tuple of arrays that share their first axis, the rows."""
+
+HessianProduct: TypeAlias = Callable[[Array, Array, Array, Array], Array]
+"""(table, scores, mean, vector) -> the Hessian of the conjugate times the vector."""
+
+
+class Backend:
+    """Conversions, loops and derivative rules for one array library."""
+
+    xp: Any = np
+    threads = Threads()
+    """Where the CPU kernels run."""
+    static_shapes = False
+    """Whether shapes must be known before values are."""
+
+    def asarray(self, values: object, like: Array = None) -> Array:
+        """Convert `values` to this library's array, on the device of `like`."""
+        return np.asarray(values)
+
+    def constant(self, values: np.ndarray, like: Array) -> Array:
+        """Return a float64 table that never changes on the device of `like`, in `widest`."""
+        return values
+
+    def widest(self, like: Array) -> Any:
+        """Return the most precise float type that the device of `like` computes in."""
+        return self.xp.float64
+
+    def device(self, array: Array) -> Any:
+        """Return the `device` argument that creates arrays beside `array`."""
+        return None
+
+    def detach(self, array: Array) -> Array:
+        """Return `array` as a constant for automatic differentiation."""
+        return array
+
+    def readable(self, array: Array) -> bool:
+        """Tell whether Python can look at the values without stalling a device."""
+        return True
+
+    def is_differentiated(self, *arrays: Array) -> bool:
+        """Tell whether automatic differentiation may be following any array. None is skipped."""
+        return False
+
+    def on_host(self, array: Array) -> bool:
+        """Tell whether the CPU kernels should take `array`."""
+        return True
+
+    def to_host(self, array: Array) -> np.ndarray:
+        """Return NumPy's view of an array that is on the host."""
+        return np.asarray(array)
+
+    def from_host(self, array: np.ndarray) -> Array:
+        """Return this library's view of a new NumPy array."""
+        return array
+
+    def bits_to_host(self, array: Array) -> np.ndarray:
+        """Return the bits of a bfloat16 array, which NumPy has no type for, as int16."""
+        raise NotImplementedError
+
+    def bits_from_host(self, bits: np.ndarray) -> Array:
+        """Return the bfloat16 array that has these bits."""
+        raise NotImplementedError
+
+    def uniform(self, rng: Any, shape: tuple[int, ...], like: Array) -> Array:
+        """Draw numbers in [0, 1) beside `like` and of its type, from a NumPy generator or seed."""
+        draws = np.random.default_rng(rng).random(shape, np.dtype(f"f{like.dtype.itemsize}"))
+        return self.asarray(draws, like)
+
+    def opaque(self, function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
+        """Call a row-wise `function` where automatic differentiation cannot see it.
+
+        All arguments and results have the rows on their first axis.
+        """
+        return function(*arrays)
+
+    def through_numpy(
+        self, function: Callable[..., tuple[np.ndarray, ...]], *arrays: Array, name: str
+    ) -> Any:
+        """Like `opaque`, for the NumPy code of the task `name`: arrays go to the host and back."""
+        return function(*arrays)
+
+    def undifferentiated(self, array: Array, name: str) -> Array:
+        """Return `array`, and raise if anything differentiates it: there is no rule for that."""
+        return array
+
+    def with_derivatives(
+        self, hvp: HessianProduct, table: Array, scores: Array, conjugate: Array, mean: Array
+    ) -> tuple[Array, Array]:
+        """Make the results of an opaque solve differentiable in `scores`, to any order."""
+        return conjugate, mean
+
+    def matmul(self, left: Array, right: Array) -> Array:
+        """Implement `arrays.matmul`."""
+        return left @ right
+
+    def solve_positive(self, matrices: Array, sides: Array) -> Array:
+        """Implement `arrays.solve_positive`."""
+        return self.xp.linalg.solve(matrices, sides)
+
+    def take(self, values: Array, indices: Array) -> Array:
+        """Implement `arrays.take`."""
+        rows = self.xp.arange(values.shape[0], device=self.device(values))
+        return values[rows[:, None], indices]
+
+    def marks(self, indices: Array, size: int) -> Array:
+        """Implement `arrays.marks`."""
+        marked = np.zeros((*indices.shape[:-1], size), bool)
+        np.put_along_axis(marked, indices, True, axis=-1)
+        return marked
+
+    def running_max(self, values: Array) -> Array:
+        """Return the largest value so far along axis 1."""
+        return np.maximum.accumulate(values, axis=1)
+
+    def sharded_call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Call `function`, whose results keep the sharding of the first array's leading axes."""
+        return function(*arguments, **options)
+
+    def repeat(self, count: int, step: Callable[[State], State], state: State) -> State:
+        """Apply `step` to `state`, `count` times."""
+        for _ in range(count):
+            state = step(state)
+        return state
+
+    def iterate(
+        self,
+        step: Callable[[State], State],
+        state: State,
+        is_active: Callable[[State], Array],
+        rows_at_once: int,
+    ) -> State:
+        """Apply `step` to each row of `state` until `is_active` is false for it."""
+        xp = self.xp
+        rebuild: Any = type(state)
+        pending = xp.nonzero(is_active(state))[0]
+        if pending.shape[0]:
+            state = rebuild(*(xp.asarray(field, copy=True) for field in state))
+        for start in range(0, pending.shape[0], rows_at_once):
+            rows = pending[start : start + rows_at_once]
+            while rows.shape[0]:
+                part = step(rebuild(*(field[rows] for field in state)))
+                for field, update in zip(state, part, strict=True):
+                    field[rows] = update
+                rows = rows[is_active(part)]
+        return state

@@ -1,0 +1,181 @@
+"""The JAX back end."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from convfy._core.backends import jax_sharding as sharding
+from convfy._core.backends.base import Array, Backend, HessianProduct, State
+
+
+class JaxBackend(Backend):
+    xp = jnp
+    static_shapes = True
+
+    def asarray(self, values: object, like: Array = None) -> Array:
+        return jnp.asarray(values)
+
+    def constant(self, values: np.ndarray, like: Array) -> Array:
+        return jnp.asarray(values, self.widest(like))
+
+    def widest(self, like: Array) -> Any:
+        return jax.dtypes.canonicalize_dtype(jnp.float64)
+
+    def detach(self, array: Array) -> Array:
+        return jax.lax.stop_gradient(array)
+
+    def readable(self, array: Array) -> bool:
+        return not isinstance(array, jax.core.Tracer) and all(
+            device.platform == "cpu" for device in array.devices()
+        )
+
+    def is_differentiated(self, *arrays: Array) -> bool:
+        return any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+    def on_host(self, array: Array) -> bool:
+        # XLA compiles the array code, and gives the same numbers with and without `jit`.
+        return False
+
+    def uniform(self, rng: Any, shape: tuple[int, ...], like: Array) -> Array:
+        if isinstance(rng, jax.Array):
+            return jax.random.uniform(rng, shape, like.dtype)
+        if isinstance(like, jax.core.Tracer):
+            raise TypeError(f"rng must be a JAX key in a traced function, got {rng!r}")
+        return super().uniform(rng, shape, like)
+
+    def opaque(self, function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
+        return _compiled(function, *map(self.detach, arrays))
+
+    def through_numpy(
+        self, function: Callable[..., tuple[np.ndarray, ...]], *arrays: Array, name: str
+    ) -> Any:
+        # Under `grad` alone a tracer still knows its value.
+        values = [getattr(a, "to_concrete_value", partial(np.asarray, a))() for a in arrays]
+        if any(value is None for value in values):
+            raise TypeError(
+                f"{name} is written for NumPy, which cannot run under jax.jit or jax.vmap. Call "
+                "the loss outside them, or write the task's methods for any array type and set "
+                "array_api = True on its class."
+            )
+        return tuple(map(jnp.asarray, function(*map(np.asarray, values))))
+
+    def undifferentiated(self, array: Array, name: str) -> Array:
+        return _undifferentiated(name, array)
+
+    def with_derivatives(
+        self, hvp: HessianProduct, table: Array, scores: Array, conjugate: Array, mean: Array
+    ) -> tuple[Array, Array]:
+        return _conjugate(hvp, table, scores, mean, conjugate), _mean(hvp, table, scores, mean)
+
+    def matmul(self, left: Array, right: Array) -> Array:
+        return jnp.matmul(left, right, precision="highest")
+
+    def solve_positive(self, matrices: Array, sides: Array) -> Array:
+        # JAX's LAPACK calls wait on its thread pool, and hang when CPU devices have filled that.
+        product = partial(self.matmul, matrices)
+        eliminate = partial(_eliminate, self.detach(matrices))
+        return jax.lax.custom_linear_solve(
+            product, sides, lambda _, it: eliminate(it), symmetric=True
+        )
+
+    def take(self, values: Array, indices: Array) -> Array:
+        # With the rows as a batch axis, and not as an index, sharded rows stay where they are.
+        return jax.vmap(lambda row, places: row[places])(values, indices)
+
+    def marks(self, indices: Array, size: int) -> Array:
+        blank = jnp.zeros((*indices.shape[:-1], size), bool)
+        return jnp.put_along_axis(blank, indices, True, axis=-1, inplace=False)
+
+    def running_max(self, values: Array) -> Array:
+        return jax.lax.cummax(values, axis=1)
+
+    def sharded_call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        return sharding.call_with_automatic_axes(function, arguments, options)
+
+    def repeat(self, count: int, step: Callable[[State], State], state: State) -> State:
+        result: State = jax.lax.fori_loop(0, count, lambda _, old: step(old), sharding.alike(state))
+        return result
+
+    def iterate(
+        self,
+        step: Callable[[State], State],
+        state: State,
+        is_active: Callable[[State], Array],
+        rows_at_once: int,
+    ) -> State:
+        def masked_step(old: State) -> Any:
+            active = is_active(old)
+            return jax.tree.map(
+                lambda new, kept: jnp.where(jnp.expand_dims(active, range(1, new.ndim)), new, kept),
+                step(old),
+                old,
+            )
+
+        def run(part: State) -> State:
+            return jax.lax.while_loop(lambda old: jnp.any(is_active(old)), masked_step, part)
+
+        return sharding.map_in_parts(run, sharding.alike(state), rows_at_once)
+
+
+JAX = JaxBackend()
+
+
+@partial(jax.jit, static_argnums=0)
+def _compiled(function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
+    # A user's task may have products too, which accelerators round to 10 bits by default.
+    with jax.default_matmul_precision("highest"):
+        return tuple(function(*arrays))
+
+
+def _eliminate(matrices: Array, sides: Array) -> Array:
+    """Solve by Gauss-Jordan elimination, as far as the last column that is not diagonal."""
+    size = matrices.shape[1]
+    places = jnp.arange(size)
+    is_coupled = jnp.any((matrices != 0) & (places[:, None] != places), axis=(0, 1))
+
+    def clear_column(place: Array, system: Array) -> Array:
+        row = system[:, place]
+        factors = jnp.where(places == place, 0, system[:, :, place] / row[:, place, None])
+        return system - factors[:, :, None] * row[:, None]
+
+    count = jnp.max(jnp.where(is_coupled, places + 1, 0), initial=0)
+    system = jax.lax.fori_loop(0, count, clear_column, jnp.concat([matrices, sides], axis=2))
+    return system[:, :, size:] / jnp.diagonal(system[:, :, :size], axis1=1, axis2=2)[:, :, None]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _undifferentiated(name: str, array: Array) -> Array:
+    return array
+
+
+@_undifferentiated.defjvp
+def _refuse_jvp(name: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    raise NotImplementedError(f"the loss has no derivative in {name}: use jax.lax.stop_gradient")
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _mean(hvp: HessianProduct, table: Array, scores: Array, mean: Array) -> Array:
+    return mean
+
+
+@_mean.defjvp
+def _mean_jvp(hvp: HessianProduct, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # The Jacobian is written in terms of this same function, which makes every order right.
+    mean = _mean(hvp, *primals)
+    return mean, hvp(primals[0], primals[1], mean, tangents[1])
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _conjugate(
+    hvp: HessianProduct, table: Array, scores: Array, mean: Array, value: Array
+) -> Array:
+    return value
+
+
+@_conjugate.defjvp
+def _conjugate_jvp(hvp: HessianProduct, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _conjugate(hvp, *primals), jnp.sum(_mean(hvp, *primals[:3]) * tangents[1], axis=-1)

@@ -1,0 +1,82 @@
+"""What every kernel does, on any device.
+
+Scores are rows, as (rows, size), or planes, as (outer, size, inner), whose rows are numbered with
+the inner axis running fastest. A result with several numbers for each row has the scores' layout.
+One with a single number is flat, as are class indices, and costs are always
+(rows, classes, decisions).
+"""
+
+from typing import Literal, NamedTuple, Protocol, TypeAlias
+
+from convfy._core.backends import Array, namespace
+
+Reduction: TypeAlias = Literal["none", "sum", "mean"]
+
+
+class Target(NamedTuple):
+    """What scores are scored against, with cross-entropy's options for tasks of one class a row."""
+
+    labels: Array
+    """Class indices, or a row of the task's labels for each row of scores."""
+    costs: Array = None
+    """A cost matrix for each row, or `RowCosts`."""
+    ignore_index: int | None = None
+    """The label of a row that counts for nothing, or every one of its probabilities."""
+    smoothing: float = 0.0
+    class_weight: Array = None
+    mixes_classes: bool = False
+    """Whether a row of probabilities weighs the classes' losses, as in cross-entropy. Otherwise
+    it is a soft label, whose loss is less by a constant and has the minimum 0."""
+
+    def is_ignored(self) -> Array:
+        """Return a mask of the rows that count for nothing. There must be an `ignore_index`."""
+        matches = self.labels == self.ignore_index
+        if matches.ndim == 1:
+            return matches
+        return namespace(matches).all(matches, axis=1).reshape(-1)
+
+
+class Kernel(Protocol):
+    """One task's loss for rows of one size. Results can be differentiated to any order."""
+
+    def forward(
+        self, scores: Array, target: Target, reduction: Reduction, with_grad: bool
+    ) -> tuple[Array, Array]:
+        """Return the loss, and with `with_grad` what `backward` needs.
+
+        That is the gradient of the loss's sum, unless `saved_shape` says otherwise. A bad label
+        raises where values can be read, and gives NaN elsewhere.
+        """
+
+    def backward(
+        self, scores: Array, target: Target, saved: Array, upstream: Array, may_overwrite: bool
+    ) -> Array:
+        """Return the gradient of the sum of `upstream` times the loss. It may reuse `saved`."""
+
+    def saved_shape(self, scores: Array, target: Target) -> tuple[int, ...] | None:
+        """Return the shape of what `forward` saves in place of the gradient, or None."""
+
+    def mean(self, scores: Array, costs: Array = None) -> tuple[Array, Array]:
+        """Return the conjugate of (rows, size) scores less their origin, and the exact mean."""
+
+    def probabilities(self, scores: Array, costs: Array = None) -> Array:
+        """Return the mean with its ties broken; see `_solvers.ties`."""
+
+    def decide(self, scores: Array, costs: Array = None) -> Array:
+        """Return the heaviest decision of each row's mixture."""
+
+
+def rows_of(array: Array) -> Array:
+    """Turn planes into rows."""
+    if array.ndim != 3:
+        return array
+    outer, size, inner = array.shape
+    return namespace(array).matrix_transpose(array).reshape((outer * inner, size))
+
+
+def laid_out_like(scores: Array, result: Array) -> Array:
+    """Turn a result with several numbers for each row into planes, if the scores are."""
+    if scores.ndim != 3 or result.ndim != 2:
+        return result
+    outer, _, inner = scores.shape
+    return namespace(result).matrix_transpose(result.reshape((outer, inner, result.shape[1])))

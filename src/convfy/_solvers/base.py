@@ -1,0 +1,115 @@
+"""The interface of a solver."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from convfy._core.arrays import cast, dot, fill_rows, pick, take
+from convfy._core.backends import Array, backend_of, namespace
+from convfy._core.problem import Problem
+from convfy._solvers.active_set.hessian import face_basis, face_hvp
+from convfy._solvers.active_set.newton_step import tolerances
+from convfy._solvers.active_set.ties import break_ties
+from convfy._solvers.ties import nudge_for
+
+
+@dataclass(frozen=True)
+class Solver(ABC):
+    """Finds the mixture of decisions that attains the convolved conjugate:
+
+        conjugate(scores) = min over mixtures of  base(scores + scale * E[loss_encoding])
+                                                  + scale * E[decision_offset]
+
+    A subclass writes `search`, and the methods that read what it found. They see (rows, size)
+    scores that are centred and valid, and are never differentiated.
+    """
+
+    problem: Problem
+
+    @abstractmethod
+    def search(self, scores: Array) -> tuple[Array, ...]:
+        """Solve each row, and describe its solution in whatever way suits the other methods."""
+
+    @abstractmethod
+    def shift(self, scores: Array, found: Any) -> tuple[Array, Array]:
+        """Return the shifted scores, and what to add to their base conjugate."""
+
+    @abstractmethod
+    def support(self, scores: Array, found: Any) -> tuple[Array, Array]:
+        """Return an optimal mixture as (decisions, weights), heaviest first along axis 1."""
+
+    def link(self, scores: Array) -> Array:
+        """Return the heaviest decision if that takes no search, and otherwise None."""
+        return None
+
+    def heaviest(self, scores: Array, found: Any) -> Array:
+        """Return the heaviest decision."""
+        decision = self.link(scores)
+        return self.support(scores, found)[0][:, 0] if decision is None else decision
+
+    def heaviest_weight(self, scores: Array, found: Any) -> Array:
+        """Return the weight of the heaviest decision."""
+        return self.support(scores, found)[1][:, 0]
+
+    @property
+    def draws_per_row(self) -> int:
+        """How many uniform numbers `draw` needs for a row."""
+        return 1
+
+    def draw(self, scores: Array, found: Any, draws: Array) -> Array:
+        """Return a random decision of an optimal mixture, from (rows, `draws_per_row`) numbers."""
+        xp, (decisions, weights) = namespace(scores), self.support(scores, found)
+        passed = xp.cumulative_sum(weights, axis=1) <= draws
+        return pick(decisions, xp.sum(passed[:, :-1], axis=1))
+
+    def break_ties(self, scores: Array, found: Any, mean: Array) -> Array:
+        """Move `mean` so that its one Bayes decision is the heaviest; see `solvers.ties`."""
+        mixture = self.support(scores, found)
+        return break_ties(self.problem, mean, *mixture, nudge_for(scores), scores.dtype)
+
+    def mixture_risk(self, scores: Array, found: Any, mean: Array) -> Array:
+        """Return the risk under `mean` of a decision drawn from the mixture."""
+        decisions, weights = self.support(scores, found)
+        return dot(weights, self.problem.task.risk(decisions, mean[:, None]))
+
+    def face(self, scores: Array, found: Any, mean: Array) -> tuple[Array, ...]:
+        """Describe the decisions that can carry weight, for `face_hvp`."""
+        # A sparse mean can be left a hair above 0, where its curvature would count in full.
+        mean = self.problem.domain.snapped(mean, 4 * tolerances(self.problem, mean).gap)
+        return face_basis(self.problem, *self.support(scores, found), mean), mean
+
+    def face_hvp(self, face: Any, mean: Array, vector: Array) -> Array:
+        """Multiply `vector` by the Hessian, in code that is differentiable in `mean`."""
+        # The value of the mean that the basis was made for, with the derivatives of the given one.
+        basis, exact = face
+        mean = exact + cast(mean - backend_of(mean).detach(mean), exact.dtype)
+        return face_hvp(self.problem, basis, mean, cast(vector, exact.dtype))
+
+    def evaluate(self, scores: Array, found: Any) -> tuple[Array, Array]:
+        """Return the convolved conjugate and the mean."""
+        shifted, offset = self.shift(scores, found)
+        conjugate, mean = self.problem.conjugate(shifted)
+        return conjugate + offset, mean
+
+    def for_rows(self, table: Array) -> Self:
+        """Return the solver for rows with these costs; see `Problem.for_rows`."""
+        problem = self.problem.for_rows(table)
+        return self if problem is self.problem else replace(self, problem=problem)
+
+
+def heaviest_first(decisions: Array, weights: Array, order: Array) -> tuple[Array, Array]:
+    """Put the slots of a mixture in `order`, and cut the slots that no row uses.
+
+    Slots of weight 0 repeat the heaviest decision, so that every slot is a valid decision.
+    """
+    order = order[:, : used_columns(weights > 0)]
+    decisions, weights = take(decisions, order), take(weights, order)
+    return fill_rows(weights == 0, decisions[:, :1], decisions), weights
+
+
+def used_columns(used: Array) -> int:
+    """Return the most entries that a row of the mask sets, or its width where shapes are static."""
+    backend = backend_of(used)
+    if backend.static_shapes or not used.shape[0]:
+        return int(used.shape[1])
+    return max(1, int(backend.xp.max(backend.xp.sum(used, axis=1))))

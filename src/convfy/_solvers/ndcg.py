@@ -1,0 +1,119 @@
+"""The closed form for NDCG.
+
+Sort the scores and subtract the scaled discounts; the nearest falling sequence to that is the
+shifted scores. It pools neighbours into blocks, within which the mixture varies the order.
+"""
+
+from typing import Any, NamedTuple
+
+from convfy._core.arrays import at_least, best_first, cast, dot, positions, take, widen
+from convfy._core.backends import Array, backend_of, namespace
+from convfy._solvers.base import Solver
+from convfy._solvers.permutations import decompose, first_weight, items_at
+from convfy._solvers.shuffling import shuffled_ranking
+from convfy._solvers.ties import nudge_for
+from convfy.tasks import NDCG
+
+
+class _Pooling(NamedTuple):
+    values: Array
+    starts: Array
+    """Whether each place starts a block."""
+    changed: Array
+
+
+class NDCGSolver(Solver):
+    """`search` finds (the items best first, whether each place starts a block)."""
+
+    def discounts(self, like: Array) -> Array:
+        task = self.problem.task
+        assert isinstance(task, NDCG)
+        return task.discounts(positions(self.problem.size, like))
+
+    def scale(self, scores: Array) -> Array:
+        return self.problem.row_scale(widen(scores))[:, None]
+
+    def search(self, scores: Array) -> tuple[Array, ...]:
+        backend, order = backend_of(scores), best_first(scores)
+        values = widen(take(scores, order)) - self.scale(scores) * self.discounts(scores)
+        starts = backend.xp.ones_like(order) > 0
+        state = _Pooling(values, starts, starts[:, 0])
+        return order, backend.iterate(_pool, state, lambda it: it.changed, 2**22).starts
+
+    def shift(self, scores: Array, found: Any) -> tuple[Array, Array]:
+        order, starts = found
+        values = widen(take(scores, order)) - self.scale(scores) * self.discounts(scores)
+        return take(_block_means(values, starts), namespace(order).argsort(order, axis=-1)), 0.0
+
+    def exposure(self, scores: Array, found: Any) -> Array:
+        """Return each item's average discount under the mixture, best item first."""
+        xp, (order, starts) = namespace(scores), found
+        ranked, scale = widen(take(scores, order)), self.scale(scores)
+        lead = xp.where(ranked == -xp.inf, 0.0, ranked - _block_means(ranked, starts))
+        discounts = xp.broadcast_to(self.discounts(scores), ranked.shape)
+        return _block_means(discounts, starts) + lead / xp.where(scale > 0, scale, 1.0)
+
+    def link(self, scores: Array) -> Array:
+        return best_first(scores)
+
+    def support(self, scores: Array, found: Any) -> tuple[Array, Array]:
+        xp, order = namespace(scores), found[0]
+        places, weights = decompose(self.exposure(scores, found), self.discounts(scores))
+        tail = order[:, None, places.shape[2] :]
+        head = items_at(order, places)
+        tail = xp.broadcast_to(tail, (*head.shape[:2], tail.shape[2]))
+        return xp.concat([head, tail], axis=-1), weights
+
+    def heaviest_weight(self, scores: Array, found: Any) -> Array:
+        return first_weight(self.exposure(scores, found), self.discounts(scores))
+
+    @property
+    def draws_per_row(self) -> int:
+        return 1 + self.problem.size
+
+    def draw(self, scores: Array, found: Any, draws: Array) -> Array:
+        return shuffled_ranking(lambda it: self.shift(it, self.search(it))[0], scores, draws)
+
+    def break_ties(self, scores: Array, found: Any, mean: Array) -> Array:
+        xp = namespace(scores)
+        places = cast(xp.argsort(found[0], axis=-1), mean.dtype)
+        # Each place falls by a step that rounding keeps. In float32 a long list has too little
+        # room for that, and its first places get what there is.
+        nudge = nudge_for(scores)
+        step = max(nudge / scores.shape[1], float(xp.finfo(scores.dtype).eps))
+        room = nudge / at_least(xp.max(mean, axis=-1, keepdims=True), 0.01)
+        return mean - xp.minimum(places * step, room) * mean
+
+    def mixture_risk(self, scores: Array, found: Any, mean: Array) -> Array:
+        return -dot(self.exposure(scores, found), take(mean, found[0]))
+
+    def face(self, scores: Array, found: Any, mean: Array) -> tuple[Array, ...]:
+        return (*found, namespace(scores).argsort(found[0], axis=-1))
+
+    def face_hvp(self, face: Any, mean: Array, vector: Array) -> Array:
+        order, starts, places = face
+        pooled = take(_block_means(widen(take(vector, order)), starts), places)
+        return self.problem.base_hvp(mean, cast(pooled, mean.dtype))
+
+
+def _pool(state: _Pooling) -> _Pooling:
+    """Join every two neighbouring blocks whose means rise."""
+    xp = namespace(state.values)
+    means = _block_means(state.values, state.starts)
+    rises = xp.concat([xp.zeros_like(state.starts[:, :1]), means[:, 1:] > means[:, :-1]], axis=1)
+    return _Pooling(state.values, state.starts & ~rises, xp.any(state.starts & rises, axis=1))
+
+
+def _block_means(values: Array, starts: Array) -> Array:
+    """Give each place the mean of its block. A block of one keeps its value, even -inf."""
+    backend = backend_of(values)
+    xp, places = backend.xp, positions(values.shape[1], values)
+    ends = xp.concat([starts[:, 1:], xp.ones_like(starts[:, :1])], axis=1)
+    first = backend.running_max(xp.where(starts, places, 0))
+    from_the_end = backend.running_max(xp.where(xp.flip(ends, axis=1), places, 0))
+    last = values.shape[1] - 1 - xp.flip(from_the_end, axis=1)
+    alone = starts & ends
+    pooled = xp.where(alone, 0.0, values)
+    sums = xp.cumulative_sum(pooled, axis=1)
+    total = take(sums, last) - take(sums - pooled, first)
+    return xp.where(alone, values, total / cast(last - first + 1, values.dtype))

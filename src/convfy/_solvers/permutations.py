@@ -1,0 +1,141 @@
+"""Writing a point as a mixture of permutations of a profile, such as (1, 1, 0, 0) for top-2.
+
+Items are in falling order of the point. Each step gives the permutation that sorts what is left as
+much weight as leaves a remainder that can still be written so. No permutation can carry more than
+the first step's, the identity; and each step moves to a smaller face, so there are at most as many
+steps as items, and they are affinely independent.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from convfy._core.arrays import (
+    at_least,
+    best_first,
+    fill_rows,
+    one_hot,
+    pad_slots,
+    pick,
+    positions,
+    take,
+    widen,
+)
+from convfy._core.backends import Array, backend_of, namespace
+from convfy._solvers.base import heaviest_first, used_columns
+
+# Newton's method on a piecewise linear function; it ends in a few steps.
+_MOST_CUTS = 64
+
+
+class _Peeling(NamedTuple):
+    rest: Array
+    """The point, less the weighted permutations so far."""
+    mass: Array
+    tolerance: Array
+    orders: Array
+    """For each slot, the items from the first place down, as far as `keep` places."""
+    weights: Array
+    used: Array
+
+
+class _Cut(NamedTuple):
+    rest: Array
+    vertex: Array
+    mass: Array
+    tolerance: Array
+    weight: Array
+    cuts_left: Array
+
+
+def decompose(
+    point: Array, profile: Array, finish: Callable[[Array], Array] = lambda orders: orders
+) -> tuple[Array, Array]:
+    """Return (orders, weights): for each slot, the items from the first place down, and its weight.
+
+    Items that have nothing, in every row, keep their places and are left out of the orders.
+    `finish` can shorten each order before it is stored.
+    """
+    backend = backend_of(point)
+    xp = backend.xp
+    width = used_columns((point > 0) | (profile > 0))
+    point, profile = widen(point[:, :width]), widen(profile[:width])
+    tolerance = _tolerance(point, profile)
+    used = xp.zeros_like(xp.argmax(point, axis=-1))
+    identity = finish(xp.broadcast_to(positions(width, point), point.shape))[:, None]
+    mass = xp.ones_like(tolerance)
+    state = _Peeling(point, mass, tolerance, identity, xp.zeros_like(mass[:, None]), used)
+    state = state._replace(
+        orders=pad_slots(identity, width), weights=pad_slots(state.weights, width)
+    )
+    step = partial(_peel, profile, finish)
+    state = backend.iterate(step, state, lambda it: it.mass > 0, max(1, 2**22 // width**2))
+    later = xp.where(one_hot(used, width), -2.0, -state.weights)
+    return heaviest_first(state.orders, state.weights, xp.argsort(later, axis=-1, stable=True))
+
+
+def first_weight(point: Array, profile: Array) -> Array:
+    """Return the weight that `decompose` gives the identity."""
+    xp, point, profile = namespace(point), widen(point), widen(profile)
+    tolerance = _tolerance(point, profile)
+    vertex = xp.broadcast_to(profile, point.shape)
+    return _largest_weight(profile, point, vertex, xp.ones_like(tolerance), tolerance)
+
+
+def items_at(order: Array, places: Array) -> Array:
+    """Return `order[row, places[row, slot, j]]`."""
+    rows, slots, width = places.shape
+    return take(order, places.reshape((rows, slots * width))).reshape(places.shape)
+
+
+def _tolerance(point: Array, profile: Array) -> Array:
+    # The point is only as exact as the scores that it came from.
+    xp = namespace(point)
+    outside = xp.max(xp.cumulative_sum(point - profile, axis=-1), axis=-1)
+    outside = xp.maximum(outside, xp.sum(profile - point, axis=-1))
+    return 2 * at_least(outside, 0.0) + 8 * point.shape[1] * float(xp.finfo(point.dtype).eps)
+
+
+def _largest_weight(
+    profile: Array, rest: Array, vertex: Array, mass: Array, tolerance: Array
+) -> Array:
+    """Return the most weight on `vertex` that leaves of `rest` a mixture of permutations."""
+    backend = backend_of(rest)
+    cut = _Cut(rest, vertex, mass, tolerance, mass, backend.xp.full_like(mass, _MOST_CUTS))
+    weight = backend.iterate(partial(_cut, profile), cut, lambda it: it.cuts_left > 0, 2**22).weight
+    return backend.xp.where(mass - weight <= tolerance, mass, weight)
+
+
+def _peel(profile: Array, finish: Callable[[Array], Array], state: _Peeling) -> _Peeling:
+    xp, width = namespace(state.rest), state.rest.shape[1]
+    order = fill_rows(state.used == 0, positions(width, profile), best_first(state.rest))
+    vertex = profile[xp.argsort(order, axis=-1)]
+    weight = _largest_weight(profile, state.rest, vertex, state.mass, state.tolerance)
+    weight = xp.where(state.used == width - 1, state.mass, weight)
+    slot = one_hot(state.used, width)
+    return _Peeling(
+        state.rest - weight[:, None] * vertex,
+        state.mass - weight,
+        state.tolerance,
+        fill_rows(slot, finish(order)[:, None], state.orders),
+        xp.where(slot, weight[:, None], state.weights),
+        state.used + 1,
+    )
+
+
+def _cut(profile: Array, cut: _Cut) -> _Cut:
+    """Lower the weight until the set of items that has most above its limit is back at it."""
+    xp = namespace(cut.rest)
+    remainder = cut.rest - cut.weight[:, None] * cut.vertex
+    order = best_first(remainder)
+    allowed = (cut.mass - cut.weight)[:, None] * profile
+    excess = xp.cumulative_sum(take(remainder, order) - allowed, axis=-1)
+    relief = xp.cumulative_sum(profile - take(cut.vertex, order), axis=-1)
+    excess = xp.where(relief > cut.tolerance[:, None], excess, 0.0)
+    worst = xp.argmax(excess, axis=-1)
+    over = pick(excess, worst) > cut.tolerance
+    change = pick(excess, worst) / xp.where(over, pick(relief, worst), 1.0)
+    return cut._replace(
+        weight=xp.where(over, at_least(cut.weight - change, 0.0), cut.weight),
+        cuts_left=xp.where(over, cut.cuts_left - 1, 0),
+    )

@@ -1,0 +1,40 @@
+"""Custom operators take only tensors and plain values, so a task travels under a key."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from convfy.entropies import Entropy
+from convfy.torch.kernels import Settings
+
+_KEYS: dict[tuple[Any, ...], str] = {}
+_SETTINGS: dict[str, tuple[Any, ...]] = {}
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def key_for(settings: Settings) -> str:
+    """Return the key of all settings but the strength. The compiler takes it for a constant."""
+    task, _, entropy, kernel = settings
+    fields = [getattr(task, name) for name in getattr(task, "__match_args__", ())]
+    if type(task).__module__.startswith("convfy.") and all(isinstance(f, _PLAIN) for f in fields):
+        # By value, since a task made inside the compiled function does not exist yet.
+        fields = [f if f is None or isinstance(f, str) else guard_scalar(f) for f in fields]
+        return _key(entropy, kernel, type(task), *fields)
+    return _key(entropy, kernel, None, task)
+
+
+def settings_for(key: str, strength: float | Tensor) -> Settings:
+    """Return the settings that have this key, at this strength."""
+    task, entropy, kernel = _SETTINGS[key]
+    return Settings(task, strength, entropy, kernel)
+
+
+@torch.compiler.assume_constant_result
+def _key(entropy: str | Entropy, kernel: str, task_type: Any, *fields: Any) -> str:
+    described = fields[0] if task_type is None else task_type(*fields), entropy, kernel
+    # The text keeps the compiler's cache on disk from confusing the losses of two processes.
+    key = _KEYS.setdefault(described, f"{len(_KEYS)}: {described!r:.300}")
+    _SETTINGS[key] = described
+    return key
