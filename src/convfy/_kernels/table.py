@@ -1,14 +1,14 @@
 """The one table of which solver and which kernels serve which task."""
 
 import math
-import warnings
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib import import_module
 from typing import Literal, NamedTuple, TypeAlias
 
 from convfy import tasks
 from convfy._core.problem import Problem
 from convfy._kernels.array import ArrayKernel
+from convfy._kernels.compile_errors import unless_it_fails
 from convfy._solvers.active_set.solver import GeneralSolver
 from convfy._solvers.base import Solver
 from convfy._solvers.defer import DeferSolver
@@ -71,27 +71,13 @@ def kernel_for(problem: Problem, device: Device, dtype: str) -> ArrayKernel:
                 f"kernel='triton' serves 0-1 loss with Shannon's entropy, got {problem.task} "
                 f"with {problem.entropy}"
             )
-    elif device == "cpu" and row.cpu and not _compile_errors:
-        kernel = _cpu_kernel(solver, row.cpu, dtype)
+    elif device == "cpu" and row.cpu:
+        kernel = unless_it_fails(partial(_cpu_kernel, solver, row.cpu, dtype))
     return kernel or ArrayKernel(solver)
 
 
-_compile_errors: list[str] = []
-
-
 def _cpu_kernel(solver: Solver, module: str, dtype: str) -> ArrayKernel | None:
-    try:
-        steps_for = import_module(f"convfy._kernels.cpu.{module}").steps_for
-        kernel: ArrayKernel | None = import_module("convfy._kernels.cpu.kernel").kernel_for(
-            solver, steps_for, dtype
-        )
-    except Exception as error:  # Numba and LLVM have errors of many kinds
-        _compile_errors.append(f"{type(error).__name__}: {error!s:.300}")
-        warnings.warn(
-            "convfy could not compile its CPU kernels, and runs slower array code with the same "
-            f"results. The cause was {_compile_errors[0]}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return None
-    return kernel
+    from convfy._kernels.cpu.kernel import CpuKernel
+
+    stages = import_module(f"convfy._kernels.cpu.{module}").stages_for
+    return CpuKernel.build(solver, stages, dtype)

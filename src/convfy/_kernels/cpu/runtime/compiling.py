@@ -53,10 +53,12 @@ def writes(dtype: Any, axes: int) -> Any:
     return numba.types.Array(numba.from_dtype(np.dtype(dtype)), axes, "C")
 
 
-def compiled(function: Any, arguments: tuple[Any, ...], name: Any, **names: Any) -> Any:
+def compiled(
+    function: Any, arguments: tuple[Any, ...], name: Any, from_python: bool = True, **names: Any
+) -> Any:
     """Compile `function` with these global `names`, or load it from the cache.
 
-    It is cached under the module and name of `name`, another function.
+    It is cached under the module and name of `name`, which may be another function.
     """
     # Numba's cache sees only the function's own file, and two processes that store different
     # signatures under one name can mix them up. A name for each version and signature cures both.
@@ -65,15 +67,15 @@ def compiled(function: Any, arguments: tuple[Any, ...], name: Any, **names: Any)
     copy.__qualname__ = f"{name.__module__.rpartition('.')[2]}_{name.__name__}_{version}"
     if not is_jitted(numba.njit(copy)):
         raise RuntimeError("NUMBA_DISABLE_JIT is set")
+    options = OPTIONS | {"no_cpython_wrapper": not from_python}
     with _lock:
         try:
-            return _through_cache(copy, arguments)
+            return _through_cache(numba.njit(cache=True, **options)(copy), arguments)
         except (RuntimeError, OSError):  # no folder can take the cache
-            return numba.njit(arguments, **OPTIONS)(copy)
+            return numba.njit(arguments, **options)(copy)
 
 
-def _through_cache(function: Any, arguments: tuple[Any, ...]) -> Any:
-    kernel = numba.njit(cache=True, **OPTIONS)(function)
+def _through_cache(kernel: Any, arguments: tuple[Any, ...]) -> Any:
     try:
         kernel.compile(arguments)
     except (EOFError, pickle.UnpicklingError):  # a file was cut, as by a full disk
@@ -85,6 +87,8 @@ def _through_cache(function: Any, arguments: tuple[Any, ...]) -> Any:
 
 @cache
 def _sources() -> bytes:
-    folder = Path(__file__).parent
-    files = [*sorted(folder.glob("*.py")), folder.parent / "newton_limits.py"]
+    """Return the source of the CPU kernels, and of the constants that they compile in."""
+    package = Path(__file__).parents[3]
+    constants = package / "_solvers" / "active_set" / "limits.py", package / "_core" / "masks.py"
+    files = [*sorted((package / "_kernels" / "cpu").rglob("*.py")), *constants]
     return b"".join(file.read_bytes() for file in files)

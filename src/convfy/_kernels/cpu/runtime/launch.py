@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from convfy._core.threads import Threads, run_interruptibly
-from convfy._kernels.cpu.runtime.compiling import OPTIONS, compiled, inlined, writes
+from convfy._kernels.cpu.runtime.compiling import OPTIONS, compiled, writes
 from convfy._kernels.cpu.runtime.simd import VECTOR_BYTES
 
 # The least work, in nanoseconds, that gains from a thread: OpenMP's workers are already spinning,
@@ -58,7 +58,8 @@ class RowKernel:
     ) -> int:
         """Run over `rows` rows of about `nanoseconds` each, with `room` vectors of scratch.
 
-        A function whose rows can take far longer, up to `slowest`, must watch `is_interrupted`.
+        A function whose rows can take far longer, up to `slowest`, must give up
+        once `scratch[0, -1]` is set.
         Returns the sum of what the function returns.
         """
         # One vector more for alignment, and one for the flag.
@@ -90,12 +91,6 @@ class RowKernel:
         else:
             run()
         return int(progress[_TOTAL])
-
-
-@inlined
-def is_interrupted(scratch: Any) -> Any:
-    """Tell whether the caller has given up, as after Ctrl-C, and will read no result."""
-    return scratch[0, -1] != 0
 
 
 _take_parts: Any = None  # each kernel's copy of `_entry` sees its own

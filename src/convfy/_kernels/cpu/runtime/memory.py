@@ -1,32 +1,40 @@
-"""Moving vectors between arrays and scratch space. Arrays are C-contiguous; offsets are flat."""
+"""Moving vectors between arrays and scratch space.
+
+An array holds float32, float64, int64, or bfloat16 as int16. Loads and stores convert to and from
+the vector's type.
+"""
 
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
-from convfy._kernels.cpu.runtime.simd import (
-    VECTOR_BYTES,
-    Vector,
-    broadcast,
-    call_llvm,
-    shuffle,
-    suffix,
-)
+from convfy._kernels.cpu.runtime.simd import VECTOR_BYTES, Vector, broadcast, call_llvm, shuffle
 
-_INT64 = ir.IntType(64)
+_INT64, _INT32 = ir.IntType(64), ir.IntType(32)
 
 
-def _data(context: Any, builder: Any, kind: Any, array: Any) -> Any:
-    return context.make_array(kind)(context, builder, array).data
+@intrinsic
+def address_of(_: Any, array: Any) -> Any:
+    """The address of an array's first element."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, _INT64)
+
+    return types.int64(array), emit
 
 
-def _first_lanes(builder: Any, count: Any, lanes: int) -> Any:
-    """Emit a mask of the lanes below `count`, which may be any integer."""
-    count = builder.select(builder.icmp_signed("<", count, _INT64(lanes)), count, _INT64(lanes))
-    count = broadcast(builder, builder.trunc(count, ir.IntType(32)), lanes)
-    return builder.icmp_signed("<", count.type(list(range(lanes))), count)
+@intrinsic
+def pointer_at(_: Any, address: Any, like: Any) -> Any:
+    """A pointer to the numbers at `address`, of a type such as `np.int64`, or an array's."""
+    result = types.CPointer(like.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(result))
+
+    return result(types.int64, like), emit
 
 
 @intrinsic
@@ -35,10 +43,9 @@ def vectors(_: Any, scratch: Any) -> Any:
     pointer = types.CPointer(Vector(scratch.dtype))
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = builder.ptrtoint(_data(context, builder, scratch, values[0]), _INT64)
-        address = builder.and_(
-            builder.add(address, _INT64(VECTOR_BYTES - 1)), _INT64(-VECTOR_BYTES)
-        )
+        data = context.make_array(scratch)(context, builder, values[0]).data
+        address = builder.add(builder.ptrtoint(data, _INT64), _INT64(VECTOR_BYTES - 1))
+        address = builder.and_(address, _INT64(-VECTOR_BYTES))
         return builder.inttoptr(address, context.get_value_type(pointer))
 
     return pointer(scratch), emit
@@ -46,7 +53,7 @@ def vectors(_: Any, scratch: Any) -> Any:
 
 @intrinsic
 def skip(_: Any, pointer: Any, count: Any) -> Any:
-    """`pointer`, moved on by `count` vectors."""
+    """`pointer`, moved on by `count` of what it points to."""
     return pointer(pointer, types.intp), lambda _, builder, __, values: builder.gep(
         values[0], [values[1]]
     )
@@ -64,65 +71,124 @@ def numbers(_: Any, pointer: Any) -> Any:
 
 
 @intrinsic
-def load(_: Any, array: Any, offset: Any, count: Any, fill: Any) -> Any:
-    """A vector of the `count` numbers from `offset` on, and `fill` in any lanes after them."""
-    vector = Vector(array.dtype)
+def load(_: Any, pointer: Any, count: Any, fill: Any) -> Any:
+    """A vector of the `count` numbers at `pointer`, and of the vector `fill` in any later lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = context.get_value_type(vector)
-        address = builder.gep(_data(context, builder, array, values[0]), [values[1]])
-        return call_llvm(
-            builder,
-            f"llvm.masked.load.{suffix(kind)}.p0",
-            kind,
-            builder.bitcast(address, kind.as_pointer()),
-            ir.IntType(32)(1),
-            _first_lanes(builder, values[2], vector.lanes),
-            broadcast(builder, values[3], vector.lanes),
-        )
+        stored = ir.VectorType(context.get_value_type(pointer.dtype), fill.lanes)
+        address = builder.bitcast(values[0], stored.as_pointer())
+        result = cgutils.alloca_once(builder, values[2].type)
+        # Masked loads and stores are slow on some processors, so a whole vector goes without.
+        with builder.if_else(_is_whole(builder, values[1], fill), likely=True) as (whole, part):
+            with whole:
+                raw = builder.load(address, align=1)
+                builder.store(_as_floats(builder, raw, values[2].type), result)
+            with part:
+                mask = _first_lanes(builder, values[1], fill)
+                name = f"llvm.masked.load.{_spelling(stored)}.p0"
+                raw = call_llvm(builder, name, stored, address, _INT32(1), mask, stored(None))
+                floats = _as_floats(builder, raw, values[2].type)
+                builder.store(builder.select(mask, floats, values[2]), result)
+        return builder.load(result)
 
-    return vector(array, types.intp, types.intp, array.dtype), emit
+    return fill(pointer, types.intp, fill), emit
 
 
 @intrinsic
-def store(_: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
-    """Write at most `count` lanes of `vector` from `offset` on."""
+def store(_: Any, pointer: Any, count: Any, vector: Any) -> Any:
+    """Write at most `count` lanes of `vector` at `pointer`. In int64, NaN becomes -1."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = values[3].type
-        address = builder.gep(_data(context, builder, array, values[0]), [values[1]])
-        call_llvm(
-            builder,
-            f"llvm.masked.store.{suffix(kind)}.p0",
-            ir.VoidType(),
-            values[3],
-            builder.bitcast(address, kind.as_pointer()),
-            ir.IntType(32)(1),
-            _first_lanes(builder, values[2], vector.lanes),
-        )
+        stored = ir.VectorType(context.get_value_type(pointer.dtype), vector.lanes)
+        address = builder.bitcast(values[0], stored.as_pointer())
+        raw = _as_stored(builder, values[2], stored)
+        with builder.if_else(_is_whole(builder, values[1], vector), likely=True) as (whole, part):
+            with whole:
+                builder.store(raw, address, align=1)
+            with part:
+                name, mask = _spelling(stored), _first_lanes(builder, values[1], vector)
+                name = f"llvm.masked.store.{name}.p0"
+                call_llvm(builder, name, ir.VoidType(), raw, address, _INT32(1), mask)
         return context.get_dummy_value()
 
-    return types.none(array, types.intp, types.intp, vector), emit
+    return types.none(pointer, types.intp, vector), emit
+
+
+def _is_whole(builder: Any, count: Any, vector: Any) -> Any:
+    return builder.icmp_signed(">=", count, _INT64(vector.lanes))
+
+
+def _first_lanes(builder: Any, count: Any, vector: Any) -> Any:
+    count = broadcast(builder, builder.trunc(count, _INT32), vector.lanes)
+    return builder.icmp_signed("<", count.type(list(range(vector.lanes))), count)
+
+
+def _spelling(stored: Any) -> str:
+    return f"v{stored.count}{stored.element.intrinsic_name}"
+
+
+def _as_floats(builder: Any, raw: Any, floats: Any) -> Any:
+    words = ir.VectorType(_INT32, floats.count)
+    if raw.type == floats:
+        return raw
+    if raw.type.element == ir.IntType(16):
+        return builder.bitcast(builder.shl(builder.zext(raw, words), words(16)), floats)
+    if raw.type.element == _INT64:
+        # Only AVX-512 converts int64 at once. A number that does not fit int32 is no index.
+        low = builder.trunc(raw, words)
+        fits = builder.icmp_signed("==", builder.sext(low, raw.type), raw)
+        return builder.select(fits, builder.sitofp(low, floats), floats(float("nan")))
+    is_wider = raw.type.element == ir.DoubleType()
+    return builder.fptrunc(raw, floats) if is_wider else builder.fpext(raw, floats)
+
+
+def _as_stored(builder: Any, floats: Any, stored: Any) -> Any:
+    words = ir.VectorType(_INT32, stored.count)
+    if floats.type == stored:
+        return floats
+    if stored.element == _INT64:
+        floats = builder.select(
+            builder.fcmp_ordered("ord", floats, floats), floats, floats.type(-1.0)
+        )
+        return builder.sext(builder.fptosi(floats, words), stored)
+    # bfloat16 is the upper half of float32, rounded to the nearest and at a tie to even.
+    bits = builder.bitcast(floats, words)
+    rounding = builder.add(builder.and_(builder.lshr(bits, words(16)), words(1)), words(0x7FFF))
+    return builder.trunc(builder.lshr(builder.add(bits, rounding), words(16)), stored)
 
 
 @intrinsic
 def transpose(_: Any, pointer: Any) -> Any:
     """Transpose, in place, the square of as many vectors as a vector has lanes."""
     lanes = pointer.dtype.lanes
-    half = lanes // 2
-    # Interleaving the two halves log2(lanes) times is a transposition.
-    low = [index // 2 + index % 2 * lanes for index in range(lanes)]
-    high = [index + half for index in low]
+    in_16_bytes = 128 // pointer.dtype.dtype.bitwidth
+
+    def interleaved(unit: int, within: int, is_high: bool) -> list[int]:
+        """Interleave runs of `unit` lanes from one half of each group of `within` lanes."""
+        return [
+            group + is_high * within // 2 + run + lane + side * lanes
+            for group in range(0, lanes, within)
+            for run in range(0, within // 2, unit)
+            for side in (0, 1)
+            for lane in range(unit)
+        ]
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         places = [builder.gep(values[0], [_INT64(index)]) for index in range(lanes)]
         rows = [builder.load(place) for place in places]
-        for _ in range(lanes.bit_length() - 1):
-            rows = [
-                shuffle(builder, rows[index], rows[index + half], order)
-                for index in range(half)
-                for order in (low, high)
-            ]
+        # Interleaving the two halves log2(n) times transposes n by n. That is done inside each 16
+        # bytes first and then between them, because AVX2 has one instruction for each such step.
+        for unit, within in ((1, in_16_bytes), (in_16_bytes, lanes)):
+            count, orders = (
+                within // unit,
+                [interleaved(unit, within, high) for high in (False, True)],
+            )
+            for start in (first for first in range(lanes) if first % within < unit):
+                part = rows[start : start + count * unit : unit]
+                for _ in range(count.bit_length() - 1):
+                    halves = zip(part, part[count // 2 :], strict=False)
+                    part = [shuffle(builder, *pair, order) for pair in halves for order in orders]
+                rows[start : start + count * unit : unit] = part
         for row, place in zip(rows, places, strict=True):
             builder.store(row, place)
         return context.get_dummy_value()

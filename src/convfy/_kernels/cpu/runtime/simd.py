@@ -1,20 +1,28 @@
 """A vector type for Numba, so that kernels state their vector instructions.
 
-A vector is 64 bytes of float32 or float64; LLVM splits it where registers are narrower. Arithmetic
-and comparisons work lane by lane, numbers are broadcast, and no fast-math flag is ever set, so NaN
-and infinity behave. Each function here is a Numba intrinsic: it takes types and emits LLVM code.
+A vector is one register of float32 or float64. Arithmetic and comparisons work lane by lane, numbers
+are broadcast, and no fast-math flag is ever set, so NaN and infinity behave. Each function here is
+a Numba intrinsic: it takes types and emits LLVM code.
 """
 
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
-from numba import types
+from llvmlite import binding, ir
+from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-VECTOR_BYTES = 64
+
+def _has_wide_registers() -> bool:
+    features = config.CPU_FEATURES
+    features = binding.get_host_cpu_features().flatten() if features is None else features
+    return "+avx512f" in features
+
+
+VECTOR_BYTES = 64 if _has_wide_registers() else 32
+"""LLVM splits a vector where registers are narrower still, as on Arm."""
 
 _INT32 = ir.IntType(32)
 
@@ -23,7 +31,7 @@ class Vector(types.Type):
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype
         self.lanes = 8 * VECTOR_BYTES // dtype.bitwidth
-        super().__init__(f"Vector({dtype})")
+        super().__init__(f"Vector({dtype}, {self.lanes})")
 
 
 class Mask(types.Type):
@@ -186,6 +194,32 @@ def fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
 
     vector = _vector_among(left, right, addend)
     return vector and (vector(left, right, addend), emit)
+
+
+def _lane_by_lane(name: str) -> Any:
+    def function(_: Any, vector: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            kind = values[0].type
+            return call_llvm(builder, f"llvm.{name}.{suffix(kind)}", kind, *values)
+
+        return vector(vector), emit
+
+    return intrinsic(function)
+
+
+sqrt = _lane_by_lane("sqrt")
+absolute = _lane_by_lane("fabs")
+
+
+@intrinsic
+def lane_numbers(_: Any, pointer: Any) -> Any:
+    """A vector of 0, 1, 2, ..., of the type at `pointer`."""
+    vector = pointer.dtype
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return context.get_value_type(vector)([float(lane) for lane in range(vector.lanes)])
+
+    return vector(pointer), emit
 
 
 @intrinsic

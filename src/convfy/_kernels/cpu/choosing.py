@@ -1,0 +1,81 @@
+"""What top-k and precision at k share on the CPU. Their first setting is k."""
+
+import math
+from typing import Any
+
+from convfy._kernels.cpu.runtime.compiling import inlined
+from convfy._kernels.cpu.runtime.simd import bits, full, maximum, minimum, where
+from convfy._kernels.cpu.runtime.stages import call
+from convfy._kernels.cpu.thresholds import (
+    is_long,
+    set_peaks,
+    set_shortlist,
+    sparsemax_threshold,
+    split,
+)
+from convfy._kernels.cpu.tile import CONJUGATE, OWN, Tile, add_to_entry, first_largest
+
+_LEVEL = OWN
+# Masked scores must still rank above those that are taken. This is in the range of float32.
+_LOWEST = -3e38
+
+
+def solve(tile: Tile) -> None:
+    """Lower each score by the strength times its share. The second setting adds to the conjugate."""
+    scores, length, strength = tile.scores, tile.length, tile.plan.strength
+    has_peaks = is_long(scores, length, tile.wide)
+    part, count = (
+        (tile.spare, set_peaks(tile.spare, scores, length)) if has_peaks else (scores, length)
+    )
+    while True:
+        level, is_bound = _level(part, count, tile.wide, tile.settings[0], strength)
+        if not has_peaks:
+            break
+        floor = where(is_bound, level, -math.inf)
+        has_peaks, count = False, set_shortlist(tile.spare, scores, length, floor)
+    for index in range(length):
+        tile.mean[index] = maximum(scores[index] - strength, minimum(level, scores[index]))
+    call(tile.plan.normalize, (tile, tile.mean))
+    tile.row[CONJUGATE] += tile.settings[1]
+    tile.row[_LEVEL] = level
+
+
+@inlined
+def _level(scores: Any, length: int, wide: bool, k: float, strength: float) -> Any:
+    """Return the level at which the shares sum to k, and whether there are scores enough for that.
+
+    Each pass finds the level as if no share beyond the full ones were capped. That level is too
+    high, so any score a whole strength above it is certain to have a full share.
+    """
+    level, known = full(scores, math.inf), full(scores, -1.0)
+    while True:
+        count, _, runner_up = split(scores, length, wide, level + strength)
+        mass = (k - count) * strength
+        may_fall = (count > known) & (mass > 0.0) & (runner_up > -math.inf)
+        if not bits(may_fall):
+            return level, (runner_up > -math.inf) | (mass <= 0.0)
+        lowered = sparsemax_threshold(scores, length, wide, mass, runner_up, runner_up - mass)
+        level, known = where(may_fall, minimum(lowered, level), level), count
+
+
+@inlined
+def set_shares(tile: Tile, shares: Any) -> None:
+    """Write the chance that the mixture chooses each item."""
+    level, inverse = tile.row[_LEVEL], 1 / tile.plan.strength
+    for index in range(tile.length):
+        shares[index] = minimum(maximum((tile.scores[index] - level) * inverse, 0.0), 1.0)
+
+
+@inlined
+def start_taking(tile: Tile) -> None:
+    """Prepare the scores for `take_best`, which uses them up."""
+    for index in range(tile.length):
+        tile.scores[index] = maximum(tile.scores[index], _LOWEST)
+
+
+@inlined
+def take_best(tile: Tile) -> Any:
+    """Return the item of the highest score, and set that score to -inf."""
+    best = first_largest(tile.scores, tile.length, tile.wide)
+    add_to_entry(tile, tile.scores, best, full(best, -math.inf))
+    return best

@@ -1,0 +1,91 @@
+"""Cost matrices on the CPU. The table holds regrets in spreads, as [useful decision, class]."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from convfy._core.problem import Problem
+from convfy._kernels.cpu.active_set.prices import offer_cheapest, offers_for
+from convfy._kernels.cpu.active_set.slots import TASK_SETTINGS, lay_out
+from convfy._kernels.cpu.active_set.stages import active_set_stages
+from convfy._kernels.cpu.runtime.memory import load, numbers, skip, transpose
+from convfy._kernels.cpu.runtime.simd import fma, full, lanes, where
+from convfy._kernels.cpu.task_stages import Effort, TaskStages
+from convfy._kernels.cpu.tile import Tile
+from convfy.tasks import CostMatrix
+
+_N_DECISIONS, _HEAD_STARTS = TASK_SETTINGS, TASK_SETTINGS + 1
+# A schedule makes a kernel for each strength, and all of them share one copy.
+_float32_tables: WeakKeyDictionary[CostMatrix, np.ndarray] = WeakKeyDictionary()
+
+
+def stages_for(problem: Problem, effort: Effort) -> TaskStages:
+    task = problem.task
+    assert isinstance(task, CostMatrix)
+    table, count, least = task.useful_regrets, len(task.useful), task.least_losses()
+    if effort.dtype == np.float32:
+        if task not in _float32_tables:
+            _float32_tables[task] = table.astype(np.float32)
+        table = _float32_tables[task]
+    head_starts = problem.scale * (least - least.min())
+    return active_set_stages(
+        problem,
+        effort,
+        n_decisions=count,
+        offers=offers_for(count),
+        slots=max(24, 6 * offers_for(count)),
+        code_length=1,
+        task_settings=np.append(count, head_starts),
+        task_spare=count + 16,
+        products_per_offer=table.size,
+        table=table,
+        prepare=prepare if head_starts.any() else None,
+        offer=offer,
+        fetch=fetch,
+        decisions_for=lambda codes: task.useful[codes[..., 0]],
+    )
+
+
+def prepare(tile: Tile) -> None:
+    """Add each class's lowest cost, which shifts its score whatever the mixture is."""
+    for j in range(tile.size):
+        tile.scores[j] += tile.settings[_HEAD_STARTS + j]
+
+
+def offer(tile: Tile, height: int) -> None:
+    at, mean, size, count = lay_out(tile), tile.mean, tile.size, int(tile.settings[_N_DECISIONS])
+    prices, zero = at.task, full(mean, 0.0)
+    for first in range(0, count, 5):
+        r0, r1 = skip(tile.table, first * size), skip(tile.table, min(first + 1, count - 1) * size)
+        r2, r3 = (
+            skip(tile.table, min(first + 2, count - 1) * size),
+            skip(tile.table, min(first + 3, count - 1) * size),
+        )
+        r4 = skip(tile.table, min(first + 4, count - 1) * size)
+        # Ten sums at once keep the multipliers busy.
+        a0 = a1 = a2 = a3 = a4 = b0 = b1 = b2 = b3 = b4 = zero
+        for j in range(0, size - 1, 2):
+            even, odd = mean[j], mean[j + 1]
+            a0, b0 = fma(even, r0[j], a0), fma(odd, r0[j + 1], b0)
+            a1, b1 = fma(even, r1[j], a1), fma(odd, r1[j + 1], b1)
+            a2, b2 = fma(even, r2[j], a2), fma(odd, r2[j + 1], b2)
+            a3, b3 = fma(even, r3[j], a3), fma(odd, r3[j + 1], b3)
+            a4, b4 = fma(even, r4[j], a4), fma(odd, r4[j + 1], b4)
+        last, j = mean[size - 1] if size % 2 else zero, size - 1
+        prices[first], prices[first + 1] = fma(last, r0[j], a0 + b0), fma(last, r1[j], a1 + b1)
+        prices[first + 2], prices[first + 3] = fma(last, r2[j], a2 + b2), fma(last, r3[j], a3 + b3)
+        prices[first + 4] = fma(last, r4[j], a4 + b4)
+    offer_cheapest(tile, at, height, prices, count)
+
+
+def fetch(tile: Tile, code: Any, column: Any, among: Any) -> None:
+    at, size, width = lay_out(tile), tile.size, lanes(code)
+    square, end, zero = at.task, int(tile.settings[_N_DECISIONS]) * size, full(code, 0.0)
+    for start in range(0, size, width):
+        for row in range(width):
+            offset = int(numbers(code)[row]) * size + start
+            square[row] = load(skip(tile.table, offset), end - offset, zero)
+        transpose(square)
+        for j in range(start, min(start + width, size)):
+            column[j] = where(among > 0.0, square[j - start] - at.first[j], column[j])

@@ -1,0 +1,157 @@
+"""Deferral on the CPU: the search of `_solvers.defer`, by the Illinois method."""
+
+from typing import Any
+
+import numpy as np
+
+from convfy._core.problem import Problem
+from convfy._kernels.cpu.entropies import binary_slope
+from convfy._kernels.cpu.runtime.compiling import inlined
+from convfy._kernels.cpu.runtime.memory import skip
+from convfy._kernels.cpu.runtime.simd import absolute, bits, fma, full, maximum, minimum, where
+from convfy._kernels.cpu.runtime.stages import call
+from convfy._kernels.cpu.task_stages import Effort, TaskStages
+from convfy._kernels.cpu.thresholds import top_level
+from convfy._kernels.cpu.ties import lead_share, tilt
+from convfy._kernels.cpu.tile import (
+    BAD_LABEL,
+    CONJUGATE,
+    CONSTANT,
+    FACTOR,
+    STATUS,
+    TOTAL,
+    Tile,
+    first_largest,
+    in_all_lanes,
+    largest,
+    set_result,
+)
+from convfy.tasks import Defer
+
+# Every third step bisects, so this many reach the last bit of a float64.
+_MOST_STEPS = 180
+
+
+def stages_for(problem: Problem, effort: Effort) -> TaskStages:
+    assert isinstance(problem.task, Defer)
+    fees = problem.task.fee_by_decision(problem.size, np.empty(0))
+    return TaskStages(
+        solve,
+        decide,
+        break_ties,
+        settings=np.append(fees, np.finfo(effort.dtype).eps),
+        spare=problem.size,
+        encode=encode,
+        label_width=1 + len(problem.task.fees),
+        labels_are_indices=True,
+        may_be_wide=False,
+        nanoseconds_per_score=8,
+    )
+
+
+@inlined
+def _top_probability(tile: Tile, position: Any) -> Any:
+    level, width = tile.plan.strength * minimum(position, 0.0), tile.plan.width
+    call(tile.plan.simplex, (tile.scores, tile.mean, width, False, level, tile.row))
+    return largest(tile.mean, width, False) * tile.row[FACTOR]
+
+
+@inlined
+def _set_falls(tile: Tile, falls: Any, position: Any, top: Any) -> Any:
+    """Write how far each score falls at a position, and return the sum."""
+    level, total = tile.plan.strength * minimum(position, 0.0), full(falls, 0.0)
+    for index in range(tile.plan.width):
+        falls[index] = maximum(tile.scores[index] - level, 0.0)
+        total += falls[index]
+    for index in range(tile.plan.width, tile.size):
+        chance = top + maximum(position, 0.0) + tile.settings[index]
+        falls[index] = maximum(tile.scores[index] - binary_slope(tile.plan.entropy, chance), 0.0)
+        total += falls[index]
+    return total
+
+
+def solve(tile: Tile) -> None:
+    strength, epsilon, zero = tile.plan.strength, tile.settings[tile.size], full(tile.row, 0.0)
+    weights, heavy = tile.spare, skip(tile.spare, tile.size)
+    # The classes alone have all the weight at the level of 0-1 loss, and none has any at 1.
+    low = position = top_level(tile.scores, tile.plan.width, False, strength, weights) / strength
+    high, top_low, top_high, over, under = zero + 1.0, zero, zero + 1.0, zero, zero - strength
+    tolerance, last_side = min(2 * epsilon * (1 + strength), strength / 1000), zero
+    is_open = in_all_lanes(zero, True)
+    for step in range(_MOST_STEPS):
+        top = _top_probability(tile, position)
+        excess = _set_falls(tile, weights, position, top) - strength
+        moves_low = is_open & ((excess >= -tolerance) | in_all_lanes(zero, step == 0))
+        moves_high = is_open & (excess <= tolerance)
+        low, top_low = where(moves_low, position, low), where(moves_low, top, top_low)
+        high, top_high = where(moves_high, position, high), where(moves_high, top, top_high)
+        # An end that stays twice counts half, which keeps the steps from creeping.
+        over = where(moves_low, excess, where(last_side < 0.0, 0.5 * over, over))
+        under = where(moves_high, excess, where(last_side > 0.0, 0.5 * under, under))
+        last_side = excess
+        is_open = high - low > epsilon * maximum(absolute(low), 1 / 64)
+        if not bits(is_open):
+            break
+        share = zero + 0.5 if step % 3 == 2 else minimum(maximum(over / (over - under), 0.0), 1.0)
+        # The weights bend at 0, where the classes stop falling.
+        position = where((low < 0.0) & (high > 0.0), 0.0, fma(share, high - low, low))
+
+    light = _set_falls(tile, weights, high, top_high)
+    _set_falls(tile, heavy, low, top_low)
+    jumps = offset = zero
+    for index in range(tile.size):
+        heavy[index] = maximum(heavy[index] - weights[index], 0.0)
+        jumps += heavy[index]
+    fill = maximum(strength - light, 0.0) / where(jumps > 0.0, jumps, 1.0)
+    inverse = 1.0 / fma(fill, jumps, light)
+    for index in range(tile.size):
+        weights[index] = fma(fill, heavy[index], weights[index]) * inverse
+        tile.mean[index] = fma(weights[index], -strength, tile.scores[index])
+        offset = fma(weights[index], strength * tile.settings[index], offset)
+    call(tile.plan.normalize, (tile, tile.mean))
+    tile.row[CONJUGATE] += offset
+
+
+def encode(tile: Tile) -> None:
+    row, answers, classes = tile.row, tile.spare, tile.plan.width
+    for index in range(tile.plan.label_width):
+        answers[index] = answer = tile.labels[index]
+        row[STATUS] = where((answer >= 0.0) & (answer < classes), row[STATUS], BAD_LABEL)
+    right = full(row, 0.0)
+    for index in range(classes):
+        tile.labels[index] = where(answers[0] == index, 1.0, 0.0)
+    for index in range(classes, tile.size):
+        tile.labels[index] = where(answers[1 + index - classes] == answers[0], 1.0, 0.0)
+        right += tile.labels[index]
+    row[TOTAL], row[CONSTANT] = (
+        full(row, 1.0),
+        tile.plan.entropy_of_one * right + tile.plan.strength,
+    )
+
+
+def decide(tile: Tile) -> None:
+    set_result(tile, 0, first_largest(tile.spare, tile.size, False))
+
+
+def break_ties(tile: Tile) -> None:
+    weights, favour, mean = tile.spare, skip(tile.spare, tile.size), tile.mean
+    classes, fees, nudge = tile.plan.width, tile.settings, tile.plan.nudge
+    chosen, heaviest = first_largest(weights, tile.size, False), largest(weights, tile.size, False)
+    for index in range(classes):
+        favour[index] = weights[index] + where(chosen == index, 1.0, 0.0)
+    tilt(tile, favour, classes, nudge / 2)
+    for index in range(classes):
+        mean[index] *= tile.row[FACTOR]
+    best = best_class = largest(mean, classes, False)
+    for index in range(classes, tile.size):
+        risen = minimum(
+            maximum(mean[index], best_class + fees[index] + nudge / 4 * (1.0 + heaviest)), 1.0
+        )
+        mean[index] = where(chosen == index, risen, mean[index])
+        best = where(chosen == index, maximum(risen - fees[index], best), best)
+    for index in range(classes, tile.size):
+        ceiling = best + fees[index] - nudge / 2 * lead_share(heaviest, weights[index])
+        mean[index] = where(
+            chosen == index, mean[index], minimum(mean[index], maximum(ceiling, 0.0))
+        )
+    tile.row[FACTOR] = full(mean, 1.0)

@@ -1,0 +1,135 @@
+"""The loop that every task shares: read a tile, centre it, run the stages, and write it out."""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numba import float64, int64
+
+from convfy._kernels.cpu.runtime.compiling import inlined, reads, writes
+from convfy._kernels.cpu.runtime.launch import RowKernel
+from convfy._kernels.cpu.runtime.memory import address_of, load, pointer_at, skip, store, vectors
+from convfy._kernels.cpu.runtime.simd import bits, full, lane, lanes, where
+from convfy._kernels.cpu.runtime.stages import call, record_reader
+from convfy._kernels.cpu.tile import (
+    FACTOR,
+    LABEL,
+    LOSS,
+    PLAN,
+    POISON,
+    ROW_VECTORS,
+    SOLVED,
+    STATUS,
+    WEIGHT,
+    Tile,
+    largest,
+    row_sum,
+)
+
+_plan_at = record_reader(PLAN)
+
+
+@cache
+def driver_for(dtype: np.dtype) -> RowKernel:
+    """Return the compiled `run`, for tiles of this type."""
+    arrays = *[reads(np.uint8, 1)] * 2, writes(np.uint8, 1), writes(dtype, 1), writes(np.int8, 1)
+    return RowKernel(run, dtype, *arrays, *[int64] * 5, *[float64] * 3)
+
+
+@inlined
+def _centre(tile: Tile) -> None:
+    """Subtract the top score of each simplex, and zero the rows that have no solution."""
+    scores, wide, zero = tile.scores, tile.wide, full(tile.row, 0.0)
+    length = tile.length if wide else tile.plan.width
+    # This sum is NaN after a score of NaN or +inf, or in a simplex whose scores are all -inf.
+    check = other = zero
+    for start in range(0, tile.plan.simplices * length, max(length, 1)):
+        top = largest(skip(scores, start), length, wide)
+        for index in range(start, start + length):
+            scores[index] -= top
+            check, other = other, check + scores[index]
+    for index in range(tile.plan.simplices * length, tile.length):
+        check = where(scores[index] < math.inf, check, math.nan)
+    is_valid = row_sum(check + other, wide) <= 0.0
+    tile.row[POISON] = where(is_valid, 0.0, math.nan)
+    for index in range(tile.length if bits(~is_valid) else 0):
+        scores[index] = where(is_valid, scores[index], 0.0)
+
+
+@inlined
+def _for_rows(tile: Tile, array: Any, first: int, count: int) -> Any:
+    """Return the vector for an array that has one number for each row."""
+    if tile.wide:
+        return full(tile.row, array[first])
+    return load(skip(array, first), count, full(tile.row, 0.0))
+
+
+def run(
+    scores: Any,
+    labels: Any,
+    result: Any,
+    values: Any,
+    status: Any,
+    plan_address: int,
+    costs: int,
+    row_weights: int,
+    class_weights: int,
+    inner: int,
+    scale: float,
+    smoothing: float,
+    ignore_index: float,
+    scratch: Any,
+    thread: int,
+    first: int,
+    last: int,
+) -> int:
+    """Take rows `first` to `last` through a plan, and return how many are not `SOLVED`.
+
+    The first three arrays are bytes, whose type only the plan's stages know. The optional arrays
+    are addresses, or 0. `result` is multiplied by `scale`.
+    """
+    plan, row = _plan_at(plan_address), vectors(scratch[thread])
+    size, wide, room, height = plan.size, plan.wide != 0, plan.room, lanes(row)
+    own = skip(row, ROW_VECTORS)
+    tile = Tile(
+        plan, size, (size + height - 1) // height if wide else size, wide,
+        row, own, skip(own, room), skip(own, 2 * room), skip(own, 3 * room),
+        skip(own, 3 * room + plan.cost_room),
+        pointer_at(plan.settings, np.float64), pointer_at(plan.table, values),
+        pointer_at(class_weights, values), class_weights != 0, smoothing, ignore_index,
+        skip(pointer_at(address_of(scratch), values), scratch.shape[1] - 1),
+    )  # fmt: skip
+    zero, unsolved = full(row, 0.0), 0
+    while first < last and tile.interrupted[0] == 0:
+        count = min(1 if wide else height, last - first)
+        count = min(count, inner - first % inner) if inner > 1 else count
+        place = inner, first, count, wide
+        call(plan.read_scores, (address_of(scores), tile.scores, size, *place, zero - math.inf))
+        if plan.read_labels:
+            call(
+                plan.read_labels, (address_of(labels), tile.labels, plan.label_width, *place, zero)
+            )
+        elif labels.size:
+            row[LABEL] = _for_rows(tile, pointer_at(address_of(labels), np.int64), first, count)
+        if costs:
+            call(plan.read_costs, (costs, tile.costs, plan.cost_width, 1, first, count, wide, zero))
+        row[WEIGHT], row[STATUS] = zero + 1.0, zero + SOLVED
+        if row_weights:
+            row[WEIGHT] = _for_rows(tile, pointer_at(row_weights, values), first, count)
+        _centre(tile)
+        for stage in (plan.prepare, plan.solve, plan.finish):
+            if stage:
+                call(stage, (tile,))
+        if values.size:
+            store(
+                skip(pointer_at(address_of(values), values), first), count, row[LOSS] + row[POISON]
+            )
+        if result.size:
+            factor = row[FACTOR] * scale + row[POISON]
+            call(plan.write, (address_of(result), tile.mean, plan.result_width, *place, factor))
+        for index in range(count if bits(row[STATUS] > SOLVED) else 0):
+            status[first + index] = lane(row[STATUS], index)
+            unsolved += status[first + index] != SOLVED
+        first += count
+    return unsolved

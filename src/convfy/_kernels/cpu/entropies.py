@@ -1,0 +1,180 @@
+"""The entropies of `convfy.entropies`, on tiles.
+
+Here each is moved by a constant, so that it is 0 at a class of a simplex and at 0 in a cube.
+"""
+
+import math
+from typing import Any
+
+from convfy._kernels.cpu.runtime.compiling import inlined
+from convfy._kernels.cpu.runtime.elementary import exp, log
+from convfy._kernels.cpu.runtime.memory import skip
+from convfy._kernels.cpu.runtime.simd import (
+    absolute,
+    bits,
+    fma,
+    full,
+    maximum,
+    minimum,
+    sqrt,
+    where,
+)
+from convfy._kernels.cpu.runtime.stages import call
+from convfy._kernels.cpu.thresholds import sparsemax_threshold
+from convfy._kernels.cpu.tile import CONJUGATE, FACTOR, Tile, largest, row_sum
+from convfy.entropies import Shannon, Squared, Tsallis
+
+SHANNON, SQUARED, TSALLIS = range(3)
+ENTROPY_NUMBERS = {Shannon: SHANNON, Squared: SQUARED, Tsallis: TSALLIS}
+
+# A product of this many factors of up to 2 stays far from overflow, and needs one logarithm.
+_FACTORS_IN_A_LOG = 32
+
+
+# The stages for one simplex take the scores min(score - top, 0). They write the mean over its
+# factor, and set `CONJUGATE` and `FACTOR` in `row`.
+
+
+def shannon_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, row: Any) -> None:
+    total = full(scores, 0.0)
+    for index in range(length):
+        mean[index] = odds = exp(minimum(scores[index] - top, 0.0))
+        total += odds
+    total = row_sum(total, wide)
+    row[CONJUGATE], row[FACTOR] = log(total), 1.0 / total
+
+
+def squared_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, row: Any) -> None:
+    zero = squares = full(scores, 0.0)
+    for index in range(length):
+        mean[index] = minimum(scores[index] - top, 0.0)
+    threshold = sparsemax_threshold(mean, length, wide, zero + 1.0, zero, zero - 1.0)
+    for index in range(length):
+        mean[index] = maximum(mean[index] - threshold, 0.0)
+        squares = fma(mean[index], mean[index], squares)
+    row[CONJUGATE], row[FACTOR] = threshold + 0.5 * (row_sum(squares, wide) + 1.0), zero + 1.0
+
+
+def tsallis_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, row: Any) -> None:
+    zero = squares = cubes = full(scores, 0.0)
+    for index in range(length):
+        mean[index] = minimum(scores[index] - top, 0.0)
+    threshold = _tsallis_threshold(mean, length, wide, zero + 1.0, zero)
+    for index in range(length):
+        lead = maximum(mean[index] - threshold, 0.0)
+        mean[index] = lead * lead
+        squares, cubes = squares + mean[index], fma(mean[index], lead, cubes)
+    row[CONJUGATE] = threshold + row_sum(cubes, wide) * (1 / 12) + 4 / 3
+    row[FACTOR] = 1.0 / row_sum(squares, wide)
+
+
+SIMPLEX_STAGES = {SHANNON: shannon_simplex, SQUARED: squared_simplex, TSALLIS: tsallis_simplex}
+
+
+@inlined
+def _tsallis_threshold(scores: Any, length: int, wide: bool, mass: Any, top: Any) -> Any:
+    """Solve sum(max(score - threshold, 0)**2) = 4 * mass over the scores up to `top`.
+
+    The root of the left side is convex, so Newton's method on it rises to the solution.
+    """
+    goal = 2.0 * sqrt(mass)
+    threshold = top - goal
+    while True:
+        total = squares = full(scores, 0.0)
+        for index in range(length):
+            lead = where(scores[index] <= top, maximum(scores[index] - threshold, 0.0), 0.0)
+            total, squares = total + lead, fma(lead, lead, squares)
+        norm = sqrt(row_sum(squares, wide))
+        raised = threshold + (norm - goal) * norm / row_sum(total, wide)
+        if not bits(raised > threshold):
+            return threshold
+        threshold = maximum(raised, threshold)
+
+
+@inlined
+def threshold_of(tile: Tile, mass: Any, top: Any) -> Any:
+    """Do what `Entropy.threshold` does, for the tile's scores up to `top`, their largest."""
+    scores, length, wide = tile.scores, tile.length, tile.wide
+    if tile.plan.entropy == SQUARED:
+        return sparsemax_threshold(scores, length, wide, mass, top, top - mass)
+    if tile.plan.entropy == TSALLIS:
+        return _tsallis_threshold(scores, length, wide, mass, top)
+    total = full(scores, 0.0)
+    for index in range(length):
+        total += where(scores[index] <= top, exp(minimum(scores[index] - top, 0.0)), 0.0)
+    return top + log(row_sum(total, wide) / mass)
+
+
+def cube(tile: Tile, scores: Any, mean: Any, length: int) -> None:
+    """Write the mean of `length` vectors of the cube, and set `CONJUGATE` and `FACTOR`."""
+    total, entropy = full(scores, 0.0), tile.plan.entropy
+    for start in range(0, length if entropy == SHANNON else 0, _FACTORS_IN_A_LOG):
+        product = full(scores, 1.0)
+        for index in range(start, min(start + _FACTORS_IN_A_LOG, length)):
+            score = scores[index]
+            odds = exp(-absolute(score))
+            total, product = total + maximum(score, 0.0), fma(product, odds, product)
+            mean[index] = where(score < 0.0, odds, 1.0) / (1.0 + odds)
+        total += log(product)
+    for index in range(length if entropy == SQUARED else 0):
+        score = maximum(scores[index], 0.0)
+        mean[index] = minimum(score, 1.0)
+        total = fma(mean[index], score - 0.5 * mean[index], total)
+    for index in range(length if entropy == TSALLIS else 0):
+        # The leads of the two scores (score, 0) over their threshold have squares that sum to 4.
+        score, distance = scores[index], minimum(absolute(scores[index]), 2.0)
+        low = 0.5 * (sqrt(8.0 - distance * distance) - distance)
+        high = low + distance
+        bend = (high * high * high + low * low * low) * (1 / 12) - high + 4 / 3
+        total += maximum(score, 0.0) + where(distance < 2.0, bend, 0.0)
+        mean[index] = 0.25 * where(score < 0.0, low * low, high * high)
+    tile.row[CONJUGATE], tile.row[FACTOR] = row_sum(total, tile.wide), full(scores, 1.0)
+
+
+def normalize_simplex(tile: Tile, shifted: Any) -> None:
+    """Set the mean and the conjugate for shifted scores, which may be in `Tile.mean` itself."""
+    top = largest(shifted, tile.length, tile.wide)
+    call(tile.plan.simplex, (shifted, tile.mean, tile.length, tile.wide, top, tile.row))
+    tile.row[CONJUGATE] += top
+
+
+def normalize_product(tile: Tile, shifted: Any) -> None:
+    """Do the same for any number of simplices, in lanes, followed by a cube."""
+    width, conjugate = tile.plan.width, full(shifted, 0.0)
+    edge = tile.plan.simplices * width
+    for start in range(0, edge, max(width, 1)):
+        top, mean = largest(skip(shifted, start), width, False), skip(tile.mean, start)
+        call(tile.plan.simplex, (skip(shifted, start), mean, width, False, top, tile.row))
+        conjugate, factor = conjugate + (tile.row[CONJUGATE] + top), tile.row[FACTOR]
+        for index in range(width):
+            mean[index] *= factor
+    call(tile.plan.cube, (tile, skip(shifted, edge), skip(tile.mean, edge), tile.length - edge))
+    tile.row[CONJUGATE] += conjugate
+
+
+def solve_without_strength(tile: Tile) -> None:
+    call(tile.plan.normalize, (tile, tile.scores))
+
+
+@inlined
+def binary_term(entropy: int, probability: Any) -> Any:
+    rest = maximum(1.0 - probability, 0.0)
+    if entropy == SQUARED:
+        return 0.5 * probability * probability
+    if entropy == TSALLIS:
+        return (probability * sqrt(probability) + rest * sqrt(rest) - 1.0) * (4 / 3)
+    own = where(probability > 0.0, probability * log(probability), 0.0)
+    return own + where(rest > 0.0, rest * log(rest), 0.0)
+
+
+@inlined
+def binary_slope(entropy: int, probability: Any) -> Any:
+    """Return the score that gives a probability above 0; infinity for one of 1 or more."""
+    rest = 1.0 - probability
+    if entropy == SQUARED:
+        slope = probability
+    elif entropy == TSALLIS:
+        slope = 2.0 * (sqrt(probability) - sqrt(rest))
+    else:
+        slope = log(probability / rest)
+    return where(rest > 0.0, slope, math.inf)

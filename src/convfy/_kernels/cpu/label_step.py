@@ -1,0 +1,119 @@
+"""The label step of every task on the CPU. `_kernels.array_label_step` has its formulas.
+
+An encoding stage leaves the shares in `Tile.labels`, and sets `TOTAL` and `CONSTANT`. A class index
+without smoothing needs none, as it touches one score.
+"""
+
+from typing import Any
+
+from convfy._core.masks import MASKED_BELOW
+from convfy._kernels.cpu.runtime.compiling import inlined
+from convfy._kernels.cpu.runtime.simd import fma, full, lane, where
+from convfy._kernels.cpu.runtime.stages import call
+from convfy._kernels.cpu.tile import (
+    BAD_LABEL,
+    CONJUGATE,
+    CONSTANT,
+    FACTOR,
+    LABEL,
+    LOSS,
+    POISON,
+    SOLVED,
+    STATUS,
+    TOTAL,
+    WEIGHT,
+    Tile,
+    add_to_entry,
+    by_class,
+    classes_at,
+    entry,
+    row_sum,
+)
+
+
+def label_step(tile: Tile) -> None:
+    """Turn the conjugate into the loss, and the mean into the gradient."""
+    row, scores, mean = tile.row, tile.scores, tile.mean
+    weight, factor = row[WEIGHT], row[FACTOR]
+    if not tile.plan.read_labels:
+        is_class = (row[LABEL] >= 0.0) & (row[LABEL] < tile.size)
+        row[STATUS] = where(is_class, row[STATUS], BAD_LABEL)
+        label = where(is_class, row[LABEL], 0.0)
+    else:
+        label = row[LABEL] = full(row, 0.5)  # no `ignore_index`, unless the encoding finds it
+    if tile.plan.encode:
+        call(tile.plan.encode, (tile,))
+        linear, factor = full(row, 0.0), factor * row[TOTAL]
+        for index in range(tile.length):
+            share = tile.labels[index]
+            linear += where(share == 0.0, 0.0, share * scores[index])
+            mean[index] = fma(mean[index], factor, -share)
+        loss = fma(row[TOTAL], row[CONJUGATE], row[CONSTANT]) - row_sum(linear, tile.wide)
+        # Rounding can leave a loss just under 0, but so can a negative class weight.
+        loss = loss if tile.has_class_weights else where(loss < 0.0, 0.0, loss)
+        factor = full(row, 1.0)
+    else:
+        loss = row[CONJUGATE] - entry(tile, scores, label)
+        loss = where(loss < 0.0, 0.0, loss)
+        add_to_entry(tile, mean, label, -1.0 / factor)
+        if tile.has_class_weights:
+            weight *= _class_weight(tile, label)
+    is_ignored = row[LABEL] == tile.ignore_index
+    row[LOSS] = where(is_ignored, 0.0, loss * weight)
+    row[FACTOR] = where(is_ignored, 0.0, factor * weight)
+    row[POISON] = where(is_ignored, 0.0, row[POISON])
+    row[STATUS] = where(is_ignored, SOLVED, row[STATUS])
+
+
+@inlined
+def _class_weight(tile: Tile, label: Any) -> Any:
+    if tile.wide:
+        return full(label, tile.class_weights[int(lane(label, 0))])
+    weight = full(label, 0.0)
+    for index in range(tile.size):
+        weight = where(label == index, tile.class_weights[index], weight)
+    return weight
+
+
+def mix_classes(tile: Tile) -> None:
+    """Encode a class index or a row of probabilities, with any smoothing and class weights."""
+    row, shares, has_probabilities = tile.row, tile.labels, tile.plan.read_labels != 0
+    negative = others = present = total = full(row, 0.0)
+    for index in range(tile.length if has_probabilities else 0):
+        is_other = ~(shares[index] == tile.ignore_index) & (classes_at(tile, index) < tile.size)
+        negative = where(shares[index] >= 0.0, negative, 1.0)
+        others = where(is_other, 1.0, others)
+    if has_probabilities:
+        row[STATUS] = where(row_sum(negative, tile.wide) > 0.0, BAD_LABEL, row[STATUS])
+        row[LABEL] = where(row_sum(others, tile.wide) > 0.0, row[LABEL], tile.ignore_index)
+    for index in range(tile.length if tile.smoothing else 0):
+        present += where(tile.scores[index] >= MASKED_BELOW, 1.0, 0.0)
+    equal = tile.smoothing / row_sum(present, tile.wide) if tile.smoothing else present
+    label, kept = row[LABEL], full(row, 1 - tile.smoothing)
+    for index in range(tile.length):
+        if has_probabilities:
+            share = shares[index] * kept
+        else:
+            share = where(classes_at(tile, index) == label, kept, 0.0)
+        share += where(tile.scores[index] >= MASKED_BELOW, equal, 0.0)
+        if tile.has_class_weights:
+            share *= by_class(tile, tile.class_weights, index)
+        shares[index], total = share, total + share
+    row[TOTAL], row[CONSTANT] = row_sum(total, tile.wide), full(row, 0.0)
+
+
+@inlined
+def count_ones(tile: Tile, labels: Any, length: int) -> Any:
+    """Return how many labels each row has. A label that is neither 0 nor 1 is a bad one."""
+    ones = others = full(labels, 0.0)
+    for index in range(length):
+        ones += labels[index]
+        others = where((labels[index] == 0.0) | (labels[index] == 1.0), others, 1.0)
+    tile.row[STATUS] = where(row_sum(others, tile.wide) > 0.0, BAD_LABEL, tile.row[STATUS])
+    tile.row[TOTAL] = full(labels, 1.0)
+    return row_sum(ones, tile.wide)
+
+
+def report_conjugate(tile: Tile) -> None:
+    """Stand in for the label step where there are no labels."""
+    tile.row[LOSS] = tile.row[CONJUGATE]

@@ -1,0 +1,149 @@
+"""NDCG on the CPU: sort the lanes together, then pool each one's neighbours on a stack."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from convfy._core.masks import MASKED_BELOW
+from convfy._core.problem import Problem
+from convfy._kernels.cpu.entropies import binary_term
+from convfy._kernels.cpu.runtime.compiling import inlined
+from convfy._kernels.cpu.runtime.memory import numbers, skip
+from convfy._kernels.cpu.runtime.simd import fma, full, lane, lanes, maximum, minimum, where
+from convfy._kernels.cpu.runtime.stages import call
+from convfy._kernels.cpu.task_stages import Effort, TaskStages
+from convfy._kernels.cpu.tile import BAD_LABEL, CONSTANT, FACTOR, OWN, STATUS, TOTAL, Tile, largest
+from convfy._solvers.ties import nudge_for
+from convfy.tasks import NDCG
+
+_SCALE, _LENGTH = OWN, OWN + 1
+
+
+def stages_for(problem: Problem, effort: Effort) -> TaskStages:
+    assert isinstance(problem.task, NDCG)
+    size = problem.size
+    step = max(nudge_for(np.empty(0, effort.dtype)) / size, float(np.finfo(effort.dtype).eps))
+    return TaskStages(
+        solve,
+        decide,
+        break_ties,
+        settings=np.append(problem.task.discounts(np.arange(size)), step),
+        spare=2 * size,
+        prepare=prepare,
+        encode=encode,
+        label_width=size,
+        decision_shape=(size,),
+        decides_by_scores=True,
+        may_be_wide=False,
+        nanoseconds_per_score=10,
+    )
+
+
+def prepare(tile: Tile) -> None:
+    """Read the masks, and find the length and the scale of each list."""
+    length, discounts = full(tile.row, 0.0), tile.settings
+    for index in range(tile.size):
+        is_masked = tile.scores[index] < MASKED_BELOW
+        tile.scores[index] = where(is_masked, -math.inf, tile.scores[index])
+        length = where(is_masked, length, length + 1.0)
+    tile.row[_LENGTH] = length
+    for row in range(lanes(tile.row)):
+        last = int(lane(length, row)) - 1
+        scale = tile.plan.strength / (1 - discounts[last]) if last > 0 else 0.0
+        numbers(skip(tile.row, _SCALE))[row] = scale
+
+
+@inlined
+def _sort(keys: Any, items: Any, size: int, with_items: bool) -> None:
+    """Sort each lane downwards, with equal keys in the order of their items.
+
+    This is Batcher's merge exchange, whose comparisons do not depend on the keys.
+    """
+    half = 1
+    while 2 * half < size:
+        half *= 2
+    run = half
+    while run:
+        distance, merged, offset = run, half, 0
+        while distance:
+            for start in range(offset, size - distance, 2 * run):
+                for low in range(start, min(start + run, size - distance)):
+                    high = low + distance
+                    first, second = keys[low], keys[high]
+                    keys[low], keys[high] = maximum(first, second), minimum(first, second)
+                    if with_items:
+                        one, other = items[low], items[high]
+                        swaps = (first < second) | ((first == second) & (one > other))
+                        items[low], items[high] = where(swaps, other, one), where(swaps, one, other)
+            distance, merged, offset = merged - run, merged // 2, run
+        run //= 2
+
+
+@inlined
+def _rank(tile: Tile, items: Any) -> None:
+    """Write the items from the best one down, and their scores to `Tile.spare`."""
+    for index in range(tile.size):
+        tile.spare[index], items[index] = tile.scores[index], full(items, index)
+    _sort(tile.spare, items, tile.size, True)
+
+
+def solve(tile: Tile) -> None:
+    size, height, discounts = tile.size, lanes(tile.row), tile.settings
+    _rank(tile, skip(tile.spare, size))
+    ranked, items, shifted = (
+        numbers(tile.spare),
+        numbers(skip(tile.spare, size)),
+        numbers(tile.mean),
+    )
+    sums = numbers(skip(tile.spare, 2 * size))
+    counts = skip(sums, size)
+    for index in range(size):
+        tile.mean[index] = tile.scores[index]
+    for row in range(height):
+        scale, pools = lane(tile.row[_SCALE], row), 0
+        for place in range(int(lane(tile.row[_LENGTH], row))):
+            total, count = ranked[place * height + row] - scale * discounts[place], 1.0
+            while pools and total * counts[pools - 1] > sums[pools - 1] * count:
+                pools -= 1
+                total, count = total + sums[pools], count + counts[pools]
+            sums[pools], counts[pools] = total, count
+            pools += 1
+        place = 0
+        for pool in range(pools):
+            average = sums[pool] / counts[pool]
+            for _ in range(int(counts[pool])):
+                shifted[int(items[place * height + row]) * height + row] = average
+                place += 1
+    call(tile.plan.normalize, (tile, tile.mean))
+
+
+def encode(tile: Tile) -> None:
+    gains, ranked, row = tile.labels, tile.spare, tile.row
+    ideal = constant = full(row, 0.0)
+    for index in range(tile.size):
+        gain = where(tile.scores[index] > -math.inf, gains[index], 0.0)
+        row[STATUS] = where((gain >= 0.0) & (gain < math.inf), row[STATUS], BAD_LABEL)
+        gains[index] = ranked[index] = gain
+    _sort(ranked, ranked, tile.size, False)
+    for place in range(tile.size):
+        ideal = fma(ranked[place], tile.settings[place], ideal)
+    for index in range(tile.size):
+        gains[index] /= where(ideal > 0.0, ideal, 1.0)
+        constant += binary_term(tile.plan.entropy, gains[index])
+    row[TOTAL], row[CONSTANT] = full(row, 1.0), constant + where(ideal > 0.0, row[_SCALE], 0.0)
+
+
+def decide(tile: Tile) -> None:
+    _rank(tile, tile.mean)
+    tile.row[FACTOR] = full(tile.row, 1.0)
+
+
+def break_ties(tile: Tile) -> None:
+    size, height, step = tile.size, lanes(tile.row), tile.settings[tile.size]
+    items, mean = numbers(skip(tile.spare, size)), numbers(tile.mean)
+    room = tile.plan.nudge / maximum(largest(tile.mean, size, False), 0.01)
+    for row in range(height):
+        most = lane(room, row)
+        for place in range(size):
+            mean[int(items[place * height + row]) * height + row] *= 1 - min(place * step, most)

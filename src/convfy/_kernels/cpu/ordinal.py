@@ -1,0 +1,208 @@
+"""Ordinal loss on the CPU, with Shannon's entropy. The mixture holds two neighbouring levels.
+
+The table has rows of one number for each level: the level on a scale from 0 to 1, its distance from
+the lowest, and the three factors of `solve_pinball`. A cell is the range between two neighbours.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from convfy._core.problem import Problem
+from convfy._kernels.cpu.runtime.compiling import inlined
+from convfy._kernels.cpu.runtime.elementary import exp, log
+from convfy._kernels.cpu.runtime.memory import numbers, skip
+from convfy._kernels.cpu.runtime.simd import (
+    absolute,
+    bits,
+    fma,
+    full,
+    lane,
+    lanes,
+    maximum,
+    minimum,
+    sqrt,
+    where,
+)
+from convfy._kernels.cpu.runtime.stages import call
+from convfy._kernels.cpu.task_stages import Effort, TaskStages
+from convfy._kernels.cpu.ties import moved
+from convfy._kernels.cpu.tile import FACTOR, OWN, Tile, entry, in_all_lanes, set_result
+from convfy.entropies import Shannon
+from convfy.tasks import Ordinal
+
+_LOWER, _UPPER_WEIGHT = OWN, OWN + 1
+# Two factors of up to exp(strength) are multiplied. Float32 ends near exp(88), float64 exp(709).
+_MOST_STRENGTH_IN_FLOAT32, _MOST_STRENGTH = 30, 300
+# Bisection alone would be down to the last bit of a float64 by then.
+_MOST_STEPS = 64
+
+
+def stages_for(problem: Problem, effort: Effort) -> TaskStages | None:
+    task, strength = problem.task, problem.strength
+    assert isinstance(task, Ordinal)
+    if strength > _MOST_STRENGTH or (strength and problem.entropy != Shannon()):
+        return None
+    values = task.values(np.arange(problem.size))
+    levels = (values - values[0]) / (values[-1] - values[0])
+    low, high = (strength * slope / max(task.slopes) for slope in task.slopes)
+    is_squared, needs_float64 = task.error == "squared", strength > _MOST_STRENGTH_IN_FLOAT32
+    factors = np.exp(np.outer([low, -high, low + high], levels))
+    return TaskStages(
+        solve_squared if is_squared else solve_pinball,
+        decide,
+        break_ties,
+        settings=(low, high, is_squared, 0.5 + 64 * float(np.finfo(effort.dtype).eps)),
+        table=np.vstack([levels, values - values[0], factors]),
+        spare=2,
+        may_be_wide=False,
+        needs_float64=needs_float64,
+        nanoseconds_per_score=2,
+    )
+
+
+@inlined
+def _finish(tile: Tile, lower: Any, upper_weight: Any) -> None:
+    call(tile.plan.normalize, (tile, tile.mean))
+    tile.row[_LOWER], tile.row[_UPPER_WEIGHT] = lower, upper_weight
+
+
+@inlined
+def _cell(levels: Any, lower: Any, spare: Any) -> tuple[Any, Any]:
+    """Return the levels at each lane's index `lower`, and the next ones."""
+    for index in range(lanes(spare)):
+        place = int(lane(lower, index))
+        numbers(spare)[index] = levels[place]
+        numbers(spare)[lanes(spare) + index] = levels[place + 1]
+    return spare[0], spare[1]
+
+
+def solve_pinball(tile: Tile) -> None:
+    """Shift for a loss of `low` for each unit too low and `high` for each unit too high.
+
+    With the mixture's mean level x in a cell, the classes up to it have the odds exp(high * x)
+    times a sum that x does not change, and those above exp(-low * x) times another. The mixture
+    is optimal where these, times `high` and `low`, balance.
+    """
+    size, low, high, zero = tile.size, tile.settings[0], tile.settings[1], full(tile.row, 0.0)
+    levels, spare, scores = tile.table, tile.spare, tile.scores
+    rising, falling, both = skip(levels, 2 * size), skip(levels, 3 * size), skip(levels, 4 * size)
+    odds, above = tile.mean, skip(spare, 2)
+    total = zero
+    for j in range(size - 1, -1, -1):
+        odds[j], above[j] = exp(scores[j]), total
+        total = fma(odds[j], rising[j], total)
+    below = lower = pull_down = pull_up = zero
+    reached = in_all_lanes(zero, True)
+    for j in range(size - 1):
+        below = fma(odds[j], falling[j], below)
+        lower = where(reached, j, lower)
+        pull_down, pull_up = where(reached, below, pull_down), where(reached, above[j], pull_up)
+        reached = reached & (low * above[j] > high * both[j + 1] * below)
+    start, end = _cell(levels, lower, spare)
+    balance = (log(pull_up) - log(pull_down) + math.log(low / high)) / (low + high)
+    balance = where(pull_up > 0.0, where(pull_down > 0.0, balance, end), start)
+    mean_level = minimum(maximum(balance, start), end)
+    for j in range(size):
+        distance = mean_level - levels[j]
+        tile.mean[j] = scores[j] + where(lower >= j, high * distance, -low * distance)
+    _finish(tile, lower, (mean_level - start) / (end - start))
+
+
+@inlined
+def _match_mean(
+    shifted: Any, levels: Any, size: int, strength: float, ends: Any, follows: float, target: Any
+) -> Any:
+    """Find the mixture's mean level x, between `ends`, at which that of the classes is on target.
+
+    The target is `follows * x + target`. This is Newton's method, kept inside a bracket.
+    """
+    low, high = ends
+    x, done = 0.5 * (low + high), low > high
+    # The error after a step is about the strength times the step's square.
+    small = (3e-5 if lanes(shifted) == 16 else 1e-9) / (1 + strength)
+    for _ in range(_MOST_STEPS):
+        tilt, top = -2 * strength * x, full(shifted, -math.inf)
+        for j in range(size):
+            top = maximum(fma(tilt, levels[j], shifted[j]), top)
+        total = first = second = full(shifted, 0.0)
+        for j in range(size):
+            odds = exp(fma(tilt, levels[j], shifted[j]) - top)
+            total, first = total + odds, fma(odds, levels[j], first)
+            second = fma(odds, levels[j] * levels[j], second)
+        mean = first / total
+        excess = mean - fma(x, follows, target)
+        step = excess / (2 * strength * maximum(second / total - mean * mean, 1e-30) + follows)
+        # A step may land on an end that has not been tried, where the solution often is.
+        moved = minimum(maximum(x + step, ends[0]), ends[1])
+        low, high = where(excess > 0.0, x, low), where(excess > 0.0, high, x)
+        inside = ((moved > low) | (low == ends[0])) & ((moved < high) | (high == ends[1]))
+        settled = maximum(moved - x, x - moved) <= small
+        moved = where(settled | (inside & ~_bounces(x, moved, ends)), moved, 0.5 * (low + high))
+        x, done = where(done, x, moved), done | settled
+        if not bits(~done & (excess == excess)):
+            break
+    return x
+
+
+@inlined
+def _bounces(x: Any, moved: Any, ends: Any) -> Any:
+    """Tell whether a step goes from one end to the other."""
+    return maximum(moved - x, x - moved) >= ends[1] - ends[0]
+
+
+def solve_squared(tile: Tile) -> None:
+    """Shift for squared error.
+
+    Inside a cell the classes' mean level must be the cell's middle. The solution lies in the same
+    cell as the point where the two mean levels are equal, which is smooth and quick to find.
+    """
+    size, levels, strength, shifted = tile.size, tile.table, tile.plan.strength, tile.mean
+    zero = lower = full(shifted, 0.0)
+    for j in range(size):
+        shifted[j] = tile.scores[j] + strength * levels[j] * levels[j]
+    x = _match_mean(shifted, levels, size, strength, (zero, zero + 1.0), 1.0, zero)
+    for j in range(1, size - 1):
+        lower = where(x >= levels[j], j, lower)
+    start, end = _cell(levels, lower, tile.spare)
+    x = _match_mean(shifted, levels, size, strength, (start, end), 0.0, 0.5 * (start + end))
+    mean_square = x * (start + end) - start * end
+    for j in range(size):
+        shifted[j] += strength * (mean_square - 2 * levels[j] * x)
+    _finish(tile, lower, (x - start) / (end - start))
+
+
+@inlined
+def _takes_upper(tile: Tile) -> Any:
+    # A tie, to within what the search resolves, goes to the lower level.
+    return tile.row[_UPPER_WEIGHT] > tile.settings[3]
+
+
+def decide(tile: Tile) -> None:
+    set_result(tile, 0, tile.row[_LOWER] + where(_takes_upper(tile), 1.0, 0.0))
+
+
+def break_ties(tile: Tile) -> None:
+    size, mean, nudge, lower = tile.size, tile.mean, tile.plan.nudge, tile.row[_LOWER]
+    is_squared, distances = tile.settings[2] != 0, skip(tile.table, size)
+    sign, factor = where(_takes_upper(tile), -1.0, 1.0), tile.row[FACTOR]
+    chosen, edge = lower + 0.5 * (1.0 - sign), skip(tile.spare, 2)
+    lacking = lead = squares = full(mean, 0.0)
+    if not is_squared:
+        lacking = maximum(0.6 * nudge - entry(tile, mean, chosen) * factor, 0.0)
+    start, end = _cell(distances, lower, tile.spare)
+    middle, factor = 0.5 * (start + end), factor * (1.0 - lacking)
+    low, high = tile.settings[0] / tile.plan.strength, tile.settings[1] / tile.plan.strength
+    for j in range(size):
+        mean[j] = fma(mean[j], factor, where(chosen == j, lacking, 0.0))
+        edge[j] = sign * (middle - distances[j] if is_squared else where(lower >= j, high, -low))
+        lead, squares = fma(mean[j], edge[j], lead), fma(mean[j] * edge[j], edge[j], squares)
+    # This is `_solvers.ties.overtake`.
+    length = sqrt(maximum(squares - lead * lead, 0.0))
+    length = where(length > 0.0, length, math.inf)
+    share = 0.5 + absolute(tile.row[_UPPER_WEIGHT] - 0.5)
+    step = minimum(maximum(nudge * share - lead / length, 0.0), 2 * nudge) / length
+    for j in range(size):
+        mean[j] = moved(mean[j], step * mean[j] * (edge[j] - lead))
+    tile.row[FACTOR] = full(mean, 1.0)

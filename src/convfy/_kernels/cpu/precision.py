@@ -1,0 +1,57 @@
+"""Precision at k on the CPU."""
+
+import math
+
+from convfy._core.problem import Problem
+from convfy._kernels.cpu.choosing import set_shares, solve, start_taking, take_best
+from convfy._kernels.cpu.label_step import count_ones
+from convfy._kernels.cpu.runtime.compiling import inlined
+from convfy._kernels.cpu.runtime.simd import fma, full, minimum, where
+from convfy._kernels.cpu.task_stages import Effort, TaskStages
+from convfy._kernels.cpu.tile import CONSTANT, FACTOR, Tile
+from convfy.tasks import PrecisionAtK
+
+
+def stages_for(problem: Problem, effort: Effort) -> TaskStages:
+    assert isinstance(problem.task, PrecisionAtK)
+    return TaskStages(
+        solve,
+        decide,
+        break_ties,
+        settings=(problem.task.k, 0),
+        encode=encode,
+        label_width=problem.size,
+        decision_shape=(problem.size,),
+        decides_by_scores=True,
+        nanoseconds_per_score=2,
+        slowest_nanoseconds=problem.size * problem.task.k,
+    )
+
+
+def encode(tile: Tile) -> None:
+    ones = count_ones(tile, tile.labels, tile.length)
+    hits = minimum(ones, tile.settings[0])
+    tile.row[CONSTANT] = tile.plan.entropy_of_one * ones + tile.plan.strength * hits
+
+
+@inlined
+def _take_the_chosen(tile: Tile) -> None:
+    start_taking(tile)
+    for _ in range(int(tile.settings[0])):
+        take_best(tile)
+
+
+def decide(tile: Tile) -> None:
+    _take_the_chosen(tile)
+    for index in range(tile.length):
+        tile.mean[index] = where(tile.scores[index] == -math.inf, 1.0, 0.0)
+    tile.row[FACTOR] = full(tile.row, 1.0)
+
+
+def break_ties(tile: Tile) -> None:
+    shares, nudge = tile.spare, tile.plan.nudge
+    set_shares(tile, shares)
+    _take_the_chosen(tile)
+    for index in range(tile.length):
+        favour = shares[index] + where(tile.scores[index] == -math.inf, 1.0, 0.0)
+        tile.mean[index] = fma(tile.mean[index], nudge * (0.5 * favour - 1.0), tile.mean[index])

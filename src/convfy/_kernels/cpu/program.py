@@ -1,0 +1,164 @@
+"""A task's stages, put together for one kind of call on NumPy arrays."""
+
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numba import from_dtype, types
+
+from convfy._core.problem import Problem
+from convfy._core.threads import Threads
+from convfy._kernels.cpu import entropies, label_step, transfer
+from convfy._kernels.cpu.driver import driver_for
+from convfy._kernels.cpu.runtime.simd import VECTOR_BYTES
+from convfy._kernels.cpu.runtime.stages import Stage, stage_address
+from convfy._kernels.cpu.task_stages import TaskStages
+from convfy._kernels.cpu.tile import PLAN, ROW_VECTORS, numba_types
+from convfy.domains import Product, Simplex
+
+Output: TypeAlias = Literal["loss", "mean", "probabilities", "decision", "mixture"]
+
+WIDE_FROM = 192
+"""From this many scores on, a tile holds one row."""
+
+_NOTHING = np.empty(0, np.uint8)
+
+
+class Call(NamedTuple):
+    """What a program is compiled for."""
+
+    output: Output
+    scores: np.dtype
+    """The type of the scores, where int16 stands for bfloat16."""
+    result: np.dtype
+    is_rows: bool
+    labels: np.dtype | None = None
+    """The type of rows of labels. None is for class indices, or no labels."""
+    smooths: bool = False
+
+
+class Options(NamedTuple):
+    """A call's optional arrays, contiguous and of the tile's type, and its numbers."""
+
+    costs: np.ndarray | None = None
+    row_weights: np.ndarray | None = None
+    class_weights: np.ndarray | None = None
+    scale: float = 1.0
+    smoothing: float = 0.0
+    ignore_index: float = np.nan
+
+
+class Program:
+    """A plan, with the arrays that it points to."""
+
+    def __init__(
+        self, problem: Problem, stages: TaskStages, dtype: np.dtype, nudge: float, call: Call
+    ) -> None:
+        self._driver, self._dtype, self._result = driver_for(dtype), dtype, call.result
+        self._settings = np.array(stages.settings, np.float64)
+        self._table = np.ascontiguousarray(() if stages.table is None else stages.table, dtype)
+        self._plan = plan = np.zeros(1, PLAN)
+        size, domain, lanes = problem.size, problem.domain, VECTOR_BYTES // dtype.itemsize
+        wide = call.is_rows and stages.may_be_wide and size >= WIDE_FROM
+        blocks = (domain.count, domain.width) if isinstance(domain, Product) else (0, 0)
+        plan[["simplices", "width"]] = (1, size) if isinstance(domain, Simplex) else blocks
+        self.width = {
+            "decision": int(np.prod(stages.decision_shape)),
+            "mixture": stages.slots * (1 + stages.code_length),
+        }.get(call.output, size)
+        # A tile is transposed in whole squares.
+        room = size // lanes + 1 if wide else max(size, self.width) + lanes
+        plan[["size", "wide", "room", "result_width"]] = size, wide, room, self.width
+        plan[["label_width", "cost_width"]] = stages.label_width or size, stages.cost_width
+        plan["cost_room"] = cost_room = stages.cost_width and stages.cost_width + lanes
+        plan[["settings", "table"]] = self._settings.ctypes.data, self._table.ctypes.data
+        plan[["strength", "nudge"]] = problem.strength, nudge
+        ends = problem.entropy.binary_term(np.array([0.0, 1.0]))
+        plan["entropy_of_one"] = ends[1] - ends[0]
+        plan["entropy"] = entropies.ENTROPY_NUMBERS[type(problem.entropy)]
+        for name, address in _addresses(problem, stages, dtype, call).items():
+            plan[name] = address
+        self._address = plan.ctypes.data
+        self._room = ROW_VECTORS + 4 * room + cost_room + stages.spare
+        self._nanoseconds = 5 + size * (stages.nanoseconds_per_score if plan["solve"] else 0.3)
+        self._slowest = stages.slowest_nanoseconds
+
+    def run(
+        self,
+        scores: np.ndarray,
+        labels: np.ndarray | None,
+        options: Options,
+        with_result: bool,
+        threads: Threads,
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """Return a value for each row, the result, and each row's status unless all are solved."""
+        shape = scores.shape
+        inner = shape[2] if len(shape) == 3 else 1
+        rows = shape[0] * inner
+        values, status = np.empty(rows, self._dtype), np.zeros(rows, np.int8)
+        result = np.empty((shape[0] * with_result, self.width, *shape[2:]), self._result)
+        costs, row_weights, class_weights, scale, smoothing, ignore_index = options
+        arguments = (
+            np.frombuffer(scores, np.uint8),
+            _NOTHING if labels is None else np.frombuffer(labels, np.uint8),
+            np.frombuffer(result, np.uint8) if with_result else _NOTHING,
+            values,
+            status,
+            self._address,
+            0 if costs is None else costs.ctypes.data,
+            0 if row_weights is None else row_weights.ctypes.data,
+            0 if class_weights is None else class_weights.ctypes.data,
+            inner,
+            scale,
+            smoothing,
+            ignore_index,
+        )
+        work = rows, self._nanoseconds, self._room, threads, self._slowest
+        return values, result, status if self._driver(arguments, *work) else None
+
+
+def _addresses(problem: Problem, stages: TaskStages, dtype: np.dtype, call: Call) -> dict[str, int]:
+    """Compile the stages that a call needs, and return their addresses by their names in a plan."""
+    tile, vectors = numba_types(dtype)
+    whole, vector, domain = types.int64, vectors.dtype, problem.domain
+
+    def copying(stage: Stage, stored: np.dtype) -> tuple[Stage, tuple[object, ...]]:
+        array = types.CPointer(from_dtype(stored))
+        return stage, (array, vectors, *[whole] * 4, types.boolean, vector)
+
+    is_linked = call.output == "decision" and stages.decides_by_scores
+    is_plain = problem.strength == 0 and call.output != "decision"
+    solve = entropies.solve_without_strength if is_plain else stages.solve
+    mixes = call.labels is not None or call.smooths
+    of_a_tile = {
+        "prepare": stages.prepare,
+        "solve": None if is_linked else solve,
+        "encode": (stages.encode or (mixes and label_step.mix_classes))
+        if call.output == "loss"
+        else None,
+        "finish": {
+            "loss": label_step.label_step,
+            "mean": label_step.report_conjugate,
+            "probabilities": stages.break_ties,
+            "decision": stages.decide,
+            "mixture": stages.report_mixture,
+        }[call.output],
+    }
+    needed = {name: (stage, (tile,)) for name, stage in of_a_tile.items() if stage}
+    needed["read_scores"] = copying(transfer.read, call.scores)
+    needed["write"] = copying(transfer.write, call.result)
+    if call.labels is not None:
+        needed["read_labels"] = copying(transfer.read, call.labels)
+    if stages.cost_width:
+        needed["read_costs"] = copying(transfer.read, dtype)
+    if not is_linked and isinstance(domain, Simplex | Product):
+        simplex = entropies.SIMPLEX_STAGES[entropies.ENTROPY_NUMBERS[type(problem.entropy)]]
+        needed["simplex"] = simplex, (vectors, vectors, whole, types.boolean, vector, vectors)
+    if not is_linked and isinstance(domain, Simplex):
+        needed["normalize"] = entropies.normalize_simplex, (tile, vectors)
+    elif not is_linked:
+        needed["normalize"] = entropies.normalize_product, (tile, vectors)
+        needed["cube"] = entropies.cube, (tile, vectors, vectors, whole)
+    if stages.offer and stages.fetch and not is_plain:
+        needed["offer"] = stages.offer, (tile, whole)
+        needed["fetch"] = stages.fetch, (tile, vectors, vectors, vector)
+    return {name: stage_address(*entry) for name, entry in needed.items()}

@@ -1,0 +1,77 @@
+"""Rejection on the CPU: as 0-1 loss, but the level stops where the top probability is 1 - cost."""
+
+import math
+
+import numpy as np
+
+from convfy._core.problem import Problem
+from convfy._kernels.cpu.entropies import threshold_of
+from convfy._kernels.cpu.runtime.simd import absolute, bits, fma, full, maximum, minimum, where
+from convfy._kernels.cpu.task_stages import Effort, TaskStages
+from convfy._kernels.cpu.thresholds import split, top_level
+from convfy._kernels.cpu.ties import lead_share
+from convfy._kernels.cpu.tile import FACTOR, Tile, first_largest, row_sum, set_result
+from convfy._kernels.cpu.zero_one import LEVEL, favour_the_top, lower_to
+from convfy.tasks import Reject
+
+_LEAD = LEVEL + 1
+"""The top class's weight less that of rejection."""
+
+
+def stages_for(problem: Problem, effort: Effort) -> TaskStages:
+    assert isinstance(problem.task, Reject)
+    cap = 1 - problem.task.cost
+    settings = cap, float(problem.entropy.slope(np.float64(cap)))
+    return TaskStages(solve, decide, break_ties, settings, nanoseconds_per_score=1.5)
+
+
+def solve(tile: Tile) -> None:
+    cap, slope_at_cap, strength = tile.settings[0], tile.settings[1], tile.plan.strength
+    floor = top_level(tile.scores, tile.length, tile.wide, strength, tile.spare)
+    # Each pass gives `cap` to the scores that the level has reached, and shares out the remainder.
+    level = reached = full(floor, 0.0)
+    while True:
+        count, excess, runner_up = split(tile.scores, tile.length, tile.wide, level)
+        mass = 1.0 - cap * count
+        may_fall = (count > reached) & (mass > 0.0) & (level > floor)
+        if not bits(may_fall):
+            break
+        lowered = threshold_of(tile, mass, runner_up) + slope_at_cap
+        lowered = maximum(where(runner_up > -math.inf, lowered, floor), floor)
+        level, reached = where(may_fall, minimum(lowered, level), level), count
+    # Weight that moves from a class to rejection costs 1 - cap in place of 1.
+    rejects = level > floor
+    rejection = where(rejects, maximum(1.0 - excess / strength, 0.0), 0.0)
+    tile.row[_LEAD] = -level / strength - rejection
+    lower_to(tile, level, level + where(rejects, (1 - cap) * strength + cap * excess, strength))
+
+
+def decide(tile: Tile) -> None:
+    top = first_largest(tile.scores, tile.length, tile.wide)
+    set_result(tile, 0, where(tile.row[_LEAD] >= 0.0, top, tile.size))
+
+
+def break_ties(tile: Tile) -> None:
+    mean, level, answers = tile.mean, tile.row[LEVEL], tile.row[_LEAD] >= 0.0
+    favour_the_top(tile, answers)
+    count = mass = rest = full(mean, 0.0)
+    for index in range(tile.length):
+        is_lowered = tile.scores[index] >= level
+        count = where(is_lowered, count + 1.0, count)
+        mass, rest = (
+            where(is_lowered, mass + mean[index], mass),
+            where(is_lowered, rest, rest + mean[index]),
+        )
+    mass, rest = (
+        row_sum(mass, tile.wide) * tile.row[FACTOR],
+        row_sum(rest, tile.wide) * tile.row[FACTOR],
+    )
+    cap = row_sum(count, tile.wide) * tile.settings[0]
+    lead = cap * (tile.plan.nudge / 2) * lead_share(absolute(tile.row[_LEAD]), 0.0)
+    gain = minimum(maximum(cap + lead - mass, 0.0), 0.5 * rest)
+    gain = where(answers, gain, minimum(cap - lead - mass, 0.0))
+    if not bits(absolute(gain) > 0.0):
+        return
+    up, down = gain / mass, gain / where(rest > 0.0, -rest, 1.0)
+    for index in range(tile.length):
+        mean[index] = fma(mean[index], where(tile.scores[index] >= level, up, down), mean[index])

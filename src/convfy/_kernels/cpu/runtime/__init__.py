@@ -1,0 +1,1 @@
+"""Vector types, compilation and threads for Numba. Nothing here knows of a loss."""

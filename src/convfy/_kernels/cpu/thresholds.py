@@ -1,0 +1,109 @@
+"""The levels to which scores are lowered, found without sorting."""
+
+import math
+from typing import Any
+
+from convfy._kernels.cpu.runtime.compiling import inlined
+from convfy._kernels.cpu.runtime.memory import skip
+from convfy._kernels.cpu.runtime.simd import (
+    bits,
+    full,
+    lanes,
+    max_of_lanes,
+    maximum,
+    minimum,
+    where,
+)
+from convfy._kernels.cpu.tile import row_sum
+
+PEAKS = 64
+"""How many group maxima stand for a long row. Few rows have more scores near their top."""
+
+
+@inlined
+def sparsemax_threshold(
+    scores: Any, length: int, wide: bool, mass: Any, top: Any, threshold: Any
+) -> Any:
+    """Solve sum(max(score - threshold, 0)) = mass over the scores up to `top`, their largest.
+
+    This is Michelot's method: from a `threshold` that is too low, each pass averages the scores
+    above the last one, which can only raise it.
+    """
+    while True:
+        total = count = other_total = other_count = full(scores, 0.0)
+        for index in range(length):
+            score = scores[index]
+            counts = (score >= threshold) & (score <= top)
+            # Two sums in turn, so that no addition waits for the one before.
+            total, other_total = other_total, where(counts, total + score, total)
+            count, other_count = other_count, where(counts, count + 1.0, count)
+        total, count = row_sum(total + other_total, wide), row_sum(count + other_count, wide)
+        raised = minimum((total - mass) / count, top)
+        if not bits(raised > threshold):
+            return threshold
+        threshold = maximum(raised, threshold)
+
+
+@inlined
+def split(scores: Any, length: int, wide: bool, level: Any) -> Any:
+    """Return the count of scores from `level` up, their excess over it, and the next score."""
+    count = excess = full(scores, 0.0)
+    runner_up = full(scores, -math.inf)
+    for index in range(length):
+        score = scores[index]
+        count += where(score >= level, 1.0, 0.0)
+        excess += maximum(score - level, 0.0)
+        runner_up = maximum(where(score < level, score, -math.inf), runner_up)
+    return (
+        row_sum(count, wide),
+        row_sum(excess, wide),
+        max_of_lanes(runner_up) if wide else runner_up,
+    )
+
+
+@inlined
+def is_long(scores: Any, length: int, wide: bool) -> Any:
+    """Tell whether a level is quicker found on the peaks first."""
+    return wide and length * lanes(scores) >= 3 * PEAKS
+
+
+@inlined
+def set_peaks(peaks: Any, scores: Any, length: int) -> int:
+    """Write the largest score of each of `PEAKS` groups, and return how many vectors they take.
+
+    A level that is found on some of the scores is at most the true one.
+    """
+    count = PEAKS // lanes(scores)
+    for group in range(0, count, 4):
+        a = b = c = d = full(scores, -math.inf)
+        for start in range(group, length - 3, count):
+            part = skip(scores, start)
+            a, b = maximum(part[0], a), maximum(part[1], b)
+            c, d = maximum(part[2], c), maximum(part[3], d)
+        peaks[group], peaks[group + 1], peaks[group + 2], peaks[group + 3] = a, b, c, d
+    for index in range(length - length % 4, length):
+        peaks[0] = maximum(scores[index], peaks[0])
+    return int(count)
+
+
+@inlined
+def set_shortlist(shortlist: Any, scores: Any, length: int, floor: Any) -> int:
+    """Copy the vectors that have a score from `floor` up, and return their number."""
+    count = 0
+    for index in range(length):
+        shortlist[count] = scores[index]
+        count += bits(scores[index] >= floor) != 0
+    return count
+
+
+@inlined
+def top_level(scores: Any, length: int, wide: bool, mass: float, spare: Any) -> Any:
+    """Return `sparsemax_threshold` for centred scores. A wide tile needs `length` spare vectors."""
+    top, level = full(scores, 0.0), full(scores, -mass)
+    has_peaks = is_long(scores, length, wide)
+    part, count = (spare, set_peaks(spare, scores, length)) if has_peaks else (scores, length)
+    while True:
+        level = sparsemax_threshold(part, count, wide, top + mass, top, level)
+        if not has_peaks:
+            return level
+        has_peaks, count = False, set_shortlist(spare, scores, length, level)

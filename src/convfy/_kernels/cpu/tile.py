@@ -1,0 +1,179 @@
+"""A tile: the rows that a kernel works on at once, as vectors in scratch space.
+
+It has one of two layouts, which share all the mathematics. With few classes each lane is a row, and
+each vector is a class. With many (`wide`) the tile is one row, padded with -inf; a number that
+belongs to the row stands in every lane, and a sum over classes ends with a sum over lanes.
+"""
+
+import math
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import from_dtype, types
+
+from convfy._kernels.cpu.runtime.compiling import inlined
+from convfy._kernels.cpu.runtime.memory import load, numbers, skip
+from convfy._kernels.cpu.runtime.simd import (
+    Vector,
+    full,
+    lane,
+    lane_numbers,
+    lanes,
+    max_of_lanes,
+    maximum,
+    sum_of_lanes,
+    where,
+)
+
+PLAN = np.dtype(
+    [
+        (name, np.int64)
+        for names in (
+            # The addresses of the stages, or 0 for one that is left out.
+            "read_scores read_labels read_costs prepare solve finish write",
+            "encode normalize simplex cube offer fetch",
+            # The addresses of the task's own numbers, in float64, and of its table.
+            "settings table",
+            # The domain is `simplices` blocks of `width` scores, and then a cube.
+            "size wide simplices width entropy",
+            # How many numbers a row has of each, and how many vectors the tile keeps for them.
+            "label_width cost_width result_width room cost_room",
+        )
+        for name in names.split()
+    ]
+    + [("strength", np.float64), ("nudge", np.float64), ("entropy_of_one", np.float64)],
+    align=True,
+)
+"""What stays the same in every call of one kind."""
+
+CONJUGATE, FACTOR, LOSS, WEIGHT, LABEL, TOTAL, CONSTANT, POISON, STATUS, OWN = range(10)
+"""The vectors of `Tile.row`. The mean is `Tile.mean` times `FACTOR`. `POISON` is NaN for a row
+without a solution, and else 0. From `OWN` on, a task's stages may pass each other four vectors."""
+ROW_VECTORS = OWN + 4
+
+SOLVED, BAD_LABEL, UNSOLVED, CROWDED, TIED = range(5)
+"""A row's `STATUS`. A crowded row needs more slots than the active-set method was given, and a tied
+one's mean is not yet clear of every rival."""
+
+
+class Tile(NamedTuple):
+    plan: Any
+    size: int
+    length: int
+    """The number of vectors that the scores take."""
+    wide: bool
+    row: Any
+    scores: Any
+    """Less their origin. A row without a solution holds zeros."""
+    mean: Any
+    """The mean, and in the end whatever is written out."""
+    labels: Any
+    costs: Any
+    spare: Any
+    settings: Any
+    table: Any
+    class_weights: Any
+    has_class_weights: bool
+    smoothing: float
+    ignore_index: float
+    """NaN ignores nothing."""
+    interrupted: Any
+
+
+@cache
+def numba_types(dtype: np.dtype) -> tuple[Any, Any]:
+    """Return Numba's types of a tile, and of a pointer to its vectors."""
+    number, vectors = types.CPointer(from_dtype(dtype)), types.CPointer(Vector(from_dtype(dtype)))
+    sizes, options = (types.int64, types.int64, types.boolean), (types.float64, types.float64)
+    tables = types.CPointer(types.float64), number, number, types.boolean
+    members = (from_dtype(PLAN), *sizes, *[vectors] * 6, *tables, *options, number)
+    return types.NamedTuple(members, Tile), vectors
+
+
+@inlined
+def row_sum(vector: Any, wide: bool) -> Any:
+    """Finish a sum over classes."""
+    return sum_of_lanes(vector) if wide else vector
+
+
+@inlined
+def largest(values: Any, length: int, wide: bool) -> Any:
+    """Return each row's largest value. NaN is passed over."""
+    top = other = full(values, -math.inf)
+    for index in range(0, length, 2):
+        top = maximum(values[index], top)
+        other = maximum(values[min(index + 1, length - 1)], other)
+    top = maximum(top, other)
+    return max_of_lanes(top) if wide else top
+
+
+@inlined
+def first_largest(values: Any, length: int, wide: bool) -> Any:
+    """Return the class of each row's largest value; of equal ones, the first."""
+    top, place, index = values[0], full(values, 0.0), full(values, 0.0)
+    for step in range(1, length):
+        index += 1.0
+        place, top = where(values[step] > top, index, place), maximum(values[step], top)
+    if not wide:
+        return place
+    classes = place * lanes(values) + lane_numbers(values)
+    return -max_of_lanes(where(top == max_of_lanes(top), -classes, -math.inf))
+
+
+@inlined
+def classes_at(tile: Tile, index: int) -> Any:
+    """Return the class that each lane of a vector stands for."""
+    if tile.wide:
+        return lane_numbers(tile.row) + index * lanes(tile.row)
+    return full(tile.row, index)
+
+
+@inlined
+def by_class(tile: Tile, table: Any, index: int) -> Any:
+    """Return the numbers of `table`, one for each class, that go with a vector."""
+    if tile.wide:
+        start = index * lanes(tile.row)
+        return load(skip(table, start), tile.size - start, full(tile.row, 0.0))
+    return full(tile.row, table[index])
+
+
+@inlined
+def entry(tile: Tile, values: Any, classes: Any) -> Any:
+    """Return each row's value at one class."""
+    if tile.wide:
+        return full(values, numbers(values)[int(lane(classes, 0))])
+    found = index = full(values, 0.0)
+    for step in range(tile.size):
+        found, index = where(classes == index, values[step], found), index + 1.0
+    return found
+
+
+@inlined
+def add_to_entry(tile: Tile, values: Any, classes: Any, amount: Any) -> None:
+    """Add to each row's value at one class."""
+    if tile.wide:
+        numbers(values)[int(lane(classes, 0))] += lane(amount, 0)
+        return
+    index = full(values, 0.0)
+    for step in range(tile.size):
+        values[step], index = (
+            where(classes == index, values[step] + amount, values[step]),
+            index + 1.0,
+        )
+
+
+@inlined
+def set_result(tile: Tile, place: int, value: Any) -> None:
+    """Set one of the few numbers that are written out for each row."""
+    if tile.wide:
+        numbers(tile.mean)[place] = lane(value, 0)
+    else:
+        tile.mean[place] = value
+    tile.row[FACTOR] = full(value, 1.0)
+
+
+@inlined
+def in_all_lanes(like: Any, flag: bool) -> Any:
+    """Return a mask that is `flag` in every lane."""
+    return full(like, 1.0 if flag else 0.0) > 0.0

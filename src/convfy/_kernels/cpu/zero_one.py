@@ -1,0 +1,51 @@
+"""0-1 loss on the CPU: the top scores fall to the level where their excess is the strength."""
+
+from typing import Any
+
+from convfy._core.problem import Problem
+from convfy._kernels.cpu.runtime.compiling import inlined
+from convfy._kernels.cpu.runtime.simd import maximum, where
+from convfy._kernels.cpu.runtime.stages import call
+from convfy._kernels.cpu.task_stages import Effort, TaskStages
+from convfy._kernels.cpu.thresholds import top_level
+from convfy._kernels.cpu.ties import tilt
+from convfy._kernels.cpu.tile import CONJUGATE, OWN, Tile, first_largest, set_result
+
+LEVEL = OWN
+
+
+def stages_for(problem: Problem, effort: Effort) -> TaskStages:
+    return TaskStages(solve, decide, break_ties, decides_by_scores=True)
+
+
+def solve(tile: Tile) -> None:
+    strength = tile.plan.strength
+    level = top_level(tile.scores, tile.length, tile.wide, strength, tile.spare)
+    lower_to(tile, level, level + strength)
+
+
+@inlined
+def lower_to(tile: Tile, level: Any, offset: Any) -> None:
+    """Set the mean of the scores lowered to `level`. `offset` is the rest of the conjugate."""
+    call(tile.plan.simplex, (tile.scores, tile.mean, tile.length, tile.wide, level, tile.row))
+    tile.row[CONJUGATE] += offset
+    tile.row[LEVEL] = level
+
+
+def decide(tile: Tile) -> None:
+    set_result(tile, 0, first_largest(tile.scores, tile.length, tile.wide))
+
+
+def break_ties(tile: Tile) -> None:
+    favour_the_top(tile, tile.row[LEVEL] <= 0.0)
+
+
+@inlined
+def favour_the_top(tile: Tile, among: Any) -> None:
+    """Tilt the mean by each class's weight, and by 1 more at the top score, in some rows."""
+    level, favour, inverse = tile.row[LEVEL], tile.spare, 1 / tile.plan.strength
+    for index in range(tile.length):
+        score = tile.scores[index]
+        weight = maximum(score - level, 0.0) * inverse
+        favour[index] = where(among, where(score == 0.0, weight + 1.0, weight), 0.0)
+    tilt(tile, favour, tile.length, tile.plan.nudge)
