@@ -14,7 +14,7 @@ from calls import (
     through_numpy,
     through_torch,
 )
-from timing import print_header, print_machine, print_row, ratio, side_by_side
+from timing import keep_freed_memory, print_header, print_machine, print_row, ratio, side_by_side
 
 from convfy import tasks
 from convfy._kernels.cpu.runtime.simd import VECTOR_BYTES
@@ -192,6 +192,7 @@ def main():
     parser.add_argument("--seed", type=int, default=np.random.default_rng().integers(10**6))
     parser.add_argument("--all", action="store_true", help="print every case as it is timed")
     options = parser.parse_args()
+    keep_freed_memory()
     print_machine("torch", "jax")
     print(f"seed {options.seed}, vectors of {VECTOR_BYTES} bytes")
     results = []

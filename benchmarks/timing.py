@@ -1,11 +1,23 @@
 """Timing functions side by side, and printing the results as Markdown."""
 
+import ctypes
 import os
 import platform
 import time
 from importlib.metadata import version
 
 import numpy as np
+
+
+def keep_freed_memory():
+    """Stop glibc from returning memory to the system, as jemalloc and tcmalloc also do not.
+
+    Otherwise page faults make the same call of a peer up to twenty times slower, by chance.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, most_mappings = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(most_mappings, 0)
 
 
 def side_by_side(functions, rounds=9, seconds=0.04):

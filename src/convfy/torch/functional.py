@@ -2,6 +2,7 @@
 
 from typing import cast
 
+import torch
 from torch import Tensor
 
 from convfy._core.scores import join_axes
@@ -29,7 +30,6 @@ def conv_fy_loss(
 ) -> Tensor:
     """Compute the loss of `ConvFYLoss`, in place of `torch.nn.functional.cross_entropy`.
 
-    >>> import torch
     >>> conv_fy_loss(torch.zeros(2, 3), torch.tensor([0, -100]))
     tensor(1.7653)
     """
@@ -40,7 +40,7 @@ def conv_fy_loss(
             f"weight must have shape ({input.shape[layout.axis]},), got {tuple(weight.shape)}"
         )
     ignored: int | None = ignore_index
-    if isinstance(task, Task) and not isinstance(task, SingleLabelTask):
+    if not isinstance(task, SingleLabelTask) and isinstance(task, Task):
         if weight is not None or label_smoothing or ignore_index != -100:
             raise ValueError(
                 f"weight, label_smoothing and ignore_index need one class in each row, not {task}"
@@ -48,7 +48,7 @@ def conv_fy_loss(
         layout = layout._replace(is_planes=layout.is_planes and target.ndim == input.ndim)
         labels, ignored = _label_rows(target, input, layout), None
     elif target.shape == layout.batch and not target.is_floating_point():
-        labels = join_axes(target, target.ndim).long()
+        labels = join_axes(target if target.dtype is torch.int64 else target.long(), target.ndim)
     elif target.shape == input.shape and target.is_floating_point():
         if ignore_index >= 0:
             raise ValueError(f"ignore_index={ignore_index} needs class indices, not probabilities")

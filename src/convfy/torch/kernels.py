@@ -74,6 +74,8 @@ class Layout(NamedTuple):
         if not isinstance(input, Tensor) or not input.is_floating_point():
             found = input.dtype if isinstance(input, Tensor) else type(input)
             raise TypeError(f"input must be a floating-point tensor, got {found}")
+        if input.ndim == 2 and dim == 1:
+            return cls(1, (input.shape[0],), False)
         axis = 0 if input.ndim == dim == 1 else dim
         if not -input.ndim <= axis < input.ndim:
             raise ValueError(f"dim={dim} is no axis of an input of shape {tuple(input.shape)}")
@@ -84,11 +86,12 @@ class Layout(NamedTuple):
 
     def to_kernel(self, tensor: Tensor) -> Tensor:
         """Lay out the input, or a target that has a row along the same axis."""
-        axis, batch, width = self.axis, self.batch, tensor.shape[self.axis]
+        axis, batch, _ = self
+        if axis == len(batch) == 1:
+            return tensor
+        width = tensor.shape[axis]
         if self.is_planes:
             return tensor.reshape(math.prod(batch[:axis]), width, math.prod(batch[axis:]))
-        if tensor.ndim == 2 and axis == 1:
-            return tensor
         return tensor.movedim(axis, -1).reshape(math.prod(batch), width)
 
     def from_kernel(self, result: Tensor) -> Tensor:

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
-import numpy as np
-
 from convfy._core.backends.base import Array, Backend
 
 __all__ = ["Array", "Backend", "Method", "backend_of", "keeps_sharding", "namespace"]
@@ -14,12 +12,17 @@ __all__ = ["Array", "Backend", "Method", "backend_of", "keeps_sharding", "namesp
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _NUMPY = Backend()
+_BY_TYPE: dict[type, Backend] = {}
 
 
 def backend_of(array: object) -> Backend:
     """Return the back end of `array`. Lists, scalars and tables count as NumPy."""
-    if type(array) is np.ndarray:
-        return _NUMPY
+    if (backend := _BY_TYPE.get(type(array))) is None:
+        backend = _BY_TYPE[type(array)] = _find_backend(array)
+    return backend
+
+
+def _find_backend(array: object) -> Backend:
     # A framework that was never imported cannot have made the array.
     if (torch := sys.modules.get("torch")) is not None and isinstance(array, torch.Tensor):
         from convfy._core.backends.torch import TORCH

@@ -93,9 +93,9 @@ class TorchBackend(Backend):
 
     def to_host(self, array: Array) -> np.ndarray:
         # NumPy has no bfloat16.
-        view: np.ndarray = (array.float() if array.dtype == torch.bfloat16 else array).numpy(
-            force=True
-        )
+        array = array.float() if array.dtype is torch.bfloat16 else array
+        # Forcing is slow, and only needed to leave a graph or a device.
+        view: np.ndarray = array.numpy(force=torch.is_grad_enabled() or not array.is_cpu)
         return view
 
     def from_host(self, array: np.ndarray) -> Array:

@@ -13,6 +13,7 @@ from convfy._kernels.cpu.runtime.memory import load, numbers, skip, transpose
 from convfy._kernels.cpu.runtime.simd import fma, full, lanes, where
 from convfy._kernels.cpu.task_stages import Effort, TaskStages
 from convfy._kernels.cpu.tile import Tile
+from convfy._kernels.cpu.two_by_two import with_closed_form
 from convfy.tasks import CostMatrix
 
 _N_DECISIONS, _HEAD_STARTS = TASK_SETTINGS, TASK_SETTINGS + 1
@@ -29,7 +30,7 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
             _float32_tables[task] = table.astype(np.float32)
         table = _float32_tables[task]
     head_starts = problem.scale * (least - least.min())
-    return active_set_stages(
+    stages = active_set_stages(
         problem,
         effort,
         n_decisions=count,
@@ -45,6 +46,7 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
         fetch=fetch,
         decisions_for=lambda codes: task.useful[codes[..., 0]],
     )
+    return with_closed_form(stages, problem, effort) if table.shape == (2, 2) else stages
 
 
 def prepare(tile: Tile) -> None:

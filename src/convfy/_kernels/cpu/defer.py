@@ -1,4 +1,4 @@
-"""Deferral on the CPU: the search of `_solvers.defer`, by the Illinois method."""
+"""Deferral on the CPU: the search of `_solvers.defer`, by regula falsi."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import numpy as np
 
 from convfy._core.problem import Problem
 from convfy._kernels.cpu.entropies import binary_slope
+from convfy._kernels.cpu.roots import MOST_STEPS, Bracket, narrowed, next_position
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.memory import skip
 from convfy._kernels.cpu.runtime.simd import absolute, bits, fma, full, maximum, minimum, where
@@ -19,6 +20,7 @@ from convfy._kernels.cpu.tile import (
     CONSTANT,
     FACTOR,
     STATUS,
+    TOP_PROBABILITY,
     TOTAL,
     Tile,
     first_largest,
@@ -27,9 +29,6 @@ from convfy._kernels.cpu.tile import (
     set_result,
 )
 from convfy.tasks import Defer
-
-# Every third step bisects, so this many reach the last bit of a float64.
-_MOST_STEPS = 180
 
 
 def stages_for(problem: Problem, effort: Effort) -> TaskStages:
@@ -50,17 +49,13 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
 
 
 @inlined
-def _top_probability(tile: Tile, position: Any) -> Any:
-    level, width = tile.plan.strength * minimum(position, 0.0), tile.plan.width
-    call(tile.plan.simplex, (tile.scores, tile.mean, width, False, level, tile.row))
-    return largest(tile.mean, width, False) * tile.row[FACTOR]
+def _set_falls(tile: Tile, falls: Any, position: Any, top: Any, first: int) -> Any:
+    """Write how far the scores from `first` on fall at a position, and return the sum.
 
-
-@inlined
-def _set_falls(tile: Tile, falls: Any, position: Any, top: Any) -> Any:
-    """Write how far each score falls at a position, and return the sum."""
+    `top` is the top class's probability there.
+    """
     level, total = tile.plan.strength * minimum(position, 0.0), full(falls, 0.0)
-    for index in range(tile.plan.width):
+    for index in range(first, tile.plan.width):
         falls[index] = maximum(tile.scores[index] - level, 0.0)
         total += falls[index]
     for index in range(tile.plan.width, tile.size):
@@ -72,32 +67,39 @@ def _set_falls(tile: Tile, falls: Any, position: Any, top: Any) -> Any:
 
 def solve(tile: Tile) -> None:
     strength, epsilon, zero = tile.plan.strength, tile.settings[tile.size], full(tile.row, 0.0)
-    weights, heavy = tile.spare, skip(tile.spare, tile.size)
+    weights, heavy, width = tile.spare, skip(tile.spare, tile.size), tile.plan.width
     # The classes alone have all the weight at the level of 0-1 loss, and none has any at 1.
-    low = position = top_level(tile.scores, tile.plan.width, False, strength, weights) / strength
-    high, top_low, top_high, over, under = zero + 1.0, zero, zero + 1.0, zero, zero - strength
-    tolerance, last_side = min(2 * epsilon * (1 + strength), strength / 1000), zero
-    is_open = in_all_lanes(zero, True)
-    for step in range(_MOST_STEPS):
-        top = _top_probability(tile, position)
-        excess = _set_falls(tile, weights, position, top) - strength
+    position = top_level(tile.scores, width, False, strength, weights) / strength
+    bracket, top_low, top_high = (
+        Bracket(position, zero + 1.0, zero, zero - strength, zero),
+        zero,
+        zero + 1.0,
+    )
+    tolerance, is_open = (
+        min(4 * epsilon * (1 + strength), strength / 1000),
+        in_all_lanes(zero, True),
+    )
+    for step in range(MOST_STEPS):
+        # Above 0 no class falls, and the top probability stays what it was at 0.
+        top, first, needs_classes = top_low, width, is_open & (position <= 0.0)
+        if bits(needs_classes):
+            level = strength * minimum(position, 0.0)
+            call(tile.plan.simplex, (tile.scores, tile.mean, width, False, level, tile.row))
+            top, first = where(needs_classes, tile.row[TOP_PROBABILITY], top), 0
+        excess = _set_falls(tile, weights, position, top, first) - strength
         moves_low = is_open & ((excess >= -tolerance) | in_all_lanes(zero, step == 0))
         moves_high = is_open & (excess <= tolerance)
-        low, top_low = where(moves_low, position, low), where(moves_low, top, top_low)
-        high, top_high = where(moves_high, position, high), where(moves_high, top, top_high)
-        # An end that stays twice counts half, which keeps the steps from creeping.
-        over = where(moves_low, excess, where(last_side < 0.0, 0.5 * over, over))
-        under = where(moves_high, excess, where(last_side > 0.0, 0.5 * under, under))
-        last_side = excess
-        is_open = high - low > epsilon * maximum(absolute(low), 1 / 64)
+        bracket = narrowed(bracket, position, excess, moves_low, moves_high)
+        top_low, top_high = where(moves_low, top, top_low), where(moves_high, top, top_high)
+        is_open = bracket.high - bracket.low > epsilon * maximum(absolute(bracket.low), 1 / 64)
         if not bits(is_open):
             break
-        share = zero + 0.5 if step % 3 == 2 else minimum(maximum(over / (over - under), 0.0), 1.0)
-        # The weights bend at 0, where the classes stop falling.
-        position = where((low < 0.0) & (high > 0.0), 0.0, fma(share, high - low, low))
+        position = where(
+            (bracket.low < 0.0) & (bracket.high > 0.0), 0.0, next_position(bracket, step)
+        )
 
-    light = _set_falls(tile, weights, high, top_high)
-    _set_falls(tile, heavy, low, top_low)
+    light = _set_falls(tile, weights, bracket.high, top_high, 0)
+    _set_falls(tile, heavy, bracket.low, top_low, 0)
     jumps = offset = zero
     for index in range(tile.size):
         heavy[index] = maximum(heavy[index] - weights[index], 0.0)

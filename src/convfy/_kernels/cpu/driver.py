@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numba import float64, int64
 
-from convfy._kernels.cpu.runtime.compiling import inlined, reads, writes
+from convfy._kernels.cpu.runtime.addresses import ADDRESS, address_of, pointer_at
+from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.launch import RowKernel
-from convfy._kernels.cpu.runtime.memory import address_of, load, pointer_at, skip, store, vectors
+from convfy._kernels.cpu.runtime.memory import load, skip, store, vectors
 from convfy._kernels.cpu.runtime.simd import bits, full, lane, lanes, where
 from convfy._kernels.cpu.runtime.stages import call, record_reader
 from convfy._kernels.cpu.tile import (
@@ -33,8 +34,7 @@ _plan_at = record_reader(PLAN)
 @cache
 def driver_for(dtype: np.dtype) -> RowKernel:
     """Return the compiled `run`, for tiles of this type."""
-    arrays = *[reads(np.uint8, 1)] * 2, writes(np.uint8, 1), writes(dtype, 1), writes(np.int8, 1)
-    return RowKernel(run, dtype, *arrays, *[int64] * 5, *[float64] * 3)
+    return RowKernel(run, dtype, *[ADDRESS] * 9, int64, *[float64] * 3)
 
 
 @inlined
@@ -66,11 +66,11 @@ def _for_rows(tile: Tile, array: Any, first: int, count: int) -> Any:
 
 
 def run(
-    scores: Any,
-    labels: Any,
-    result: Any,
-    values: Any,
-    status: Any,
+    scores: int,
+    labels: int,
+    result: int,
+    values: int,
+    status: int,
     plan_address: int,
     costs: int,
     row_weights: int,
@@ -86,8 +86,8 @@ def run(
 ) -> int:
     """Take rows `first` to `last` through a plan, and return how many are not `SOLVED`.
 
-    The first three arrays are bytes, whose type only the plan's stages know. The optional arrays
-    are addresses, or 0. `result` is multiplied by `scale`.
+    The arrays are addresses, or 0 for one that is left out. Only the plan's stages know the types
+    of the first three. `result` is multiplied by `scale`.
     """
     plan, row = _plan_at(plan_address), vectors(scratch[thread])
     size, wide, room, height = plan.size, plan.wide != 0, plan.room, lanes(row)
@@ -96,40 +96,36 @@ def run(
         plan, size, (size + height - 1) // height if wide else size, wide,
         row, own, skip(own, room), skip(own, 2 * room), skip(own, 3 * room),
         skip(own, 3 * room + plan.cost_room),
-        pointer_at(plan.settings, np.float64), pointer_at(plan.table, values),
-        pointer_at(class_weights, values), class_weights != 0, smoothing, ignore_index,
-        skip(pointer_at(address_of(scratch), values), scratch.shape[1] - 1),
+        pointer_at(plan.settings, np.float64), pointer_at(plan.table, scratch),
+        pointer_at(class_weights, scratch), class_weights != 0, smoothing, ignore_index,
+        skip(pointer_at(address_of(scratch), scratch), scratch.shape[1] - 1),
     )  # fmt: skip
     zero, unsolved = full(row, 0.0), 0
     while first < last and tile.interrupted[0] == 0:
         count = min(1 if wide else height, last - first)
         count = min(count, inner - first % inner) if inner > 1 else count
         place = inner, first, count, wide
-        call(plan.read_scores, (address_of(scores), tile.scores, size, *place, zero - math.inf))
+        call(plan.read_scores, (scores, tile.scores, size, *place, zero - math.inf))
         if plan.read_labels:
-            call(
-                plan.read_labels, (address_of(labels), tile.labels, plan.label_width, *place, zero)
-            )
-        elif labels.size:
-            row[LABEL] = _for_rows(tile, pointer_at(address_of(labels), np.int64), first, count)
+            call(plan.read_labels, (labels, tile.labels, plan.label_width, *place, zero))
+        elif labels:
+            row[LABEL] = _for_rows(tile, pointer_at(labels, np.int64), first, count)
         if costs:
             call(plan.read_costs, (costs, tile.costs, plan.cost_width, 1, first, count, wide, zero))
         row[WEIGHT], row[STATUS] = zero + 1.0, zero + SOLVED
         if row_weights:
-            row[WEIGHT] = _for_rows(tile, pointer_at(row_weights, values), first, count)
+            row[WEIGHT] = _for_rows(tile, pointer_at(row_weights, scratch), first, count)
         _centre(tile)
         for stage in (plan.prepare, plan.solve, plan.finish):
             if stage:
                 call(stage, (tile,))
-        if values.size:
-            store(
-                skip(pointer_at(address_of(values), values), first), count, row[LOSS] + row[POISON]
-            )
-        if result.size:
+        if values:
+            store(skip(pointer_at(values, scratch), first), count, row[LOSS] + row[POISON])
+        if result:
             factor = row[FACTOR] * scale + row[POISON]
-            call(plan.write, (address_of(result), tile.mean, plan.result_width, *place, factor))
+            call(plan.write, (result, tile.mean, plan.result_width, *place, factor))
         for index in range(count if bits(row[STATUS] > SOLVED) else 0):
-            status[first + index] = lane(row[STATUS], index)
-            unsolved += status[first + index] != SOLVED
+            pointer_at(status, np.int8)[first + index] = lane(row[STATUS], index)
+            unsolved += lane(row[STATUS], index) != SOLVED
         first += count
     return unsolved

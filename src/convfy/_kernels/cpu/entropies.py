@@ -6,6 +6,9 @@ Here each is moved by a constant, so that it is 0 at a class of a simplex and at
 import math
 from typing import Any
 
+import numpy as np
+
+from convfy._core.problem import Problem
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.elementary import exp, log
 from convfy._kernels.cpu.runtime.memory import skip
@@ -21,8 +24,11 @@ from convfy._kernels.cpu.runtime.simd import (
 )
 from convfy._kernels.cpu.runtime.stages import call
 from convfy._kernels.cpu.thresholds import sparsemax_threshold
-from convfy._kernels.cpu.tile import CONJUGATE, FACTOR, Tile, largest, row_sum
+from convfy._kernels.cpu.tile import CONJUGATE, FACTOR, TOP_PROBABILITY, Tile, largest, row_sum
+from convfy.domains import Product
 from convfy.entropies import Shannon, Squared, Tsallis
+from convfy.tasks import SingleLabelTask
+from convfy.tasks.row_costs import RowCosts
 
 SHANNON, SQUARED, TSALLIS = range(3)
 ENTROPY_NUMBERS = {Shannon: SHANNON, Squared: SQUARED, Tsallis: TSALLIS}
@@ -32,7 +38,7 @@ _FACTORS_IN_A_LOG = 32
 
 
 # The stages for one simplex take the scores min(score - top, 0). They write the mean over its
-# factor, and set `CONJUGATE` and `FACTOR` in `row`.
+# factor, and set `CONJUGATE`, `FACTOR` and `TOP_PROBABILITY` in `row`.
 
 
 def shannon_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, row: Any) -> None:
@@ -42,6 +48,7 @@ def shannon_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, r
         total += odds
     total = row_sum(total, wide)
     row[CONJUGATE], row[FACTOR] = log(total), 1.0 / total
+    row[TOP_PROBABILITY] = row[FACTOR]
 
 
 def squared_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, row: Any) -> None:
@@ -53,6 +60,7 @@ def squared_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, r
         mean[index] = maximum(mean[index] - threshold, 0.0)
         squares = fma(mean[index], mean[index], squares)
     row[CONJUGATE], row[FACTOR] = threshold + 0.5 * (row_sum(squares, wide) + 1.0), zero + 1.0
+    row[TOP_PROBABILITY] = -threshold
 
 
 def tsallis_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, row: Any) -> None:
@@ -66,6 +74,7 @@ def tsallis_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, r
         squares, cubes = squares + mean[index], fma(mean[index], lead, cubes)
     row[CONJUGATE] = threshold + row_sum(cubes, wide) * (1 / 12) + 4 / 3
     row[FACTOR] = 1.0 / row_sum(squares, wide)
+    row[TOP_PROBABILITY] = threshold * threshold * row[FACTOR]
 
 
 SIMPLEX_STAGES = {SHANNON: shannon_simplex, SQUARED: squared_simplex, TSALLIS: tsallis_simplex}
@@ -178,3 +187,14 @@ def binary_slope(entropy: int, probability: Any) -> Any:
     else:
         slope = log(probability / rest)
     return where(rest > 0.0, slope, math.inf)
+
+
+def conjugate_left_out(problem: Problem, costs: RowCosts | None) -> Any:
+    """Return what the stages' conjugates lack: that constant, and the least cost of all."""
+    problem, domain = problem.for_rows(costs and costs.table), problem.domain
+    if isinstance(problem.task, SingleLabelTask):
+        return -problem.class_entropies(np.empty(0)).max(axis=-1)
+    vertex = np.zeros(problem.size)
+    if isinstance(domain, Product):
+        vertex[: domain.count * domain.width : domain.width] = 1
+    return -float(domain.entropy(problem.entropy, vertex))

@@ -1,4 +1,4 @@
-"""NDCG on the CPU: sort the lanes together, then pool each one's neighbours on a stack."""
+"""NDCG on the CPU: sort the lanes together, then pool the neighbours whose values rise."""
 
 import math
 from typing import Any
@@ -10,14 +10,24 @@ from convfy._core.problem import Problem
 from convfy._kernels.cpu.entropies import binary_term
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.memory import numbers, skip
-from convfy._kernels.cpu.runtime.simd import fma, full, lane, lanes, maximum, minimum, where
+from convfy._kernels.cpu.runtime.simd import bits, fma, full, lane, lanes, maximum, minimum, where
 from convfy._kernels.cpu.runtime.stages import call
 from convfy._kernels.cpu.task_stages import Effort, TaskStages
-from convfy._kernels.cpu.tile import BAD_LABEL, CONSTANT, FACTOR, OWN, STATUS, TOTAL, Tile, largest
+from convfy._kernels.cpu.tile import (
+    BAD_LABEL,
+    CONSTANT,
+    FACTOR,
+    OWN,
+    STATUS,
+    TOTAL,
+    Tile,
+    in_all_lanes,
+    largest,
+)
 from convfy._solvers.ties import nudge_for
 from convfy.tasks import NDCG
 
-_SCALE, _LENGTH = OWN, OWN + 1
+_SCALE = OWN
 
 
 def stages_for(problem: Problem, effort: Effort) -> TaskStages:
@@ -41,13 +51,12 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
 
 
 def prepare(tile: Tile) -> None:
-    """Read the masks, and find the length and the scale of each list."""
+    """Read the masks, and find the scale of each list."""
     length, discounts = full(tile.row, 0.0), tile.settings
     for index in range(tile.size):
         is_masked = tile.scores[index] < MASKED_BELOW
         tile.scores[index] = where(is_masked, -math.inf, tile.scores[index])
         length = where(is_masked, length, length + 1.0)
-    tile.row[_LENGTH] = length
     for row in range(lanes(tile.row)):
         last = int(lane(length, row)) - 1
         scale = tile.plan.strength / (1 - discounts[last]) if last > 0 else 0.0
@@ -89,33 +98,39 @@ def _rank(tile: Tile, items: Any) -> None:
 
 
 def solve(tile: Tile) -> None:
-    size, height, discounts = tile.size, lanes(tile.row), tile.settings
-    _rank(tile, skip(tile.spare, size))
-    ranked, items, shifted = (
-        numbers(tile.spare),
-        numbers(skip(tile.spare, size)),
-        numbers(tile.mean),
-    )
-    sums = numbers(skip(tile.spare, 2 * size))
-    counts = skip(sums, size)
-    for index in range(size):
-        tile.mean[index] = tile.scores[index]
-    for row in range(height):
-        scale, pools = lane(tile.row[_SCALE], row), 0
-        for place in range(int(lane(tile.row[_LENGTH], row))):
-            total, count = ranked[place * height + row] - scale * discounts[place], 1.0
-            while pools and total * counts[pools - 1] > sums[pools - 1] * count:
-                pools -= 1
-                total, count = total + sums[pools], count + counts[pools]
-            sums[pools], counts[pools] = total, count
-            pools += 1
-        place = 0
-        for pool in range(pools):
-            average = sums[pool] / counts[pool]
-            for _ in range(int(counts[pool])):
-                shifted[int(items[place * height + row]) * height + row] = average
-                place += 1
+    size, height, ranked = tile.size, lanes(tile.row), tile.spare
+    items, means, starts = skip(ranked, size), skip(ranked, 2 * size), tile.mean
+    _rank(tile, items)
+    for place in range(size):
+        means[place] = ranked[place] = fma(tile.row[_SCALE], -tile.settings[place], ranked[place])
+        starts[place] = full(ranked, 1.0)
+    while _pool(ranked, means, starts, size):
+        pass
+    for place in range(size):
+        for row in range(height):
+            item = int(numbers(items)[place * height + row])
+            numbers(tile.mean)[item * height + row] = numbers(means)[place * height + row]
     call(tile.plan.normalize, (tile, tile.mean))
+
+
+@inlined
+def _pool(values: Any, means: Any, starts: Any, size: int) -> Any:
+    """Let each pool take in the next ones while their mean is higher. Tell whether any did."""
+    # Sums are taken from a pool's first value, which keeps their precision.
+    base, total, count = values[0], full(values, 0.0), full(values, 1.0)
+    has_joined, means[0] = in_all_lanes(values, False), base
+    for place in range(1, size):
+        rises = (means[place] - base) * count > total
+        has_joined, goes_on = (
+            has_joined | (rises & (starts[place] > 0.0)),
+            rises | (starts[place] == 0.0),
+        )
+        base, count = where(goes_on, base, values[place]), where(goes_on, count + 1.0, 1.0)
+        total = where(goes_on, total + (values[place] - base), 0.0)
+        means[place], starts[place] = base + total / count, where(goes_on, 0.0, 1.0)
+    for place in range(size - 2, -1, -1):
+        means[place] = where(starts[place + 1] > 0.0, means[place], means[place + 1])
+    return bits(has_joined) != 0
 
 
 def encode(tile: Tile) -> None:

@@ -1,4 +1,4 @@
-"""Ordinal loss on the CPU, with Shannon's entropy. The mixture holds two neighbouring levels.
+"""Ordinal loss on the CPU. The mixture holds two neighbouring levels.
 
 The table has rows of one number for each level: the level on a scale from 0 to 1, its distance from
 the lowest, and the three factors of `solve_pinball`. A cell is the range between two neighbours.
@@ -10,24 +10,25 @@ from typing import Any
 import numpy as np
 
 from convfy._core.problem import Problem
+from convfy._kernels.cpu.roots import MOST_STEPS, Bracket, narrowed, next_position
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.elementary import exp, log
 from convfy._kernels.cpu.runtime.memory import numbers, skip
 from convfy._kernels.cpu.runtime.simd import (
     absolute,
     bits,
+    floor,
     fma,
     full,
     lane,
     lanes,
     maximum,
     minimum,
-    sqrt,
     where,
 )
 from convfy._kernels.cpu.runtime.stages import call
 from convfy._kernels.cpu.task_stages import Effort, TaskStages
-from convfy._kernels.cpu.ties import moved
+from convfy._kernels.cpu.ties import overtake
 from convfy._kernels.cpu.tile import FACTOR, OWN, Tile, entry, in_all_lanes, set_result
 from convfy.entropies import Shannon
 from convfy.tasks import Ordinal
@@ -39,15 +40,26 @@ _MOST_STRENGTH_IN_FLOAT32, _MOST_STRENGTH = 30, 300
 _MOST_STEPS = 64
 
 
-def stages_for(problem: Problem, effort: Effort) -> TaskStages | None:
+def stages_for(problem: Problem, effort: Effort) -> TaskStages:
     task, strength = problem.task, problem.strength
     assert isinstance(task, Ordinal)
-    if strength > _MOST_STRENGTH or (strength and problem.entropy != Shannon()):
-        return None
     values = task.values(np.arange(problem.size))
     levels = (values - values[0]) / (values[-1] - values[0])
     low, high = (strength * slope / max(task.slopes) for slope in task.slopes)
     is_squared, needs_float64 = task.error == "squared", strength > _MOST_STRENGTH_IN_FLOAT32
+    if strength > _MOST_STRENGTH or problem.entropy != Shannon():
+        # A sparse mean has many mixtures, so decisions must come from the code that writes one out.
+        settings = low, high, is_squared, float(np.finfo(effort.dtype).eps)
+        return TaskStages(
+            solve_by_search,
+            None,
+            None,
+            settings,
+            levels,
+            problem.size + 2,
+            may_be_wide=False,
+            nanoseconds_per_score=20,
+        )
     factors = np.exp(np.outer([low, -high, low + high], levels))
     return TaskStages(
         solve_squared if is_squared else solve_pinball,
@@ -173,6 +185,49 @@ def solve_squared(tile: Tile) -> None:
     _finish(tile, lower, (x - start) / (end - start))
 
 
+def solve_by_search(tile: Tile) -> None:
+    """For any entropy: bisect for the cell in which the objective turns, then search inside it."""
+    zero = lower = full(tile.row, 0.0)
+    last = zero + (tile.size - 2)
+    while bits(lower < last):
+        middle = floor(0.5 * (lower + last))
+        falls = (_fall(tile, middle, zero + 1.0) > 0.0) & (lower < last)
+        lower, last = where(falls, middle + 1.0, lower), where(falls, last, middle)
+    epsilon, weight = tile.settings[3], zero
+    bracket, is_open = Bracket(zero, zero + 1.0, zero, zero, zero), in_all_lanes(zero, True)
+    for step in range(MOST_STEPS):
+        fall = _fall(tile, lower, weight)
+        is_flat = absolute(fall) <= epsilon * tile.plan.strength / tile.size
+        rises, sinks = (fall >= 0.0) | is_flat, (fall <= 0.0) | is_flat
+        bracket = narrowed(bracket, weight, fall, is_open & rises, is_open & sinks)
+        is_open = bracket.high - bracket.low > epsilon
+        if not bits(is_open):
+            return
+        weight = where(is_open, next_position(bracket, step) if step else zero + 1.0, weight)
+
+
+@inlined
+def _fall(tile: Tile, lower: Any, weight: Any) -> Any:
+    """Set the mean for a mixture in a cell, and return how fast the conjugate falls with `weight`."""
+    (start, end), change = _cell(tile.table, lower, tile.spare), skip(tile.spare, 2)
+    for j in range(tile.size):
+        here = _penalty(tile, start - tile.table[j])
+        change[j] = _penalty(tile, end - tile.table[j]) - here
+        tile.mean[j] = fma(weight, change[j], tile.scores[j] + here)
+    call(tile.plan.normalize, (tile, tile.mean))
+    slope = full(weight, 0.0)
+    for j in range(tile.size):
+        slope = fma(tile.mean[j], change[j], slope)
+    return -slope * tile.row[FACTOR]
+
+
+@inlined
+def _penalty(tile: Tile, excess: Any) -> Any:
+    if tile.settings[2]:
+        return tile.plan.strength * excess * excess
+    return maximum(tile.settings[1] * excess, -tile.settings[0] * excess)
+
+
 @inlined
 def _takes_upper(tile: Tile) -> Any:
     # A tie, to within what the search resolves, goes to the lower level.
@@ -188,7 +243,7 @@ def break_ties(tile: Tile) -> None:
     is_squared, distances = tile.settings[2] != 0, skip(tile.table, size)
     sign, factor = where(_takes_upper(tile), -1.0, 1.0), tile.row[FACTOR]
     chosen, edge = lower + 0.5 * (1.0 - sign), skip(tile.spare, 2)
-    lacking = lead = squares = full(mean, 0.0)
+    lacking = full(mean, 0.0)
     if not is_squared:
         lacking = maximum(0.6 * nudge - entry(tile, mean, chosen) * factor, 0.0)
     start, end = _cell(distances, lower, tile.spare)
@@ -197,12 +252,4 @@ def break_ties(tile: Tile) -> None:
     for j in range(size):
         mean[j] = fma(mean[j], factor, where(chosen == j, lacking, 0.0))
         edge[j] = sign * (middle - distances[j] if is_squared else where(lower >= j, high, -low))
-        lead, squares = fma(mean[j], edge[j], lead), fma(mean[j] * edge[j], edge[j], squares)
-    # This is `_solvers.ties.overtake`.
-    length = sqrt(maximum(squares - lead * lead, 0.0))
-    length = where(length > 0.0, length, math.inf)
-    share = 0.5 + absolute(tile.row[_UPPER_WEIGHT] - 0.5)
-    step = minimum(maximum(nudge * share - lead / length, 0.0), 2 * nudge) / length
-    for j in range(size):
-        mean[j] = moved(mean[j], step * mean[j] * (edge[j] - lead))
-    tile.row[FACTOR] = full(mean, 1.0)
+    overtake(tile, edge, 0.5 + absolute(tile.row[_UPPER_WEIGHT] - 0.5))

@@ -1,6 +1,6 @@
 """A task's stages, put together for one kind of call on NumPy arrays."""
 
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numba import from_dtype, types
@@ -20,8 +20,6 @@ Output: TypeAlias = Literal["loss", "mean", "probabilities", "decision", "mixtur
 WIDE_FROM = 192
 """From this many scores on, a tile holds one row."""
 
-_NOTHING = np.empty(0, np.uint8)
-
 
 class Call(NamedTuple):
     """What a program is compiled for."""
@@ -36,15 +34,9 @@ class Call(NamedTuple):
     smooths: bool = False
 
 
-class Options(NamedTuple):
-    """A call's optional arrays, contiguous and of the tile's type, and its numbers."""
-
-    costs: np.ndarray | None = None
-    row_weights: np.ndarray | None = None
-    class_weights: np.ndarray | None = None
-    scale: float = 1.0
-    smoothing: float = 0.0
-    ignore_index: float = np.nan
+Options: TypeAlias = tuple[Any, Any, Any, float, float, float]
+"""A call's costs, row weights and class weights, each contiguous and of the tile's type or None;
+then the scale of the result, the smoothing, and the label to ignore or NaN."""
 
 
 class Program:
@@ -77,7 +69,6 @@ class Program:
         plan["entropy"] = entropies.ENTROPY_NUMBERS[type(problem.entropy)]
         for name, address in _addresses(problem, stages, dtype, call).items():
             plan[name] = address
-        self._address = plan.ctypes.data
         self._room = ROW_VECTORS + 4 * room + cost_room + stages.spare
         self._nanoseconds = 5 + size * (stages.nanoseconds_per_score if plan["solve"] else 0.3)
         self._slowest = stages.slowest_nanoseconds
@@ -89,31 +80,19 @@ class Program:
         options: Options,
         with_result: bool,
         threads: Threads,
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    ) -> tuple[np.ndarray, Any, np.ndarray | None]:
         """Return a value for each row, the result, and each row's status unless all are solved."""
         shape = scores.shape
         inner = shape[2] if len(shape) == 3 else 1
         rows = shape[0] * inner
         values, status = np.empty(rows, self._dtype), np.zeros(rows, np.int8)
-        result = np.empty((shape[0] * with_result, self.width, *shape[2:]), self._result)
-        costs, row_weights, class_weights, scale, smoothing, ignore_index = options
-        arguments = (
-            np.frombuffer(scores, np.uint8),
-            _NOTHING if labels is None else np.frombuffer(labels, np.uint8),
-            np.frombuffer(result, np.uint8) if with_result else _NOTHING,
-            values,
-            status,
-            self._address,
-            0 if costs is None else costs.ctypes.data,
-            0 if row_weights is None else row_weights.ctypes.data,
-            0 if class_weights is None else class_weights.ctypes.data,
-            inner,
-            scale,
-            smoothing,
-            ignore_index,
+        result = np.empty((shape[0], self.width, *shape[2:]), self._result) if with_result else None
+        arrays = scores, labels, result, values, status, self._plan
+        arguments = *arrays, *options[:3], inner, *options[3:]
+        unsolved = self._driver(
+            arguments, rows, self._nanoseconds, self._room, threads, self._slowest
         )
-        work = rows, self._nanoseconds, self._room, threads, self._slowest
-        return values, result, status if self._driver(arguments, *work) else None
+        return values, result, status if unsolved else None
 
 
 def _addresses(problem: Problem, stages: TaskStages, dtype: np.dtype, call: Call) -> dict[str, int]:

@@ -23,9 +23,9 @@ class TaskStages(NamedTuple):
 
     solve: Stage
     """Sets the mean and `CONJUGATE`, for a strength above 0."""
-    decide: Stage
-    """Sets the heaviest decision as the result."""
-    break_ties: Stage
+    decide: Stage | None
+    """Sets the heaviest decision as the result. None leaves that to the array code."""
+    break_ties: Stage | None
     settings: Sequence[float] | np.ndarray = ()
     table: np.ndarray | None = None
     """Numbers of the tile's type."""
@@ -54,9 +54,8 @@ class TaskStages(NamedTuple):
     code_length: int = 0
     decisions_for: Callable[[np.ndarray], np.ndarray] | None = None
     """Turns codes, as (..., code length), into decisions."""
-    pack_costs: Callable[[np.ndarray, np.dtype], tuple[np.ndarray, np.ndarray] | None] | None = None
-    """Turns costs per row into `cost_width` numbers for each row, and the rows' weights."""
     cost_width: int = 0
+    """How many costs each row brings."""
 
 
 StagesFor: TypeAlias = Callable[[Problem, Effort], TaskStages | None]

@@ -1,9 +1,10 @@
 """The steps of `_solvers.ties`, on tiles."""
 
+import math
 from typing import Any
 
 from convfy._kernels.cpu.runtime.compiling import inlined
-from convfy._kernels.cpu.runtime.simd import fma, full, maximum, minimum
+from convfy._kernels.cpu.runtime.simd import fma, full, maximum, minimum, sqrt, where
 from convfy._kernels.cpu.tile import FACTOR, Tile, row_sum
 
 
@@ -25,3 +26,18 @@ def tilt(tile: Tile, favour: Any, length: int, nudge: float) -> None:
         tile.mean[index] = fma(tile.mean[index], nudge * favour[index], tile.mean[index])
         total += tile.mean[index]
     tile.row[FACTOR] = 1.0 / row_sum(total, tile.wide)
+
+
+@inlined
+def overtake(tile: Tile, edge: Any, share: Any) -> None:
+    """Move a normalised mean, in lanes, until the rival whose risk is more by `edge` is behind."""
+    mean, nudge = tile.mean, tile.plan.nudge
+    lead = squares = full(mean, 0.0)
+    for j in range(tile.size):
+        lead, squares = fma(mean[j], edge[j], lead), fma(mean[j] * edge[j], edge[j], squares)
+    length = sqrt(maximum(squares - lead * lead, 0.0))
+    length = where(length > 0.0, length, math.inf)
+    step = minimum(maximum(nudge * share - lead / length, 0.0), 2 * nudge) / length
+    for j in range(tile.size):
+        mean[j] = moved(mean[j], step * mean[j] * (edge[j] - lead))
+    tile.row[FACTOR] = full(mean, 1.0)

@@ -47,7 +47,9 @@ PLAN = np.dtype(
 )
 """What stays the same in every call of one kind."""
 
-CONJUGATE, FACTOR, LOSS, WEIGHT, LABEL, TOTAL, CONSTANT, POISON, STATUS, OWN = range(10)
+CONJUGATE, FACTOR, TOP_PROBABILITY, LOSS, WEIGHT, LABEL, TOTAL, CONSTANT, POISON, STATUS, OWN = (
+    range(11)
+)
 """The vectors of `Tile.row`. The mean is `Tile.mean` times `FACTOR`. `POISON` is NaN for a row
 without a solution, and else 0. From `OWN` on, a task's stages may pass each other four vectors."""
 ROW_VECTORS = OWN + 4

@@ -58,8 +58,8 @@ def active_set_stages(
         may_be_wide=False,
         needs_float64=stages.pop("needs_float64", False) or strength > _MOST_STRENGTH_IN_FLOAT32,
         nanoseconds_per_score=8 + products_per_offer / size / 16,
-        # A support that fills its slots takes about a step for each.
-        slowest_nanoseconds=slots * (products_per_offer + size * slots**2) / 32,
+        # A support that fills its slots takes that many offers, at about 32 products a nanosecond.
+        slowest_nanoseconds=(8 + slots / offers) * (products_per_offer + size * slots**2 / 2) / 32,
         report_mixture=report_mixture,
         slots=slots,
         code_length=code_length,

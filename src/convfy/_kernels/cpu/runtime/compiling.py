@@ -33,23 +33,8 @@ def inlined(function: Function) -> Function:
     return wrapped
 
 
-def merged(function: Function) -> Function:
-    """Mark a long function that one kernel calls once.
-
-    Numba pastes it into the caller. With `inlined`, LLVM would optimise it once alone and once more
-    inside each caller, which adds a second to the first call.
-    """
-    wrapped: Function = numba.njit(function, inline="always", **OPTIONS)
-    return wrapped
-
-
-def reads(dtype: Any, axes: int) -> Any:
-    """Return the type of an array that a kernel only reads, so that it may be read-only."""
-    return numba.types.Array(numba.from_dtype(np.dtype(dtype)), axes, "C", readonly=True)
-
-
 def writes(dtype: Any, axes: int) -> Any:
-    """Return the type of an array that a kernel writes."""
+    """Return the type of a contiguous array."""
     return numba.types.Array(numba.from_dtype(np.dtype(dtype)), axes, "C")
 
 
@@ -73,6 +58,12 @@ def compiled(
             return _through_cache(numba.njit(cache=True, **options)(copy), arguments)
         except (RuntimeError, OSError):  # no folder can take the cache
             return numba.njit(arguments, **options)(copy)
+
+
+def unchecked(function: Any) -> Any:
+    """Return the way into a compiled function that does not check its arguments' types."""
+    (result,) = function.overloads.values()
+    return result.entry_point
 
 
 def _through_cache(kernel: Any, arguments: tuple[Any, ...]) -> Any:

@@ -12,7 +12,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from convfy._core.threads import Threads, run_interruptibly
-from convfy._kernels.cpu.runtime.compiling import OPTIONS, compiled, writes
+from convfy._kernels.cpu.runtime.addresses import ADDRESS
+from convfy._kernels.cpu.runtime.compiling import OPTIONS, compiled, unchecked, writes
 from convfy._kernels.cpu.runtime.simd import VECTOR_BYTES
 
 # The least work, in nanoseconds, that gains from a thread: OpenMP's workers are already spinning,
@@ -21,7 +22,7 @@ _WORK_FOR_TEAM = 15_000
 _WORK_FOR_POOL = 100_000
 # Compiled code does not see Ctrl-C. Past this much work the caller waits for it in Python, and
 # threads claim parts short enough to stop between them.
-_WORK_TO_WATCH = 300_000_000
+_WORK_TO_WATCH = 500_000_000
 _LONGEST_PART = 100_000_000
 _PARTS_PER_THREAD = 8
 _ROWS_IN_BLOCK = 16
@@ -40,12 +41,13 @@ class RowKernel:
         self._scratch = np.dtype(scratch)
         self._lanes = VECTOR_BYTES // self._scratch.itemsize
         packed = types.Tuple((*arguments, writes(scratch, 2)))
-        self.entry = compiled(
+        self.compiled = compiled(
             _entry,
             (int64, int64, writes(np.int64, 1), int64, int64, packed),
             name=work,
             _take_parts=_take_parts_of(work),
         )
+        self._entry = unchecked(self.compiled)
 
     def __call__(
         self,
@@ -65,13 +67,12 @@ class RowKernel:
         # One vector more for alignment, and one for the flag.
         progress, length = np.zeros(3, np.int64), (room + 2) * self._lanes
         work = _WORK_FOR_TEAM if threads.team else _WORK_FOR_POOL
-        count = min(int(rows * nanoseconds / work), rows)
-        count = min(count, threads.limit()) if count > 1 else 1
-        is_long = rows * max(nanoseconds, slowest) > _WORK_TO_WATCH
+        count = rows * nanoseconds / work
+        count = min(int(count), rows, threads.limit()) if count >= 2 else 1
+        is_long = rows * (nanoseconds + slowest) > _WORK_TO_WATCH
         if count == 1 and not is_long:
             scratch = np.zeros((1, length), self._scratch)
-            self.entry(0, 1, progress, rows, rows, (*arguments, scratch))
-            return int(progress[_TOTAL])
+            return int(self._entry(0, 1, progress, rows, rows, (*arguments, scratch)))
         step = min(-(-rows // (count * _PARTS_PER_THREAD)), int(_LONGEST_PART / nanoseconds) + 1)
         step += -step % (_ROWS_IN_BLOCK if rows >= count * _ROWS_IN_BLOCK else 1)
         # OpenMP ends the workers that a smaller team leaves out, so the whole team is called.
@@ -79,9 +80,9 @@ class RowKernel:
         scratch = np.zeros((min(count, -(-rows // step)), length), self._scratch)
         job = progress, step, rows, (*arguments, scratch)
         if threads.team:
-            run = partial(self.entry, threads.team, count, *job)
+            run = partial(self._entry, threads.team, count, *job)
         else:
-            run = partial(threads.share, partial(self.entry, 0, 1, *job), count)
+            run = partial(threads.share, partial(self._entry, 0, 1, *job), count)
 
         def stop() -> None:
             progress[_NEXT_ROW], scratch[0, -1] = rows, 1
@@ -96,15 +97,16 @@ class RowKernel:
 _take_parts: Any = None  # each kernel's copy of `_entry` sees its own
 
 
-def _entry(team: int, count: int, progress: Any, step: int, rows: int, arguments: Any) -> None:
+def _entry(team: int, count: int, progress: Any, step: int, rows: int, arguments: Any) -> Any:
     _take_parts(team, count, (progress, step, rows, arguments))
+    return progress[_TOTAL]
 
 
 def _take_parts_of(work: Callable[..., int]) -> Any:
     """Return an intrinsic that takes parts of the rows, alone or on each thread of a team."""
 
     def take_parts(_: Any, team: Any, count: Any, job: Any) -> Any:
-        signature = (*job[3], int64, int64, int64)
+        signature = (*(int64 if kind == ADDRESS else kind for kind in job[3]), int64, int64, int64)
         function = numba.njit(signature, no_cpython_wrapper=True, **OPTIONS)(work)
 
         def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:

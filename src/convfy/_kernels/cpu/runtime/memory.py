@@ -17,27 +17,6 @@ _INT64, _INT32 = ir.IntType(64), ir.IntType(32)
 
 
 @intrinsic
-def address_of(_: Any, array: Any) -> Any:
-    """The address of an array's first element."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, _INT64)
-
-    return types.int64(array), emit
-
-
-@intrinsic
-def pointer_at(_: Any, address: Any, like: Any) -> Any:
-    """A pointer to the numbers at `address`, of a type such as `np.int64`, or an array's."""
-    result = types.CPointer(like.dtype)
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.inttoptr(values[0], context.get_value_type(result))
-
-    return result(types.int64, like), emit
-
-
-@intrinsic
 def vectors(_: Any, scratch: Any) -> Any:
     """A pointer to the aligned vectors in `scratch`, which needs one vector to spare."""
     pointer = types.CPointer(Vector(scratch.dtype))

@@ -209,6 +209,7 @@ def _lane_by_lane(name: str) -> Any:
 
 sqrt = _lane_by_lane("sqrt")
 absolute = _lane_by_lane("fabs")
+floor = _lane_by_lane("floor")
 
 
 @intrinsic
