@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 from convfy._kernels.cpu.runtime.compiling import inlined
-from convfy._kernels.cpu.runtime.simd import bits, full, maximum, minimum, where
+from convfy._kernels.cpu.runtime.simd import bits, full, lanes, maximum, minimum, where
 from convfy._kernels.cpu.runtime.stages import call
 from convfy._kernels.cpu.thresholds import (
+    PEAKS,
     is_long,
     set_peaks,
     set_shortlist,
@@ -24,9 +25,9 @@ def solve(tile: Tile) -> None:
     """Lower each score by the strength times its share. The second setting adds to the conjugate."""
     scores, length, strength = tile.scores, tile.length, tile.plan.strength
     has_peaks = is_long(scores, length, tile.wide)
-    part, count = (
-        (tile.spare, set_peaks(tile.spare, scores, length)) if has_peaks else (scores, length)
-    )
+    part, count = (tile.spare, PEAKS // lanes(scores)) if has_peaks else (scores, length)
+    if has_peaks:
+        set_peaks(part, count, scores, length)
     while True:
         level, is_bound = _level(part, count, tile.wide, tile.settings[0], strength)
         if not has_peaks:
@@ -54,7 +55,7 @@ def _level(scores: Any, length: int, wide: bool, k: float, strength: float) -> A
         may_fall = (count > known) & (mass > 0.0) & (runner_up > -math.inf)
         if not bits(may_fall):
             return level, (runner_up > -math.inf) | (mass <= 0.0)
-        lowered = sparsemax_threshold(scores, length, wide, mass, runner_up, runner_up - mass)
+        lowered = sparsemax_threshold(scores, length, wide, mass, runner_up, runner_up - mass, True)
         level, known = where(may_fall, minimum(lowered, level), level), count
 
 

@@ -1,5 +1,6 @@
 """Deferral on the CPU: the search of `_solvers.defer`, by regula falsi."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,7 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
         encode=encode,
         label_width=1 + len(problem.task.fees),
         labels_are_indices=True,
-        may_be_wide=False,
+        wide_from=math.inf,
         nanoseconds_per_score=8,
     )
 

@@ -55,7 +55,7 @@ def squared_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, r
     zero = squares = full(scores, 0.0)
     for index in range(length):
         mean[index] = minimum(scores[index] - top, 0.0)
-    threshold = sparsemax_threshold(mean, length, wide, zero + 1.0, zero, zero - 1.0)
+    threshold = sparsemax_threshold(mean, length, wide, zero + 1.0, zero, zero - 1.0, False)
     for index in range(length):
         mean[index] = maximum(mean[index] - threshold, 0.0)
         squares = fma(mean[index], mean[index], squares)
@@ -105,7 +105,7 @@ def threshold_of(tile: Tile, mass: Any, top: Any) -> Any:
     """Do what `Entropy.threshold` does, for the tile's scores up to `top`, their largest."""
     scores, length, wide = tile.scores, tile.length, tile.wide
     if tile.plan.entropy == SQUARED:
-        return sparsemax_threshold(scores, length, wide, mass, top, top - mass)
+        return sparsemax_threshold(scores, length, wide, mass, top, top - mass, True)
     if tile.plan.entropy == TSALLIS:
         return _tsallis_threshold(scores, length, wide, mass, top)
     total = full(scores, 0.0)

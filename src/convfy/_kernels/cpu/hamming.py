@@ -25,6 +25,7 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
         label_width=problem.size,
         decision_shape=(problem.size,),
         decides_by_scores=True,
+        wide_from=96,  # it has few sums over lanes
         nanoseconds_per_score=1.5,
     )
 

@@ -45,7 +45,7 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
         label_width=size,
         decision_shape=(size,),
         decides_by_scores=True,
-        may_be_wide=False,
+        wide_from=math.inf,
         nanoseconds_per_score=10,
     )
 

@@ -15,6 +15,7 @@ from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.elementary import exp, log
 from convfy._kernels.cpu.runtime.memory import numbers, skip
 from convfy._kernels.cpu.runtime.simd import (
+    VECTOR_BYTES,
     absolute,
     bits,
     floor,
@@ -57,7 +58,7 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
             settings,
             levels,
             problem.size + 2,
-            may_be_wide=False,
+            wide_from=math.inf,
             nanoseconds_per_score=20,
         )
     factors = np.exp(np.outer([low, -high, low + high], levels))
@@ -68,7 +69,7 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
         settings=(low, high, is_squared, 0.5 + 64 * float(np.finfo(effort.dtype).eps)),
         table=np.vstack([levels, values - values[0], factors]),
         spare=2,
-        may_be_wide=False,
+        wide_from=math.inf,
         needs_float64=needs_float64,
         nanoseconds_per_score=2,
     )
@@ -133,7 +134,7 @@ def _match_mean(
     low, high = ends
     x, done = 0.5 * (low + high), low > high
     # The error after a step is about the strength times the step's square.
-    small = (3e-5 if lanes(shifted) == 16 else 1e-9) / (1 + strength)
+    small = (3e-5 if 4 * lanes(shifted) == VECTOR_BYTES else 1e-9) / (1 + strength)
     for _ in range(_MOST_STEPS):
         tilt, top = -2 * strength * x, full(shifted, -math.inf)
         for j in range(size):

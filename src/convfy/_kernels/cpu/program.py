@@ -17,9 +17,6 @@ from convfy.domains import Product, Simplex
 
 Output: TypeAlias = Literal["loss", "mean", "probabilities", "decision", "mixture"]
 
-WIDE_FROM = 192
-"""From this many scores on, a tile holds one row."""
-
 
 class Call(NamedTuple):
     """What a program is compiled for."""
@@ -50,7 +47,7 @@ class Program:
         self._table = np.ascontiguousarray(() if stages.table is None else stages.table, dtype)
         self._plan = plan = np.zeros(1, PLAN)
         size, domain, lanes = problem.size, problem.domain, VECTOR_BYTES // dtype.itemsize
-        wide = call.is_rows and stages.may_be_wide and size >= WIDE_FROM
+        wide = call.is_rows and size >= stages.wide_from
         blocks = (domain.count, domain.width) if isinstance(domain, Product) else (0, 0)
         plan[["simplices", "width"]] = (1, size) if isinstance(domain, Simplex) else blocks
         self.width = {

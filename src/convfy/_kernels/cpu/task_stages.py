@@ -40,7 +40,8 @@ class TaskStages(NamedTuple):
     decision_shape: tuple[int, ...] = ()
     decides_by_scores: bool = False
     """Whether `decide` needs no solve, and holds at strength 0."""
-    may_be_wide: bool = True
+    wide_from: float = 512
+    """From this many scores on a tile holds one row. Below, its sums over lanes take longer."""
     needs_float64: bool = False
     nanoseconds_per_score: float = 1.0
     """A rough figure, which decides how many threads pay."""

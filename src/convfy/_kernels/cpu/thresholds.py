@@ -16,27 +16,36 @@ from convfy._kernels.cpu.runtime.simd import (
 )
 from convfy._kernels.cpu.tile import row_sum
 
-PEAKS = 64
+PEAKS, PEAKS_IN_LANES = 64, 16
 """How many group maxima stand for a long row. Few rows have more scores near their top."""
 
 
 @inlined
 def sparsemax_threshold(
-    scores: Any, length: int, wide: bool, mass: Any, top: Any, threshold: Any
+    scores: Any, length: int, wide: bool, mass: Any, top: Any, threshold: Any, has_ceiling: bool
 ) -> Any:
     """Solve sum(max(score - threshold, 0)) = mass over the scores up to `top`, their largest.
 
+    Without `has_ceiling`, no score is above `top`.
     This is Michelot's method: from a `threshold` that is too low, each pass averages the scores
     above the last one, which can only raise it.
     """
+    zero = full(scores, 0.0)
     while True:
-        total = count = other_total = other_count = full(scores, 0.0)
-        for index in range(length):
-            score = scores[index]
+        total = count = other_total = other_count = zero
+        # Two sums in turn, so that no addition waits for the one before.
+        for index in range(0, length - 1, 2):
+            score, other = scores[index], scores[index + 1]
+            counts, other_counts = score >= threshold, other >= threshold
+            if has_ceiling:
+                counts, other_counts = counts & (score <= top), other_counts & (other <= top)
+            total, count = total + where(counts, score, 0.0), count + where(counts, 1.0, 0.0)
+            other_total += where(other_counts, other, 0.0)
+            other_count += where(other_counts, 1.0, 0.0)
+        if length % 2:
+            score = scores[length - 1]
             counts = (score >= threshold) & (score <= top)
-            # Two sums in turn, so that no addition waits for the one before.
-            total, other_total = other_total, where(counts, total + score, total)
-            count, other_count = other_count, where(counts, count + 1.0, count)
+            total, count = total + where(counts, score, 0.0), count + where(counts, 1.0, 0.0)
         total, count = row_sum(total + other_total, wide), row_sum(count + other_count, wide)
         raised = minimum((total - mass) / count, top)
         if not bits(raised > threshold):
@@ -68,12 +77,11 @@ def is_long(scores: Any, length: int, wide: bool) -> Any:
 
 
 @inlined
-def set_peaks(peaks: Any, scores: Any, length: int) -> int:
-    """Write the largest score of each of `PEAKS` groups, and return how many vectors they take.
+def set_peaks(peaks: Any, count: int, scores: Any, length: int) -> None:
+    """Write the largest score of each group, as `count` vectors, which is a multiple of 4.
 
     A level that is found on some of the scores is at most the true one.
     """
-    count = PEAKS // lanes(scores)
     for group in range(0, count, 4):
         a = b = c = d = full(scores, -math.inf)
         for start in range(group, length - 3, count):
@@ -83,7 +91,6 @@ def set_peaks(peaks: Any, scores: Any, length: int) -> int:
         peaks[group], peaks[group + 1], peaks[group + 2], peaks[group + 3] = a, b, c, d
     for index in range(length - length % 4, length):
         peaks[0] = maximum(scores[index], peaks[0])
-    return int(count)
 
 
 @inlined
@@ -100,10 +107,16 @@ def set_shortlist(shortlist: Any, scores: Any, length: int, floor: Any) -> int:
 def top_level(scores: Any, length: int, wide: bool, mass: float, spare: Any) -> Any:
     """Return `sparsemax_threshold` for centred scores. A wide tile needs `length` spare vectors."""
     top, level = full(scores, 0.0), full(scores, -mass)
-    has_peaks = is_long(scores, length, wide)
-    part, count = (spare, set_peaks(spare, scores, length)) if has_peaks else (scores, length)
+    has_peaks = is_long(scores, length, wide) if wide else length >= 3 * PEAKS_IN_LANES
+    part, count = scores, length
+    if has_peaks:
+        part, count = spare, PEAKS // lanes(scores) if wide else PEAKS_IN_LANES
+        set_peaks(spare, count, scores, length)
     while True:
-        level = sparsemax_threshold(part, count, wide, top + mass, top, level)
+        level = sparsemax_threshold(part, count, wide, top + mass, top, level, False)
         if not has_peaks:
             return level
-        has_peaks, count = False, set_shortlist(spare, scores, length, level)
+        has_peaks = False
+        part, count = (
+            (spare, set_shortlist(spare, scores, length, level)) if wide else (scores, length)
+        )

@@ -1,5 +1,6 @@
 """The stages of the active-set method, around a task's own `offer` and `fetch`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,7 +56,7 @@ def active_set_stages(
         break_ties,
         settings=np.append(settings, task_settings),
         spare=places.spare_vectors(size, slots, offers, code_length) + task_spare,
-        may_be_wide=False,
+        wide_from=math.inf,
         needs_float64=stages.pop("needs_float64", False) or strength > _MOST_STRENGTH_IN_FLOAT32,
         nanoseconds_per_score=8 + products_per_offer / size / 16,
         # A support that fills its slots takes that many offers, at about 32 products a nanosecond.
