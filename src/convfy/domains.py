@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from convfy._core.arrays import at_most, dot
+from convfy._core.arrays import at_most, row_max, row_sum
 from convfy._core.backends import Array, namespace
 from convfy.entropies import Entropy
 
@@ -36,10 +36,12 @@ class Domain(ABC):
 
     @abstractmethod
     def origin(self, scores: Array) -> Array:
-        """Return the shift of each row that changes no loss and best keeps its precision.
+        """Return the shift of each row that changes no loss and best keeps its precision."""
 
-        A row has no loss if a score less this shift is NaN or +inf.
-        """
+    def has_loss(self, scores: Array, origin: Array) -> Array:
+        """Tell for each row whether no score less its `origin` is NaN or +inf."""
+        xp = namespace(scores)
+        return xp.all(scores - origin < xp.inf, axis=-1)
 
     @abstractmethod
     def entropy(self, entropy: Entropy, mean: Array) -> Array:
@@ -72,7 +74,10 @@ class Simplex(Domain):
         return mean / namespace(mean).sum(mean, axis=-1, keepdims=True)
 
     def origin(self, scores: Array) -> Array:
-        return namespace(scores).max(scores, axis=-1, keepdims=True)
+        return row_max(scores)
+
+    def has_loss(self, scores: Array, origin: Array) -> Array:
+        return namespace(scores).isfinite(origin[..., 0])
 
     def entropy(self, entropy: Entropy, mean: Array) -> Array:
         return namespace(mean).sum(entropy.term(mean), axis=-1)
@@ -88,9 +93,9 @@ class Simplex(Domain):
     def hvp(self, entropy: Entropy, mean: Array, vector: Array) -> Array:
         xp = namespace(mean)
         curvature = entropy.curvature(mean)
-        total = xp.sum(curvature, axis=-1)
-        average = dot(curvature, vector) / xp.where(total > 0, total, 1.0)
-        return curvature * (vector - average[..., None])
+        total = row_sum(curvature)
+        average = row_sum(curvature * vector) / xp.where(total > 0, total, 1.0)
+        return curvature * (vector - average)
 
 
 @dataclass(frozen=True)

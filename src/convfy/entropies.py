@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from convfy._core.arrays import at_least, at_most, cast, dot_with_scores, positions
+from convfy._core.arrays import at_least, at_most, cast, row_sum
 from convfy._core.backends import Array, backend_of, namespace
+from convfy._core.levels import level_of_excess, rise
 from convfy._core.roots import bisect, half_the_bits
 
 __all__ = ["Entropy", "Shannon", "Squared", "Tsallis"]
@@ -43,7 +43,7 @@ class Entropy(ABC):
         mass = xp.zeros_like(scores[..., :1]) + mass
 
         def shortfall(threshold: Array) -> Array:
-            return mass - xp.sum(self.probability(scores - threshold), axis=-1, keepdims=True)
+            return mass - row_sum(self.probability(scores - threshold))
 
         # The top score has at most all the mass, and at least an equal share.
         ends = -self.slope(mass), -self.slope(mass / scores.shape[-1])
@@ -56,7 +56,12 @@ class Entropy(ABC):
         Each row's largest score is 0.
         """
         mean = self.probability(scores - self.threshold(scores, 1.0))
-        return dot_with_scores(scores, mean) - namespace(mean).sum(self.term(mean), axis=-1), mean
+        gains = namespace(mean).where(mean == 0, 0.0, scores) * mean - self.term(mean)
+        return row_sum(gains)[..., 0], mean
+
+    def odds(self, scores: Array) -> Array:
+        """Return a positive multiple of each row's mean, for scores as in `normalize`."""
+        return self.normalize(scores)[1]
 
     # On the cube each coordinate is a simplex of two classes, with the scores (score, 0).
 
@@ -99,13 +104,15 @@ class Shannon(Entropy):
 
     def threshold(self, scores: Array, mass: Array) -> Array:
         xp = namespace(scores)
-        return xp.log(xp.sum(xp.exp(scores), axis=-1, keepdims=True) / mass)
+        return xp.log(row_sum(xp.exp(scores)) / mass)
+
+    def odds(self, scores: Array) -> Array:
+        return self.probability(scores)
 
     def normalize(self, scores: Array) -> tuple[Array, Array]:
-        xp = namespace(scores)
-        odds = xp.exp(scores)
-        total = xp.sum(odds, axis=-1)
-        return xp.log(total), odds / total[..., None]
+        xp, odds = namespace(scores), self.odds(scores)
+        total = row_sum(odds)
+        return xp.log(total[..., 0]), odds / total
 
     def binary_normalize(self, scores: Array) -> tuple[Array, Array]:
         xp = namespace(scores)
@@ -130,14 +137,7 @@ class Squared(Entropy):
         return cast(probability > 0, probability.dtype) + 0 * probability  # NaN stays NaN
 
     def threshold(self, scores: Array, mass: Array) -> Array:
-        # Any set of scores gives a lower bound, and the top scores above the threshold attain it.
-        backend = backend_of(scores)
-        xp = backend.xp
-        if backend.static_shapes:
-            return _threshold_without_sorting(scores, mass)
-        sums = xp.cumulative_sum(-xp.sort(-scores, axis=-1, stable=False), axis=-1)
-        counts = cast(positions(scores.shape[-1], scores) + 1, scores.dtype)
-        return xp.max((sums - mass) / counts, axis=-1, keepdims=True)
+        return level_of_excess(scores, mass)
 
     # On the cube this is half the squared norm too, which gives clipping.
 
@@ -155,30 +155,6 @@ class Squared(Entropy):
         return mean * (at_least(scores, 0.0) - mean / 2), mean
 
 
-class _Rising(NamedTuple):
-    threshold: Array
-    rose: Array
-
-
-def _threshold_without_sorting(scores: Array, mass: Array) -> Array:
-    """Raise the bound by the scores above it until it holds (Michelot's method).
-
-    Under XLA the loop costs nothing, and a sort of long rows twenty times as much as its passes.
-    """
-    backend = backend_of(scores)
-    xp = backend.xp
-
-    def step(state: _Rising) -> _Rising:
-        above = scores >= state.threshold[0]
-        total = xp.sum(xp.where(above, scores, 0.0), axis=-1, keepdims=True)
-        count = xp.sum(cast(above, scores.dtype), axis=-1, keepdims=True)
-        bound = xp.maximum(at_most((total - mass) / count, 0.0), state.threshold)
-        return _Rising(bound, xp.any(bound > state.threshold)[None])
-
-    start = _Rising(xp.zeros_like(scores[None, ..., :1]) - mass, xp.ones(1, dtype=xp.bool))
-    return backend.iterate(step, start, lambda state: state.rose, 1).threshold[0]
-
-
 @dataclass(frozen=True)
 class Tsallis(Entropy):
     """Tsallis's entropy of order 1.5, which gives 1.5-entmax: less sparse than `Squared`."""
@@ -194,6 +170,23 @@ class Tsallis(Entropy):
 
     def curvature(self, probability: Array) -> Array:
         return _root(probability)
+
+    def threshold(self, scores: Array, mass: Array) -> Array:
+        backend = backend_of(scores)
+        if not backend.can_stop_early(scores):
+            return super().threshold(scores, mass)
+        xp = backend.xp
+        radius = 2 * xp.sqrt(xp.zeros_like(scores[..., :1]) + mass)
+
+        # The excess over the threshold must have the norm `radius`. That norm is convex in the
+        # threshold, so Newton's steps stay below the root.
+        def newton_step(scores: Array, threshold: Array) -> Array:
+            excess = at_least(scores - threshold, 0.0)
+            norm = xp.sqrt(row_sum(excess * excess))
+            total = row_sum(excess)
+            return threshold + (norm - radius) * norm / xp.where(total > 0, total, 1.0)
+
+        return rise(newton_step, scores, -radius)
 
 
 def _root(values: Array) -> Array:

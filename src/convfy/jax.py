@@ -21,7 +21,7 @@ def conv_fy_loss(
     labels: jax.typing.ArrayLike,
     task: Task | None = None,
     *,
-    strength: float = 1.0,
+    strength: jax.typing.ArrayLike = 1.0,
     entropy: str | Entropy = "shannon",
     axis: int | tuple[int, ...] = -1,
     where: jax.typing.ArrayLike | None = None,
@@ -38,7 +38,8 @@ def conv_fy_loss(
             the scores. An index out of range raises, or gives NaN under `jit`. Other tasks take
             their own labels, along `axis`.
         task: the discrete loss; `ZeroOne()` by default.
-        strength: how far the task shapes the loss. It must be static under `jit`.
+        strength: how far the task shapes the loss. It can be traced, so that a schedule compiles
+            once. A negative one then gives NaN, and a derivative in it raises.
         entropy: "shannon", "squared", "tsallis" or an `Entropy`.
         axis: the axis of the classes. Several axes are flattened into one.
         where: a mask of the rows to include, or, with as many axes as the scores, of the classes

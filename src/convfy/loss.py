@@ -3,17 +3,18 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from convfy._core.arrays import at_least, cast, dot, fill_rows
 from convfy._core.backends import Array, Method, backend_of, keeps_sharding, namespace
-from convfy._core.problem import Problem
+from convfy._core.problem import Problem, least_strength
 from convfy._core.scores import join_axes, read_scores
 from convfy._kernels.array import ArrayKernel
 from convfy._kernels.array_label_step import soft_label_loss
 from convfy._kernels.batch import Batch
+from convfy._kernels.scheduled import scheduled
 from convfy._kernels.table import Device, kernel_for
 from convfy.entropies import Entropy, as_entropy
 from convfy.errors import finite_number
@@ -83,7 +84,8 @@ class ConvFY:
     Args:
         task: the discrete loss; `ZeroOne()` by default.
         strength: how far the task shapes the loss, from 0 (cross-entropy) up. The unit of the
-            costs does not matter.
+            costs does not matter. It can be a JAX scalar, traced or not, so that a schedule
+            compiles once. A traced one that is negative gives NaN.
         entropy: "shannon", "squared", "tsallis" or an `Entropy`.
         kernels: False runs the array code on the CPU too, in place of the compiled kernels.
 
@@ -100,11 +102,13 @@ class ConvFY:
     strength: float
     entropy: Entropy
     kernels: bool = field(repr=False)
+    _schedule: ClassVar[Array] = None
+    """The strength, in an instance that was given it as a JAX scalar."""
 
     def __init__(
         self,
         task: Task | None = None,
-        strength: float = 1.0,
+        strength: float | Array = 1.0,
         entropy: str | Entropy = "shannon",
         *,
         kernels: bool = True,
@@ -117,7 +121,10 @@ class ConvFY:
         for name, value in (("task", task), ("entropy", entropy)):
             if not isinstance(value, Hashable):
                 raise TypeError(f"{name} must be hashable, as a frozen dataclass is, got {value!r}")
-        if (strength := finite_number("strength", strength)) < 0:
+        if backend_of(strength).static_shapes:
+            vars(self).update(_schedule=_scalar("strength", strength))
+        is_traced = self._schedule is not None and backend_of(strength).is_differentiated(strength)
+        if not is_traced and (strength := finite_number("strength", strength)) < 0:
             raise ValueError(f"strength must be 0 or more, got {strength}")
         vars(self).update(
             task=ZeroOne() if task is None else task,
@@ -235,6 +242,8 @@ class ConvFY:
     def batch(self, scores: Array, costs: Array = None) -> Batch:
         """Check one call's scores and costs, and pair them with their kernel. For front ends."""
         scores = read_scores(self.task.by_name(scores, "scores"))
+        if self._is_traced:
+            scores = read_scores(backend_of(self.strength).asarray(scores))
         backend, n_decisions = backend_of(scores), None
         if isinstance(costs, RowCosts):
             n_decisions = costs.table.shape[1]
@@ -244,8 +253,30 @@ class ConvFY:
             n_decisions = costs.shape[-1]
         device: Device = "cpu" if self.kernels and backend.on_host(scores) else "array"
         dtype = "float64" if scores.dtype.itemsize == 8 else "float32"
-        kernel = self.kernel(scores.shape[-1], dtype, device, n_decisions)
+        key = scores.shape[-1], dtype, device, n_decisions
+        if self._is_scheduled_for(scores):
+            # The same kernel, and so the same compiled code, serves every strength.
+            template = ConvFY(self.task, 1.0, self.entropy).kernel(*key)
+            kernel: ArrayKernel = scheduled(template, self._schedule, scores)
+        else:
+            kernel = self.kernel(*key)
         return Batch(self.task, scores, kernel, costs)
+
+    @property
+    def _is_traced(self) -> bool:
+        """Whether the strength has no value yet. One that has is stored as a float."""
+        return self.strength is self._schedule
+
+    def _is_scheduled_for(self, scores: Array) -> bool:
+        """Tell whether the strength goes to the solver as an array."""
+        if self._schedule is None or not backend_of(scores).static_shapes:
+            return False
+        if not self.task.array_api and self._is_traced:
+            raise TypeError(
+                f"strength cannot be traced for {type(self.task).__name__}, which is written for "
+                "NumPy: write its methods for any array type and set array_api = True on its class"
+            )
+        return self.task.array_api
 
     def kernel(
         self, size: int, dtype: str, device: Device, n_decisions: int | None = None
@@ -258,9 +289,7 @@ class ConvFY:
         if (kernel := kernels.get(key)) is None:
             if len(kernels) >= _MOST_KERNELS:
                 kernels.clear()
-            # A strength that vanishes in the scores' type would make the weights 0 / 0.
-            tiny = float(np.finfo(float if dtype == "float64" else np.float32).tiny) ** 0.75
-            strength = self.strength if self.strength > tiny else 0.0
+            strength = self.strength if self.strength > least_strength(dtype) else 0.0
             task = portable(self.task) if n_decisions is None else RowTables(n_decisions)
             problem = Problem(task, self.entropy, strength, size)
             kernel = kernels[key] = kernel_for(problem, device, dtype)
@@ -269,6 +298,12 @@ class ConvFY:
     @cached_property
     def _recent_kernels(self) -> dict[tuple[Any, ...], ArrayKernel]:
         return {}
+
+
+def _scalar(name: str, value: Array) -> Array:
+    if value.ndim or not namespace(value).isdtype(value.dtype, ("integral", "real floating")):
+        raise TypeError(f"{name} must be a number, got {value.dtype} of shape {value.shape}")
+    return value
 
 
 def check_row_costs(task: Task, costs: tuple[int, ...], scores: tuple[int, ...]) -> None:

@@ -1,5 +1,6 @@
 """Small array operations that the array API standard lacks."""
 
+from functools import reduce
 from typing import Any
 
 from convfy._core.backends import Array, backend_of, namespace
@@ -31,9 +32,51 @@ def best_first(values: Array) -> Array:
     return namespace(values).argsort(-values, axis=-1, stable=True)
 
 
+def best_few(values: Array, count: int) -> Array:
+    """Return the first `count` indices of `best_first`."""
+    return backend_of(values).best_few(values, count)
+
+
+def argmax(values: Array) -> Array:
+    """Return the first index of `best_first`."""
+    return backend_of(values).argmax(values)
+
+
+def row_sum(values: Array) -> Array:
+    """Add up the last axis, and keep it with length 1."""
+    return backend_of(values).row_sum(values)
+
+
+def row_max(values: Array) -> Array:
+    """Like `row_sum`, for the largest value. A row with NaN gives NaN."""
+    return backend_of(values).row_max(values)
+
+
+def sum_and_count(values: Array, among: Array) -> tuple[Array, ...]:
+    """Like `row_sum`, over a mask: return the sum of those values, and their number as a float."""
+    return backend_of(values).sum_and_count(values, among)
+
+
+def largest(values: Array, count: int) -> Array:
+    """Return the `count` largest values along the last axis, in falling order."""
+    return backend_of(values).largest(values, count)
+
+
+def group_maxima(values: Array, depth: int) -> Array:
+    """Cut the last axis into `depth` equal layers and a remainder; return the layers' maximum."""
+    width = values.shape[-1] // depth
+    layers = (values[..., layer * width : (layer + 1) * width] for layer in range(depth))
+    return reduce(namespace(values).maximum, layers)
+
+
+def scatter(indices: Array, values: Array, size: int) -> Array:
+    """Return rows of `size` zeros that have `values` at `indices`."""
+    return backend_of(indices).scatter(indices, values, size)
+
+
 def marks(indices: Array, size: int) -> Array:
     """Return a boolean array whose last axis, of length `size`, is true at each of `indices`."""
-    return backend_of(indices).marks(indices, size)
+    return scatter(indices, positions(1, indices) == 0, size)
 
 
 def as_integers(values: Array) -> Array:
@@ -43,7 +86,13 @@ def as_integers(values: Array) -> Array:
 
 def dot(left: Array, right: Array) -> Array:
     """Return the inner product along the last axis."""
-    return namespace(left).sum(left * right, axis=-1)
+    return row_sum(left * right)[..., 0]
+
+
+def average(values: Array, among: Array) -> Array:
+    """Return each row's average over a mask, or 0 over none, on a last axis of length 1."""
+    chosen = cast(among, values.dtype)
+    return row_sum(chosen * values) / at_least(row_sum(chosen), 1.0)
 
 
 def matmul(left: Array, right: Array) -> Array:

@@ -1,8 +1,9 @@
 """The description of a loss that solvers and kernels work from."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,6 +14,11 @@ from convfy.tasks import SingleLabelTask, Task
 from convfy.tasks.row_costs import RowTables
 
 
+def least_strength(dtype: Any) -> float:
+    """Return the strength up to which it counts as 0, since the weights would be 0 / 0."""
+    return math.pow(np.finfo(dtype).tiny, 0.75)
+
+
 @dataclass(frozen=True)
 class Problem:
     """A loss, together with the number of scores in a row."""
@@ -20,7 +26,13 @@ class Problem:
     task: Task
     entropy: Entropy
     strength: float
+    """A number, or the JAX scalar of a `ScheduledKernel`."""
     size: int
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether the strength is an array, which Python must not look at."""
+        return not isinstance(self.strength, int | float)
 
     @cached_property
     def domain(self) -> Domain:
@@ -47,7 +59,7 @@ class Problem:
         return backend_of(scores).detach(scores)[:, :0]
 
     def for_rows(self, table: Array) -> Self:
-        """Undo `table`: return the problem for the rows that have it. None leaves out any table.
+        """Return the problem for the rows whose `table` this is. None leaves out any table.
 
         A table travels as an array, so that transforms and loops over some rows can follow it.
         """
@@ -66,7 +78,7 @@ class Problem:
     def convolved_entropy(self, mean: Array, scores: Array) -> Array:
         """Return the base entropy less the scaled Bayes risk: the loss's part without scores."""
         value = self.domain.entropy(self.entropy, mean)
-        if self.strength == 0:
+        if not self.is_scheduled and self.strength == 0:
             return value
         best = self.task.best_decision(backend_of(mean).detach(mean))
         return value - self.row_scale(scores) * self.task.risk(best, mean)
@@ -74,14 +86,23 @@ class Problem:
     def class_entropies(self, scores: Array) -> Array:
         """Return `convolved_entropy` at each class, for a task with one class per row."""
         backend = backend_of(scores)
-        entropies = backend.constant(self._class_entropies, scores)
+        if self.is_scheduled:
+            entropies = self._entropies_with(backend.constant(self._least_losses, scores))
+        else:
+            entropies = backend.constant(self._class_entropies, scores)
         if isinstance(self.task, RowTables):
             return entropies - self.strength * backend.xp.min(self.task.table, axis=1)
         return entropies
 
     @cached_property
     def _class_entropies(self) -> np.ndarray:
+        return np.asarray(self._entropies_with(self._least_losses))
+
+    @property
+    def _least_losses(self) -> np.ndarray:
         assert isinstance(self.task, SingleLabelTask)
-        term = self.entropy.term(np.array([0.0, 1.0]))
-        base = term[1] + (self.size - 1) * term[0]
-        return np.asarray(base - self.scale * self.task.least_losses(self.size))
+        return self.task.least_losses(self.size)
+
+    def _entropies_with(self, least_losses: Array) -> Array:
+        absent, present = self.entropy.term(np.array([0.0, 1.0]))
+        return float(present + (self.size - 1) * absent) - self.scale * least_losses

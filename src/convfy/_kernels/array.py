@@ -11,12 +11,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from convfy._core.arrays import at_least, cast, fill_rows
-from convfy._core.backends import Array, backend_of, namespace
+from convfy._core.backends import Array, backend_of
+from convfy._core.backends.base import HessianProduct
 from convfy._core.problem import Problem
 from convfy._core.scores import read_scores
 from convfy._kernels.array_label_step import label_step
 from convfy._kernels.interface import Reduction, Target, laid_out_like, rows_of
-from convfy._solvers.base import Solver
+from convfy._solvers.base import Found, Solver
 from convfy.tasks import NO_DECISION
 from convfy.tasks.base import ThroughNumPy
 from convfy.tasks.row_costs import read_row_costs
@@ -64,7 +65,7 @@ class ArrayKernel:
         return self._with_derivatives(scores, table, *self._exact_mean(scores, table))
 
     def probabilities(self, scores: Array, costs: Array = None) -> Array:
-        if self.problem.strength == 0:
+        if self.solver.problem.strength == 0:
             return laid_out_like(scores, self.mean(scores, costs)[1])
         rows, table = self._inputs(scores, costs)
         conjugate, exact, untied = self._read(_probabilities, rows, table)
@@ -98,7 +99,7 @@ class ArrayKernel:
         """Multiply each row of `vector` by the Hessian of the conjugate."""
         mean = self.mean(scores, costs)[1]
         scores, table = self._inputs(scores, costs)
-        return _HessianProduct(self)(table, scores, mean, vector)
+        return self._hvp(table, scores, mean, vector)
 
     def _rows(self, scores: Array) -> Array:
         return self.problem.task.read_masks(read_scores(rows_of(scores)))
@@ -117,7 +118,7 @@ class ArrayKernel:
 
     def _read(self, reader: Step, scores: Array, table: Array, *more: Array) -> tuple[Array, ...]:
         # Two calls, so that JAX compiles the search once for all that read it.
-        return self._run(reader, table, *more, *self._search(scores, table))
+        return self._run(_Reading(reader, len(more)), table, *more, *self._search(scores, table))
 
     def _run(self, step: Step, table: Array, *arrays: Array) -> tuple[Array, ...]:
         """Call `step` where automatic differentiation cannot see it."""
@@ -129,8 +130,20 @@ class ArrayKernel:
     def _with_derivatives(
         self, scores: Array, table: Array, conjugate: Array, mean: Array
     ) -> tuple[Array, Array]:
-        hvp = _HessianProduct(self)
-        return backend_of(scores).with_derivatives(hvp, table, scores, conjugate, mean)
+        rule, given = self._hessian_product(table)
+        return backend_of(scores).with_derivatives(rule, given, scores, conjugate, mean)
+
+    def _hessian_product(self, table: Array) -> tuple[HessianProduct, Any]:
+        """Return the rule for the mean's derivative, and its first argument."""
+        return self._hvp, table
+
+    def _hvp(self, table: Array, scores: Array, mean: Array, vector: Array) -> Array:
+        """Multiply `vector` by the Hessian, in code that is differentiable in `mean`."""
+        face = self._read(_face, scores, table)
+        return cast(self._solver_for(table).face_hvp(face, mean, vector), mean.dtype)
+
+    def _solver_for(self, table: Array) -> Solver:
+        return self.solver.for_rows(table)
 
 
 @dataclass(frozen=True)
@@ -145,22 +158,23 @@ class _Call:
 
 
 @dataclass(frozen=True)
-class _HessianProduct:
-    """The rule for the mean's derivative, in code that is differentiable in the mean."""
+class _Reading:
+    """A reader as a step, whose arrays are `own` arguments and then the results of `_search`."""
 
-    kernel: ArrayKernel
+    reader: Step
+    own: int
 
-    def __call__(self, table: Array, scores: Array, mean: Array, vector: Array) -> Array:
-        face = self.kernel._read(_face, scores, table)
-        return cast(self.kernel.solver.for_rows(table).face_hvp(face, mean, vector), mean.dtype)
+    def __call__(self, solver: Solver, *arrays: Array) -> tuple[Array, ...]:
+        scores, invalid, *found = arrays[self.own :]
+        return self.reader(solver, scores, invalid, solver.found_type(*found), *arrays[: self.own])
 
 
 def centre(solver: Solver, scores: Array) -> tuple[Array, Array]:
     """Subtract the origin, and put zeros in the rows that have no solution, which it marks."""
-    xp = namespace(scores)
-    centred = scores - solver.problem.domain.origin(scores)
-    invalid = ~xp.all(centred < xp.inf, axis=-1)
-    return fill_rows(invalid, 0.0, centred), invalid
+    domain = solver.problem.domain
+    origin = domain.origin(scores)
+    invalid = ~domain.has_loss(scores, origin)
+    return fill_rows(invalid, 0.0, scores - origin), invalid
 
 
 def _search(solver: Solver, scores: Array) -> tuple[Array, ...]:
@@ -174,52 +188,58 @@ def _link(solver: Solver, scores: Array) -> tuple[Array, ...]:
     return () if decision is None else (fill_rows(invalid, NO_DECISION, decision),)
 
 
-# The steps from here on read what `_search` returns.
+# The readers follow. They take what `_search` returns, and then any arguments of their own.
 
 
 def _conjugate_and_mean(
-    solver: Solver, scores: Array, invalid: Array, *found: Array
+    solver: Solver[Found], scores: Array, invalid: Array, found: Found
 ) -> tuple[Array, ...]:
     return _reported(scores, invalid, *solver.evaluate(scores, found))
 
 
 def _probabilities(
-    solver: Solver, scores: Array, invalid: Array, *found: Array
+    solver: Solver[Found], scores: Array, invalid: Array, found: Found
 ) -> tuple[Array, ...]:
     conjugate, mean = solver.evaluate(scores, found)
     return _reported(scores, invalid, conjugate, mean, solver.break_ties(scores, found, mean))
 
 
-def _heaviest(solver: Solver, scores: Array, invalid: Array, *found: Array) -> tuple[Array, ...]:
+def _heaviest(
+    solver: Solver[Found], scores: Array, invalid: Array, found: Found
+) -> tuple[Array, ...]:
     return (fill_rows(invalid, NO_DECISION, solver.heaviest(scores, found)),)
 
 
 def _weighted_decision(
-    solver: Solver, scores: Array, invalid: Array, *found: Array
+    solver: Solver[Found], scores: Array, invalid: Array, found: Found
 ) -> tuple[Array, ...]:
     weight = _reported(scores, invalid, solver.heaviest_weight(scores, found))
-    return *_heaviest(solver, scores, invalid, *found), *weight
+    return *_heaviest(solver, scores, invalid, found), *weight
 
 
 def _draw(
-    solver: Solver, draws: Array, scores: Array, invalid: Array, *found: Array
+    solver: Solver[Found], scores: Array, invalid: Array, found: Found, draws: Array
 ) -> tuple[Array, ...]:
     return (fill_rows(invalid, NO_DECISION, solver.draw(scores, found, draws)),)
 
 
-def _mixture(solver: Solver, scores: Array, invalid: Array, *found: Array) -> tuple[Array, ...]:
+def _mixture(
+    solver: Solver[Found], scores: Array, invalid: Array, found: Found
+) -> tuple[Array, ...]:
     decisions, weights = solver.support(scores, found)
     return fill_rows(invalid, NO_DECISION, decisions), *_reported(scores, invalid, weights)
 
 
-def _solution(solver: Solver, scores: Array, invalid: Array, *found: Array) -> tuple[Array, ...]:
+def _solution(
+    solver: Solver[Found], scores: Array, invalid: Array, found: Found
+) -> tuple[Array, ...]:
     task, (conjugate, mean) = solver.problem.task, solver.evaluate(scores, found)
     gap = solver.mixture_risk(scores, found, mean) - task.risk(task.best_decision(mean), mean)
     conjugate, mean, gap = _reported(scores, invalid, conjugate, mean, at_least(gap, 0.0))
-    return conjugate, mean, *_heaviest(solver, scores, invalid, *found), gap
+    return conjugate, mean, *_heaviest(solver, scores, invalid, found), gap
 
 
-def _face(solver: Solver, scores: Array, invalid: Array, *found: Array) -> tuple[Array, ...]:
+def _face(solver: Solver[Found], scores: Array, invalid: Array, found: Found) -> tuple[Array, ...]:
     return solver.face(scores, found, solver.evaluate(scores, found)[1])
 
 

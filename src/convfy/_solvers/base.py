@@ -2,19 +2,24 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
-from convfy._core.arrays import cast, dot, fill_rows, pick, take
+from convfy._core.arrays import cast, dot, fill_rows, pick, positions, take
 from convfy._core.backends import Array, backend_of, namespace
 from convfy._core.problem import Problem
 from convfy._solvers.active_set.hessian import face_basis, face_hvp
 from convfy._solvers.active_set.newton_step import tolerances
-from convfy._solvers.active_set.ties import break_ties
-from convfy._solvers.ties import nudge_for
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Found = typing_extensions.TypeVar("Found", bound=tuple[Array, ...], default=Any)
+else:
+    Found = TypeVar("Found")  # a default needs Python 3.13
 
 
 @dataclass(frozen=True)
-class Solver(ABC):
+class Solver(ABC, Generic[Found]):
     """Finds the mixture of decisions that attains the convolved conjugate:
 
         conjugate(scores) = min over mixtures of  base(scores + scale * E[loss_encoding])
@@ -25,29 +30,31 @@ class Solver(ABC):
     """
 
     problem: Problem
+    found_type: ClassVar[type[Any]]
+    """The named tuple that `search` returns. Its arrays have the rows on their first axis."""
 
     @abstractmethod
-    def search(self, scores: Array) -> tuple[Array, ...]:
+    def search(self, scores: Array) -> Found:
         """Solve each row, and describe its solution in whatever way suits the other methods."""
 
     @abstractmethod
-    def shift(self, scores: Array, found: Any) -> tuple[Array, Array]:
+    def shift(self, scores: Array, found: Found) -> tuple[Array, Array]:
         """Return the shifted scores, and what to add to their base conjugate."""
 
     @abstractmethod
-    def support(self, scores: Array, found: Any) -> tuple[Array, Array]:
+    def support(self, scores: Array, found: Found) -> tuple[Array, Array]:
         """Return an optimal mixture as (decisions, weights), heaviest first along axis 1."""
 
     def link(self, scores: Array) -> Array:
         """Return the heaviest decision if that takes no search, and otherwise None."""
         return None
 
-    def heaviest(self, scores: Array, found: Any) -> Array:
+    def heaviest(self, scores: Array, found: Found) -> Array:
         """Return the heaviest decision."""
         decision = self.link(scores)
         return self.support(scores, found)[0][:, 0] if decision is None else decision
 
-    def heaviest_weight(self, scores: Array, found: Any) -> Array:
+    def heaviest_weight(self, scores: Array, found: Found) -> Array:
         """Return the weight of the heaviest decision."""
         return self.support(scores, found)[1][:, 0]
 
@@ -56,36 +63,35 @@ class Solver(ABC):
         """How many uniform numbers `draw` needs for a row."""
         return 1
 
-    def draw(self, scores: Array, found: Any, draws: Array) -> Array:
+    def draw(self, scores: Array, found: Found, draws: Array) -> Array:
         """Return a random decision of an optimal mixture, from (rows, `draws_per_row`) numbers."""
         xp, (decisions, weights) = namespace(scores), self.support(scores, found)
         passed = xp.cumulative_sum(weights, axis=1) <= draws
         return pick(decisions, xp.sum(passed[:, :-1], axis=1))
 
-    def break_ties(self, scores: Array, found: Any, mean: Array) -> Array:
-        """Move `mean` so that its one Bayes decision is the heaviest; see `solvers.ties`."""
-        mixture = self.support(scores, found)
-        return break_ties(self.problem, mean, *mixture, nudge_for(scores), scores.dtype)
+    @abstractmethod
+    def break_ties(self, scores: Array, found: Found, mean: Array) -> Array:
+        """Move `mean` so that its one Bayes decision is the heaviest; see `_solvers.ties`."""
 
-    def mixture_risk(self, scores: Array, found: Any, mean: Array) -> Array:
+    def mixture_risk(self, scores: Array, found: Found, mean: Array) -> Array:
         """Return the risk under `mean` of a decision drawn from the mixture."""
         decisions, weights = self.support(scores, found)
         return dot(weights, self.problem.task.risk(decisions, mean[:, None]))
 
-    def face(self, scores: Array, found: Any, mean: Array) -> tuple[Array, ...]:
+    def face(self, scores: Array, found: Found, mean: Array) -> tuple[Array, ...]:
         """Describe the decisions that can carry weight, for `face_hvp`."""
         # A sparse mean can be left a hair above 0, where its curvature would count in full.
         mean = self.problem.domain.snapped(mean, 4 * tolerances(self.problem, mean).gap)
         return face_basis(self.problem, *self.support(scores, found), mean), mean
 
-    def face_hvp(self, face: Any, mean: Array, vector: Array) -> Array:
+    def face_hvp(self, face: tuple[Array, ...], mean: Array, vector: Array) -> Array:
         """Multiply `vector` by the Hessian, in code that is differentiable in `mean`."""
         # The value of the mean that the basis was made for, with the derivatives of the given one.
         basis, exact = face
         mean = exact + cast(mean - backend_of(mean).detach(mean), exact.dtype)
         return face_hvp(self.problem, basis, mean, cast(vector, exact.dtype))
 
-    def evaluate(self, scores: Array, found: Any) -> tuple[Array, Array]:
+    def evaluate(self, scores: Array, found: Found) -> tuple[Array, Array]:
         """Return the convolved conjugate and the mean."""
         shifted, offset = self.shift(scores, found)
         conjugate, mean = self.problem.conjugate(shifted)
@@ -105,6 +111,12 @@ def heaviest_first(decisions: Array, weights: Array, order: Array) -> tuple[Arra
     order = order[:, : used_columns(weights > 0)]
     decisions, weights = take(decisions, order), take(weights, order)
     return fill_rows(weights == 0, decisions[:, :1], decisions), weights
+
+
+def listed_mixture(weights: Array, order: Array) -> tuple[Array, Array]:
+    """Like `heaviest_first`, from the weight of each of the decisions 0, 1, ..."""
+    decisions = namespace(weights).broadcast_to(positions(weights.shape[1], weights), weights.shape)
+    return heaviest_first(decisions, weights, order)
 
 
 def used_columns(used: Array) -> int:

@@ -1,21 +1,39 @@
 """The solution for deferral: the best classes and experts are lowered to a common worth.
 
+    min over a mixture's weights of
+        base(scores - strength * weights) + strength * <weights, fees>
+
 A class is worth its probability, and an expert the chance of being right less the fee. Each one's
 weight is how far its score falls, over the strength; bisection makes the weights sum to 1.
 """
 
-from typing import Any
+from typing import NamedTuple
 
-from convfy._core.arrays import at_least, at_most, best_first, cast, dot, one_hot, positions
+from convfy._core.arrays import (
+    argmax,
+    at_least,
+    at_most,
+    best_first,
+    cast,
+    dot,
+    one_hot,
+    row_max,
+    row_sum,
+)
 from convfy._core.backends import Array, namespace
 from convfy._core.roots import bisect, half_the_bits
-from convfy._solvers.base import Solver, heaviest_first
+from convfy._solvers.base import Solver, listed_mixture
 from convfy._solvers.ties import lead_share, nudge_for, tilt
 from convfy.tasks import Defer
 
 
-class DeferSolver(Solver):
-    """`search` finds (the weight of every decision,)."""
+class Weights(NamedTuple):
+    weights: Array
+    """The weight of every decision."""
+
+
+class DeferSolver(Solver[Weights]):
+    found_type = Weights
 
     @property
     def n_classes(self) -> int:
@@ -28,40 +46,43 @@ class DeferSolver(Solver):
         assert isinstance(task, Defer)
         return cast(task.fee_by_decision(self.problem.size, scores), scores.dtype)
 
-    def search(self, scores: Array) -> tuple[Array, ...]:
+    def search(self, scores: Array) -> Weights:
         xp, problem = namespace(scores), self.problem
         entropy, strength, split = problem.entropy, problem.strength, self.n_classes
         classes, experts, fees = scores[:, :split], scores[:, split:], self.fees(scores)[split:]
 
-        def weights(position: Array) -> Array:
+        def falls(position: Array) -> list[Array]:
             # Below 0 the position is the classes' level, in strengths. Above, no class is
             # lowered, and it is how much more than the best class the experts are worth.
-            level = strength * at_most(position[:, None], 0.0)
-            top = xp.max(
-                entropy.normalize(at_most(classes - level, 0.0))[1], axis=-1, keepdims=True
-            )
-            chance = top + at_least(position[:, None], 0.0) + fees
+            excess = classes - strength * at_most(position, 0.0)
+            top = entropy.probability(-entropy.threshold(at_most(excess, 0.0), 1.0))
+            chance = top + at_least(position, 0.0) + fees
             fall = xp.where(chance < 1, experts - entropy.binary_slope(at_most(chance, 1.0)), 0.0)
-            return at_least(xp.concat([classes - level, fall], axis=-1), 0.0) / strength
+            return [at_least(excess, 0.0), at_least(fall, 0.0)]
 
-        ones, steps = xp.ones_like(scores[:, 0]), 2 * half_the_bits(scores)
-        low, high, _ = bisect(lambda at: 1 - xp.sum(weights(at), axis=-1), -ones, ones, steps)
+        def weights(position: Array) -> Array:
+            return xp.concat(falls(position), axis=-1) / strength
+
+        ones, steps = xp.ones_like(scores[:, :1]), 2 * half_the_bits(scores)
+        low, high, _ = bisect(
+            lambda at: strength - sum(map(row_sum, falls(at))), -ones, ones, steps
+        )
         # The weights can jump between the ends, by 1 / strength, so those of the light end are
         # filled up to a sum of 1 with what the heavy end has more.
         light = weights(high)
         jump = at_least(weights(low) - light, 0.0)
-        total, missing = xp.sum(jump, axis=-1), at_least(1 - xp.sum(light, axis=-1), 0.0)
-        filled = light + jump * (missing / xp.where(total > 0, total, 1.0))[:, None]
-        return (filled / xp.sum(filled, axis=-1, keepdims=True),)
+        total, missing = row_sum(jump), at_least(1 - row_sum(light), 0.0)
+        filled = light + jump * (missing / xp.where(total > 0, total, 1.0))
+        return Weights(filled / row_sum(filled))
 
-    def shift(self, scores: Array, found: Any) -> tuple[Array, Array]:
+    def shift(self, scores: Array, found: Weights) -> tuple[Array, Array]:
         strength = self.problem.strength
-        return scores - strength * found[0], strength * dot(found[0], self.fees(scores))
+        return scores - strength * found.weights, strength * dot(found.weights, self.fees(scores))
 
-    def heaviest(self, scores: Array, found: Any) -> Array:
-        return namespace(scores).argmax(found[0], axis=-1)
+    def heaviest(self, scores: Array, found: Weights) -> Array:
+        return argmax(found.weights)
 
-    def break_ties(self, scores: Array, found: Any, mean: Array) -> Array:
+    def break_ties(self, scores: Array, found: Weights, mean: Array) -> Array:
         xp, (weights,), fees = namespace(scores), found, self.fees(scores)
         split, nudge = self.n_classes, nudge_for(scores)
         is_chosen = one_hot(self.heaviest(scores, found), scores.shape[1])
@@ -69,17 +90,16 @@ class DeferSolver(Solver):
         classes = tilt(mean[:, :split], favour[:, :split], nudge / 2)
         # A chosen expert rises above the best class, and the others fall below what is chosen.
         experts, fees, is_chosen = mean[:, split:], fees[split:], is_chosen[:, split:]
-        best = xp.max(classes, axis=-1, keepdims=True)
-        heaviest = xp.max(weights, axis=-1, keepdims=True)
+        best = row_max(classes)
+        heaviest = row_max(weights)
         risen = at_most(xp.maximum(experts, best + fees + nudge * (1 + heaviest) / 4), 1.0)
-        best = xp.max(xp.where(is_chosen, risen - fees, best), axis=-1, keepdims=True)
+        best = row_max(xp.where(is_chosen, risen - fees, best))
         ceiling = best + fees - nudge / 2 * lead_share(heaviest, weights[:, split:])
         fallen = xp.minimum(experts, at_least(ceiling, 0.0))
         return xp.concat([classes, xp.where(is_chosen, risen, fallen)], axis=-1)
 
-    def support(self, scores: Array, found: Any) -> tuple[Array, Array]:
-        decisions = namespace(scores).broadcast_to(positions(scores.shape[1], scores), scores.shape)
-        return heaviest_first(decisions, found[0], best_first(found[0]))
+    def support(self, scores: Array, found: Weights) -> tuple[Array, Array]:
+        return listed_mixture(found.weights, best_first(found.weights))
 
-    def mixture_risk(self, scores: Array, found: Any, mean: Array) -> Array:
-        return dot(found[0], self.fees(scores) - mean)
+    def mixture_risk(self, scores: Array, found: Weights, mean: Array) -> Array:
+        return dot(found.weights, self.fees(scores) - mean)

@@ -1,10 +1,11 @@
-"""The closed form for NDCG.
+"""The closed form for NDCG, which is an isotonic regression.
 
-Sort the scores and subtract the scaled discounts; the nearest falling sequence to that is the
-shifted scores. It pools neighbours into blocks, within which the mixture varies the order.
+    shifted = argmin over falling sequences z of  |z - (sorted scores - scale * discounts)|^2
+
+It pools neighbours into blocks, within which the mixture varies the order.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from convfy._core.arrays import at_least, best_first, cast, dot, positions, take, widen
 from convfy._core.backends import Array, backend_of, namespace
@@ -22,8 +23,15 @@ class _Pooling(NamedTuple):
     changed: Array
 
 
-class NDCGSolver(Solver):
-    """`search` finds (the items best first, whether each place starts a block)."""
+class Blocks(NamedTuple):
+    order: Array
+    """The items, best first."""
+    starts: Array
+    """Whether each place starts a block."""
+
+
+class NDCGSolver(Solver[Blocks]):
+    found_type = Blocks
 
     def discounts(self, like: Array) -> Array:
         task = self.problem.task
@@ -33,19 +41,19 @@ class NDCGSolver(Solver):
     def scale(self, scores: Array) -> Array:
         return self.problem.row_scale(widen(scores))[:, None]
 
-    def search(self, scores: Array) -> tuple[Array, ...]:
+    def search(self, scores: Array) -> Blocks:
         backend, order = backend_of(scores), best_first(scores)
         values = widen(take(scores, order)) - self.scale(scores) * self.discounts(scores)
         starts = backend.xp.ones_like(order) > 0
         state = _Pooling(values, starts, starts[:, 0])
-        return order, backend.iterate(_pool, state, lambda it: it.changed, 2**22).starts
+        return Blocks(order, backend.iterate(_pool, state, lambda it: it.changed, 2**22).starts)
 
-    def shift(self, scores: Array, found: Any) -> tuple[Array, Array]:
+    def shift(self, scores: Array, found: Blocks) -> tuple[Array, Array]:
         order, starts = found
         values = widen(take(scores, order)) - self.scale(scores) * self.discounts(scores)
         return take(_block_means(values, starts), namespace(order).argsort(order, axis=-1)), 0.0
 
-    def exposure(self, scores: Array, found: Any) -> Array:
+    def exposure(self, scores: Array, found: Blocks) -> Array:
         """Return each item's average discount under the mixture, best item first."""
         xp, (order, starts) = namespace(scores), found
         ranked, scale = widen(take(scores, order)), self.scale(scores)
@@ -56,27 +64,27 @@ class NDCGSolver(Solver):
     def link(self, scores: Array) -> Array:
         return best_first(scores)
 
-    def support(self, scores: Array, found: Any) -> tuple[Array, Array]:
-        xp, order = namespace(scores), found[0]
+    def support(self, scores: Array, found: Blocks) -> tuple[Array, Array]:
+        xp, order = namespace(scores), found.order
         places, weights = decompose(self.exposure(scores, found), self.discounts(scores))
         tail = order[:, None, places.shape[2] :]
         head = items_at(order, places)
         tail = xp.broadcast_to(tail, (*head.shape[:2], tail.shape[2]))
         return xp.concat([head, tail], axis=-1), weights
 
-    def heaviest_weight(self, scores: Array, found: Any) -> Array:
+    def heaviest_weight(self, scores: Array, found: Blocks) -> Array:
         return first_weight(self.exposure(scores, found), self.discounts(scores))
 
     @property
     def draws_per_row(self) -> int:
         return 1 + self.problem.size
 
-    def draw(self, scores: Array, found: Any, draws: Array) -> Array:
+    def draw(self, scores: Array, found: Blocks, draws: Array) -> Array:
         return shuffled_ranking(lambda it: self.shift(it, self.search(it))[0], scores, draws)
 
-    def break_ties(self, scores: Array, found: Any, mean: Array) -> Array:
+    def break_ties(self, scores: Array, found: Blocks, mean: Array) -> Array:
         xp = namespace(scores)
-        places = cast(xp.argsort(found[0], axis=-1), mean.dtype)
+        places = cast(xp.argsort(found.order, axis=-1), mean.dtype)
         # Each place falls by a step that rounding keeps. In float32 a long list has too little
         # room for that, and its first places get what there is.
         nudge = nudge_for(scores)
@@ -84,13 +92,13 @@ class NDCGSolver(Solver):
         room = nudge / at_least(xp.max(mean, axis=-1, keepdims=True), 0.01)
         return mean - xp.minimum(places * step, room) * mean
 
-    def mixture_risk(self, scores: Array, found: Any, mean: Array) -> Array:
-        return -dot(self.exposure(scores, found), take(mean, found[0]))
+    def mixture_risk(self, scores: Array, found: Blocks, mean: Array) -> Array:
+        return -dot(self.exposure(scores, found), take(mean, found.order))
 
-    def face(self, scores: Array, found: Any, mean: Array) -> tuple[Array, ...]:
-        return (*found, namespace(scores).argsort(found[0], axis=-1))
+    def face(self, scores: Array, found: Blocks, mean: Array) -> tuple[Array, ...]:
+        return (*found, namespace(scores).argsort(found.order, axis=-1))
 
-    def face_hvp(self, face: Any, mean: Array, vector: Array) -> Array:
+    def face_hvp(self, face: tuple[Array, ...], mean: Array, vector: Array) -> Array:
         order, starts, places = face
         pooled = take(_block_means(widen(take(vector, order)), starts), places)
         return self.problem.base_hvp(mean, cast(pooled, mean.dtype))

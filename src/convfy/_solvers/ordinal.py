@@ -1,19 +1,31 @@
-"""The solution for ordinal loss: a mixture of two neighbouring levels, found by bisection."""
+"""The solution for ordinal loss: a mixture of two neighbouring levels.
+
+    min over lower, and weight from 0 to 1, of
+        base(scores + scale * ((1 - weight) * loss(lower, .) + weight * loss(lower + 1, .)))
+
+This is convex along the path through the levels, so the sign of its slope leads to the minimum.
+"""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
-from convfy._core.arrays import at_least, cast, dot, one_hot, pick, widen
-from convfy._core.backends import Array, namespace
-from convfy._core.roots import bisect, count_while, half_the_bits
+from convfy._core.arrays import at_least, cast, dot, one_hot, pick, row_max, row_sum, widen
+from convfy._core.backends import Array, backend_of, namespace
+from convfy._core.roots import bisect, count_while, half_the_bits, newton
 from convfy._solvers.active_set.newton_step import encode
 from convfy._solvers.base import Solver, heaviest_first
 from convfy._solvers.ties import lead_share, nudge_for, overtake
 from convfy.tasks import Ordinal
 
 
-class OrdinalSolver(Solver):
-    """`search` finds (the lower level, the weight of the upper one)."""
+class Neighbours(NamedTuple):
+    lower: Array
+    weight: Array
+    """The weight of the level above `lower`."""
+
+
+class OrdinalSolver(Solver[Neighbours]):
+    found_type = Neighbours
 
     @property
     def is_quantile(self) -> bool:
@@ -28,31 +40,50 @@ class OrdinalSolver(Solver):
         here, above = (task.loss_encoding(level, size) for level in (lower, lower + 1))
         return scores + cast(scale * here, scores.dtype), cast(scale * (above - here), scores.dtype)
 
-    def search(self, scores: Array) -> tuple[Array, ...]:
-        xp, problem = namespace(scores), self.problem
+    def search(self, scores: Array) -> Neighbours:
+        backend, problem = backend_of(scores), self.problem
+        xp = backend.xp
 
         def slope(start: Array, change: Array, weight: Array) -> Array:
-            return dot(problem.conjugate(start + weight * change)[1], change)
+            return row_sum(problem.conjugate(start + weight * change)[1] * change)[:, 0]
 
-        # The objective is convex along the path through the levels.
-        lower = count_while(
-            lambda at: slope(*self.line(scores, at), 1.0) < 0, problem.size - 2, scores
-        )
-        line, zeros = self.line(scores, lower), xp.zeros_like(scores[:, 0])
-        steps = half_the_bits(scores) + math.ceil(math.log2(1 + problem.strength))
-        low, high, share = bisect(lambda w: slope(*line, w[:, None]), zeros, zeros + 1, steps)
-        return lower, low + share * (high - low)
+        def falls_past(level: Array) -> Array:
+            start, change = self.line(scores, level)
+            end = start + change
+            return row_sum(problem.entropy.odds(end - row_max(end)) * change)[:, 0] < 0
 
-    def shift(self, scores: Array, found: Any) -> tuple[Array, Array]:
-        start, change = self.line(scores, found[0])
-        return start + found[1][:, None] * change, 0.0
+        lower = count_while(falls_past, problem.size - 2, scores)
+        start, change = self.line(scores, lower)
+        if not backend.can_stop_early(scores):
+            zeros = xp.zeros_like(scores[:, 0])
+            steps = half_the_bits(scores) + math.ceil(math.log2(1 + problem.strength))
+            ends = zeros, zeros + 1
+            low, high, share = bisect(lambda at: slope(start, change, at[:, None]), *ends, steps)
+            return Neighbours(lower, low + share * (high - low))
 
-    def heaviest(self, scores: Array, found: Any) -> Array:
+        # The change falls from the first class to the last. In this unit no square underflows.
+        width = change[:, :1] - change[:, -1:]
+        unit = change / width
+
+        def slope_and_curvature(weight: Array) -> tuple[Array, Array]:
+            mean = problem.conjugate(start + weight * change)[1]
+            curvature = problem.entropy.curvature(mean)
+            centred = unit - row_sum(curvature * unit) / row_sum(curvature)
+            return row_sum(mean * unit), width * row_sum(curvature * centred * centred)
+
+        weight = newton(slope_and_curvature, 2.0 ** -half_the_bits(scores) / width)
+        return Neighbours(lower, weight[:, 0])
+
+    def shift(self, scores: Array, found: Neighbours) -> tuple[Array, Array]:
+        start, change = self.line(scores, found.lower)
+        return start + found.weight[:, None] * change, 0.0
+
+    def heaviest(self, scores: Array, found: Neighbours) -> Array:
         # A tie, to within what the search resolves, goes to the lower level.
         xp, (lower, weight) = namespace(scores), found
         return xp.where(weight > 0.5 + 64 * float(xp.finfo(weight.dtype).eps), lower + 1, lower)
 
-    def break_ties(self, scores: Array, found: Any, mean: Array) -> Array:
+    def break_ties(self, scores: Array, found: Neighbours, mean: Array) -> Array:
         xp, problem, (lower, weight) = namespace(scores), self.problem, found
         chosen, mean = self.heaviest(scores, found), widen(mean)
         rival, nudge = 2 * lower + 1 - chosen, nudge_for(scores)
@@ -65,7 +96,7 @@ class OrdinalSolver(Solver):
         share = lead_share(xp.maximum(weight, 1 - weight), xp.minimum(weight, 1 - weight))
         return overtake(problem.domain, mean, edge, dot(edge, mean), share, nudge)
 
-    def support(self, scores: Array, found: Any) -> tuple[Array, Array]:
+    def support(self, scores: Array, found: Neighbours) -> tuple[Array, Array]:
         xp, (lower, weight) = namespace(scores), found
         first = self.heaviest(scores, found) - lower
         pairs = ((lower, lower + 1), (1 - weight, weight), (first, 1 - first))

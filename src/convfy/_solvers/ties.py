@@ -6,9 +6,9 @@ rival in proportion to `lead_share`. That share grows along the linear stretch, 
 also keep the order of their scores.
 """
 
-from convfy._core.arrays import at_least, at_most, dot
+from convfy._core.arrays import at_least, at_most, dot, row_sum
 from convfy._core.backends import Array, namespace
-from convfy.domains import Domain, Simplex
+from convfy.domains import Domain
 from convfy.entropies import Shannon
 
 
@@ -24,7 +24,7 @@ def lead_share(heaviest: Array, rival: Array) -> Array:
 
 def tilt(mean: Array, favour: Array, nudge: float) -> Array:
     """Scale class probabilities by 1 + nudge * favour, for favours from 0 to 2, and normalise."""
-    return mean + nudge * Simplex().hvp(Shannon(), mean, favour)
+    return mean + nudge * mean * (favour - row_sum(mean * favour))
 
 
 def response(domain: Domain, mean: Array, edge: Array) -> Array:

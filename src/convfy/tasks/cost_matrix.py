@@ -10,7 +10,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from convfy._core.arrays import cast, matmul, widen
+from convfy._core.arrays import argmax, cast, matmul, widen
 from convfy._core.backends import Array, backend_of
 from convfy.errors import refuse
 from convfy.tasks.dominance import undominated
@@ -147,7 +147,7 @@ class CostMatrix(SingleLabelTask):
     def best_decision(self, mean: Array) -> Array:
         backend = backend_of(mean)
         risks = matmul(widen(mean), backend.constant(self.useful_regrets, mean).T)
-        best = backend.xp.argmin(risks, axis=-1)
+        best = argmax(-risks)
         return cast(backend.constant(self._useful_as_floats, mean)[best], best.dtype)
 
     def _identity(self) -> tuple[Any, ...]:

@@ -25,10 +25,16 @@ class Backend:
     """Where the CPU kernels run."""
     static_shapes = False
     """Whether shapes must be known before values are."""
+    sorts_slowly = False
+    """Whether a sort costs more than a loop of passes over the row."""
 
     def asarray(self, values: object, like: Array = None) -> Array:
         """Convert `values` to this library's array, on the device of `like`."""
         return np.asarray(values)
+
+    def scalar(self, value: Array, like: Array) -> Array:
+        """Return an array without axes in the type of `like`, ready to be combined with it."""
+        return self.xp.astype(value, like.dtype)
 
     def constant(self, values: np.ndarray, like: Array) -> Array:
         """Return a float64 table that never changes on the device of `like`, in `widest`."""
@@ -115,11 +121,40 @@ class Backend:
         rows = self.xp.arange(values.shape[0], device=self.device(values))
         return values[rows[:, None], indices]
 
-    def marks(self, indices: Array, size: int) -> Array:
-        """Implement `arrays.marks`."""
-        marked = np.zeros((*indices.shape[:-1], size), bool)
-        np.put_along_axis(marked, indices, True, axis=-1)
-        return marked
+    def scatter(self, indices: Array, values: Array, size: int) -> Array:
+        """Implement `arrays.scatter`."""
+        result = np.zeros((*indices.shape[:-1], size), values.dtype)
+        np.put_along_axis(result, indices, values, axis=-1)
+        return result
+
+    def row_sum(self, values: Array) -> Array:
+        """Implement `arrays.row_sum`."""
+        return self.xp.sum(values, axis=-1, keepdims=True)
+
+    def row_max(self, values: Array) -> Array:
+        """Implement `arrays.row_max`."""
+        return self.xp.max(values, axis=-1, keepdims=True)
+
+    def sum_and_count(self, values: Array, among: Array) -> tuple[Array, ...]:
+        """Implement `arrays.sum_and_count`."""
+        total = self.row_sum(self.xp.where(among, values, 0.0))
+        return total, self.row_sum(self.xp.astype(among, values.dtype))
+
+    def largest(self, values: Array, count: int) -> Array:
+        """Implement `arrays.largest`."""
+        return -self.xp.sort(-values, axis=-1, stable=False)[..., :count]
+
+    def argmax(self, values: Array) -> Array:
+        """Implement `arrays.argmax`."""
+        return self.xp.argmax(values, axis=-1)
+
+    def best_few(self, values: Array, count: int) -> Array:
+        """Implement `arrays.best_few`."""
+        return self.xp.argsort(-values, axis=-1, stable=True)[..., :count]
+
+    def running_sum(self, values: Array) -> Array:
+        """Return the sum so far along axis 1."""
+        return self.xp.cumulative_sum(values, axis=1)
 
     def running_max(self, values: Array) -> Array:
         """Return the largest value so far along axis 1."""
@@ -132,6 +167,18 @@ class Backend:
     def repeat(self, count: int, step: Callable[[State], State], state: State) -> State:
         """Apply `step` to `state`, `count` times."""
         for _ in range(count):
+            state = step(state)
+        return state
+
+    def can_stop_early(self, array: Array) -> bool:
+        """Tell whether a loop can end on the values of `array` without stalling a device."""
+        return self.readable(array)
+
+    def repeat_while(
+        self, goes_on: Callable[[State], Array], step: Callable[[State], State], state: State
+    ) -> State:
+        """Apply `step` to all of `state` while any of `goes_on` is true; see `can_stop_early`."""
+        while self.xp.any(goes_on(state)):
             state = step(state)
         return state
 

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from convfy._core.arrays import fill_rows
+from convfy._core.backends import jax_rows as rows
 from convfy._core.backends import jax_sharding as sharding
 from convfy._core.backends.base import Array, Backend, HessianProduct, State
 
@@ -15,9 +17,13 @@ from convfy._core.backends.base import Array, Backend, HessianProduct, State
 class JaxBackend(Backend):
     xp = jnp
     static_shapes = True
+    sorts_slowly = True
 
     def asarray(self, values: object, like: Array = None) -> Array:
         return jnp.asarray(values)
+
+    def scalar(self, value: Array, like: Array) -> Array:
+        return sharding.in_current_mesh(value).astype(like.dtype)
 
     def constant(self, values: np.ndarray, like: Array) -> Array:
         return jnp.asarray(values, self.widest(like))
@@ -86,9 +92,30 @@ class JaxBackend(Backend):
         # With the rows as a batch axis, and not as an index, sharded rows stay where they are.
         return jax.vmap(lambda row, places: row[places])(values, indices)
 
-    def marks(self, indices: Array, size: int) -> Array:
-        blank = jnp.zeros((*indices.shape[:-1], size), bool)
-        return jnp.put_along_axis(blank, indices, True, axis=-1, inplace=False)
+    def scatter(self, indices: Array, values: Array, size: int) -> Array:
+        return rows.scatter(indices, values, size)
+
+    def row_sum(self, values: Array) -> Array:
+        return rows.row_sum(values)
+
+    def row_max(self, values: Array) -> Array:
+        return rows.row_max(values)
+
+    def sum_and_count(self, values: Array, among: Array) -> tuple[Array, ...]:
+        results: tuple[Array, ...] = rows.sum_and_count(values, among)
+        return results
+
+    def largest(self, values: Array, count: int) -> Array:
+        return rows.largest(values, count)
+
+    def argmax(self, values: Array) -> Array:
+        return rows.argmax(values)
+
+    def best_few(self, values: Array, count: int) -> Array:
+        return rows.best_few(values, count)
+
+    def running_sum(self, values: Array) -> Array:
+        return rows.running_sum(values)
 
     def running_max(self, values: Array) -> Array:
         return jax.lax.cummax(values, axis=1)
@@ -100,6 +127,14 @@ class JaxBackend(Backend):
         result: State = jax.lax.fori_loop(0, count, lambda _, old: step(old), sharding.alike(state))
         return result
 
+    def can_stop_early(self, array: Array) -> bool:
+        return True
+
+    def repeat_while(
+        self, goes_on: Callable[[State], Array], step: Callable[[State], State], state: State
+    ) -> State:
+        return jax.lax.while_loop(lambda old: jnp.any(goes_on(old)), step, sharding.alike(state))
+
     def iterate(
         self,
         step: Callable[[State], State],
@@ -107,18 +142,18 @@ class JaxBackend(Backend):
         is_active: Callable[[State], Array],
         rows_at_once: int,
     ) -> State:
+        if state[0].shape[0] > rows_at_once:
+            return sharding.iterate_in_parts(step, state, is_active, rows_at_once)
+
         def masked_step(old: State) -> Any:
             active = is_active(old)
             return jax.tree.map(
-                lambda new, kept: jnp.where(jnp.expand_dims(active, range(1, new.ndim)), new, kept),
+                lambda new, kept: kept if new is kept else fill_rows(active, new, kept),
                 step(old),
                 old,
             )
 
-        def run(part: State) -> State:
-            return jax.lax.while_loop(lambda old: jnp.any(is_active(old)), masked_step, part)
-
-        return sharding.map_in_parts(run, sharding.alike(state), rows_at_once)
+        return self.repeat_while(is_active, masked_step, state)
 
 
 JAX = JaxBackend()
@@ -135,15 +170,20 @@ def _eliminate(matrices: Array, sides: Array) -> Array:
     """Solve by Gauss-Jordan elimination, as far as the last column that is not diagonal."""
     size = matrices.shape[1]
     places = jnp.arange(size)
-    is_coupled = jnp.any((matrices != 0) & (places[:, None] != places), axis=(0, 1))
 
     def clear_column(place: Array, system: Array) -> Array:
         row = system[:, place]
         factors = jnp.where(places == place, 0, system[:, :, place] / row[:, place, None])
         return system - factors[:, :, None] * row[:, None]
 
-    count = jnp.max(jnp.where(is_coupled, places + 1, 0), initial=0)
-    system = jax.lax.fori_loop(0, count, clear_column, jnp.concat([matrices, sides], axis=2))
+    system = jnp.concat([matrices, sides], axis=2)
+    if size <= 4:  # a loop would cost more than its steps
+        for place in range(size):
+            system = clear_column(place, system)
+    else:
+        is_coupled = jnp.any((matrices != 0) & (places[:, None] != places), axis=(0, 1))
+        count = jnp.max(jnp.where(is_coupled, places + 1, 0), initial=0)
+        system = jax.lax.fori_loop(0, count, clear_column, system)
     return system[:, :, size:] / jnp.diagonal(system[:, :, :size], axis1=1, axis2=2)[:, :, None]
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from convfy._core.backends.base import State
+from convfy._core.backends.base import Array, State
 
 
 def call_with_automatic_axes(function: Callable[..., Any], arguments: Any, options: Any) -> Any:
@@ -42,6 +42,14 @@ def call_with_automatic_axes(function: Callable[..., Any], arguments: Any, optio
     return jax.tree.map(like_the_first, results)
 
 
+def in_current_mesh(scalar: Array) -> Array:
+    """Return a scalar that `call_with_automatic_axes` did not see, as its function needs it."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or mesh.explicit_axes or not jax.typeof(scalar).sharding.mesh.explicit_axes:
+        return scalar
+    return jax.reshard(scalar, PartitionSpec())
+
+
 def alike(state: State) -> State:
     """Make all of a loop's state vary over the axes of a `shard_map` on which any of it does."""
     varying = [jax.typeof(field).manual_axis_type.varying for field in state]
@@ -54,27 +62,52 @@ def alike(state: State) -> State:
     return rebuilt
 
 
-def map_in_parts(function: Callable[[State], State], state: State, rows_at_once: int) -> State:
-    """Apply a row-wise `function` to about `rows_at_once` rows at a time.
+def iterate_in_parts(
+    step: Callable[[State], State],
+    state: State,
+    is_active: Callable[[State], Array],
+    rows_at_once: int,
+) -> State:
+    """Implement `Backend.iterate`: each pass steps about `rows_at_once` active rows.
 
-    A part is every n-th row and not a block, so that it has rows on each device.
+    A row that finishes gives its place to the next in a queue. The batch is cut into a block for
+    each device, and each block has its own queue and its own share of the places.
     """
     rows = state[0].shape[0]
-    if rows <= rows_at_once:
-        return function(state)
-    least = -(-rows // rows_at_once)
-    # Padding would move rows between devices, and so would a height that they cannot share.
-    even = [count for count in range(least, 2 * least) if rows % count == 0]
-    count = max(even, key=lambda count: math.gcd(rows // count, 2**10), default=least)
-    height = -(-rows // count)
+    blocks = math.gcd(rows, jax.device_count())
+    height, share = rows // blocks, -(-rows_at_once // blocks)
 
-    def split(field: Any) -> Any:
-        padding = [(0, height * count - rows), *[(0, 0)] * (field.ndim - 1)]
-        padded = jnp.pad(field, padding, mode="edge") if height * count > rows else field
-        return padded.reshape(height, count, *field.shape[1:]).swapaxes(0, 1)
+    def split(field: Array) -> Array:
+        return field.reshape(blocks, field.shape[0] // blocks, *field.shape[1:])
 
-    def join(field: Any) -> Any:
-        return field.swapaxes(0, 1).reshape(height * count, *field.shape[2:])[:rows]
+    def join(field: Array) -> Array:
+        return field.reshape(blocks * field.shape[1], *field.shape[2:])
 
-    joined: State = jax.tree.map(join, jax.lax.map(function, jax.tree.map(split, state)))
+    # A place past the end of a block stands for no row, and what is written there is dropped.
+    gather = jax.vmap(lambda block, places: block[jnp.minimum(places, len(block) - 1)])
+    scatter = jax.vmap(lambda block, places, part: block.at[places].set(part, mode="drop"))
+    state = alike(state)
+    active = split(is_active(state))
+    every_row = jnp.broadcast_to(jnp.arange(height), active.shape)
+    turns = jnp.where(active, jnp.cumsum(active, axis=1) - 1, height + 1)
+    queue = scatter(jnp.full((blocks, height + 1), height), turns, every_row)
+
+    def one_pass(carried: tuple[Array, State]) -> tuple[Array, State]:
+        turns, state = carried
+        places = gather(queue, turns)
+        # A spare place repeats an active row, since a finished one might keep an inner loop going.
+        sources = jnp.where(places < height, places, places.min(axis=1, keepdims=True))
+        old = jax.tree.map(lambda field: join(gather(field, sources)), state)
+        new = step(old)
+
+        def update(field: Array, before: Array, after: Array) -> Array:
+            return field if after is before else scatter(field, places, split(after))
+
+        is_free = ~split(is_active(new)) & (places < height)
+        next_turns = turns.max(axis=1, keepdims=True) + jnp.cumsum(is_free, axis=1)
+        return jnp.where(is_free, next_turns, turns), jax.tree.map(update, state, old, new)
+
+    start = jnp.zeros_like(queue[:, :1]) + jnp.arange(share), jax.tree.map(split, state)
+    _, state = jax.lax.while_loop(lambda it: (gather(queue, it[0]) < height).any(), one_pass, start)
+    joined: State = jax.tree.map(join, state)
     return joined

@@ -143,9 +143,9 @@ class TorchBackend(Backend):
         with without_autocast(left):
             return (left.to(wide) @ right.to(wide)).to(left.dtype)
 
-    def marks(self, indices: Array, size: int) -> Array:
-        blank = torch.zeros((*indices.shape[:-1], size), dtype=torch.bool, device=indices.device)
-        return blank.scatter(-1, indices, True)
+    def scatter(self, indices: Array, values: Array, size: int) -> Array:
+        blank = torch.zeros((*indices.shape[:-1], size), dtype=values.dtype, device=indices.device)
+        return blank.scatter(-1, indices, values.expand(indices.shape))
 
     def running_max(self, values: Array) -> Array:
         return torch.cummax(values, 1).values

@@ -5,7 +5,6 @@ is S - S D (D' S D)^+ D' S. One sparse mixture can miss some of the decisions, a
 so the task's best decision is probed for more.
 """
 
-import math
 from functools import partial
 from typing import NamedTuple
 
@@ -22,7 +21,7 @@ from convfy._core.arrays import (
 )
 from convfy._core.backends import Array, backend_of, namespace
 from convfy._core.problem import Problem
-from convfy._solvers.active_set.newton_step import combine, encode, tolerances
+from convfy._solvers.active_set.newton_step import combine, encode, gram, inner_products, tolerances
 from convfy._solvers.active_set.slots import capacities, rows_at_once
 
 
@@ -63,8 +62,8 @@ def face_hvp(problem: Problem, basis: Array, mean: Array, vector: Array) -> Arra
     curved = problem.base_hvp(mean[:, None], basis)
     identity = one_hot(positions(basis.shape[1], basis), basis.shape[1])
     free = xp.all(basis == 0, axis=-1, keepdims=True)
-    gram = matmul(curved, xp.matrix_transpose(basis)) + cast(identity & free, basis.dtype)
-    along = solve_positive(gram, matmul(curved, vector[:, :, None]))[..., 0]
+    system = gram(curved, basis) + cast(identity & free, basis.dtype)
+    along = solve_positive(system, matmul(curved, vector[:, :, None]))[..., 0]
     return problem.base_hvp(mean, vector - combine(along, basis))
 
 
@@ -89,7 +88,7 @@ def _extend(problem: Problem, basis: _Basis) -> _Basis:
 
 
 def _orthogonal(problem: Problem, basis: _Basis, vector: Array) -> Array:
-    along = matmul(basis.vectors, problem.base_hvp(basis.mean, vector)[:, :, None])[..., 0]
+    along = inner_products(basis.vectors, problem.base_hvp(basis.mean, vector))
     return vector - combine(along, basis.vectors)
 
 
@@ -105,7 +104,7 @@ def _probe(problem: Problem, basis: _Basis, column: Array, offset: Array) -> tup
     generic = xp.sin(index * (index + cast(basis.tried[:, None], mean.dtype)))
     nudge = problem.base_hvp(mean, _orthogonal(problem, basis, generic))
     # Halfway, in orders of magnitude, between a tie and a clear lead.
-    nudge = math.sqrt(tolerance) * xp.clip(nudge, -1.0, 1.0)
+    nudge = tolerance**0.5 * xp.clip(nudge, -1.0, 1.0)
     is_tied = ~basis.finished
     for signed in (nudge, -nudge):
         winner, winner_offset = encode(problem, problem.task.best_decision(mean + signed), mean)

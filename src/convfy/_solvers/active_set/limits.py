@@ -3,7 +3,7 @@
 Risks and gaps are in units of the task's spread.
 """
 
-import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from convfy.errors import ConvergenceError
@@ -21,7 +21,7 @@ EXACT_SLOPE_REDUCTION = 1e-6
 
 BLUR = 10.0
 """Then every other step also takes its curvature from classes this far under the top score. With
-a sparse mean the Hessian is blind to the walls of the valley that the steps bounce between."""
+a sparse mean the Hessian leaves out the classes at 0, though a step can bring them back."""
 
 GROWTH = 4.0
 """What a step that was too short is multiplied by."""
@@ -39,16 +39,21 @@ class Tolerances(NamedTuple):
     """Above this pivot a decision is certainly outside the support's affine hull."""
 
 
-def tolerances(strength: float, epsilon: float) -> Tolerances:
-    """Return the tolerances for a float type with this machine epsilon."""
+def tolerances(
+    strength: float, epsilon: float, minimum: Callable[[float, float], float] = min
+) -> Tolerances:
+    """Return the tolerances for a float type with this machine epsilon.
+
+    A strength that is an array comes with the `minimum` of its library.
+    """
     # Shifted scores are as large as the strength, so rounding moves risks by a few times
     # epsilon * (1 + strength). Float64 can afford a wide margin over that; float32 cannot.
     margin, noise = (2048, 1 / 64) if epsilon < 1e-10 else (8, 1 / 2)
     # Past 1e-3 the result would be no solution; a row that cannot reach it is reported.
-    gap = min(margin * epsilon * (1 + strength), 1e-3)
+    gap = minimum(margin * epsilon * (1 + strength), 1e-3)
     # Inside the hull a pivot is about the ridge times the decision's squared coefficients, and
     # outside it can be as large as the strength. This lies halfway, in orders of magnitude.
-    return Tolerances(gap, gap * noise, math.sqrt(gap * (1 + strength)))
+    return Tolerances(gap, gap * noise, (gap * (1 + strength)) ** 0.5)
 
 
 def max_steps(slots: int) -> int:

@@ -1,13 +1,15 @@
 """One step of the general solver: Newton's method on the support, and one decision more.
 
 The rows advance together, each with a fixed number of slots for decisions; a slot is free while
-its weight is 0. Loss encodings are divided by the spread. `kernels/dense_rows.py` follows this.
+its weight is 0. Loss encodings are divided by the spread.
 """
 
 from functools import partial
 from typing import NamedTuple
 
 from convfy._core.arrays import (
+    argmax,
+    as_integers,
     at_least,
     at_most,
     cast,
@@ -17,11 +19,13 @@ from convfy._core.arrays import (
     one_hot,
     pick,
     positions,
+    row_max,
+    row_sum,
     solve_positive,
 )
 from convfy._core.backends import Array, backend_of, namespace
 from convfy._core.problem import Problem
-from convfy._solvers.active_set import limits as newton_limits
+from convfy._solvers.active_set import limits
 
 
 class Iterate(NamedTuple):
@@ -32,8 +36,13 @@ class Iterate(NamedTuple):
     """The first decision's loss encoding. Steps from it keep what all share out of the sums."""
     decisions: Array
     weights: Array
+    value: Array
+    mean: Array
+    """The base conjugate and its gradient, at the scores that `weights` shift."""
+    best: Array
+    """A Bayes decision for the mean."""
     gap: Array
-    """The worst risk in the support less the best of all, before the last step."""
+    """The worst risk in the support less the best of all."""
     blocked: Array
     """Whether the last step, in a row that has stalled, ended by dropping a decision."""
     steps: Array
@@ -52,64 +61,98 @@ def combine(weights: Array, columns: Array) -> Array:
     return matmul(weights[:, None, :], columns)[:, 0]
 
 
-def tolerances(problem: Problem, like: Array) -> newton_limits.Tolerances:
+def inner_products(columns: Array, mean: Array) -> Array:
+    """Return the inner product of each slot with its row's mean."""
+    return matmul(columns, mean[:, :, None])[..., 0]
+
+
+def gram(left: Array, right: Array) -> Array:
+    """Return the inner products of all pairs of slots, for each row."""
+    return matmul(left, namespace(right).matrix_transpose(right))
+
+
+def tolerances(problem: Problem, like: Array) -> limits.Tolerances:
     """Return the tolerances for the float type of `like`."""
-    return newton_limits.tolerances(problem.strength, float(namespace(like).finfo(like.dtype).eps))
+    xp = namespace(like)
+    minimum = xp.minimum if problem.is_scheduled else min
+    return limits.tolerances(problem.strength, float(xp.finfo(like.dtype).eps), minimum)
+
+
+def first_iterate(problem: Problem, scores: Array) -> Iterate:
+    """Put all the weight on the Bayes decision for the scores without any shift."""
+    xp = namespace(scores)
+    decision = problem.task.best_decision(problem.conjugate(scores)[1])
+    column, offset = encode(problem, decision, scores)
+    start = scores + problem.strength * column
+    start = start - problem.domain.origin(start)
+    weights = xp.ones_like(scores[:, :1])
+    steps = as_integers(xp.zeros_like(offset))
+    measured = _measure(problem, start, column[:, None], offset[:, None], weights)
+    table = problem.table(scores)
+    return Iterate(table, start, column, decision[:, None], weights, *measured, steps > 0, steps)
+
+
+def _shifted(problem: Problem, state: Iterate, columns: Array, weights: Array) -> Array:
+    shifted = state.start + problem.strength * combine(weights, columns - state.first[:, None])
+    return shifted - problem.domain.origin(shifted)
+
+
+def _measure(
+    problem: Problem, shifted: Array, columns: Array, offsets: Array, weights: Array
+) -> tuple[Array, Array, Array, Array]:
+    """Return the fields of `Iterate` from `value` to `gap`."""
+    xp, (value, mean) = namespace(shifted), problem.conjugate(shifted)
+    best = problem.task.best_decision(mean)
+    best_column, best_offset = encode(problem, best, shifted)
+    behind = inner_products(columns - best_column[:, None], mean) + (offsets - best_offset[:, None])
+    # Rounding can put a decision of the support ahead of the best.
+    behind = xp.where(weights > 0, behind, 0.0)
+    gap = at_least(row_max(behind), 0.0) + at_least(row_max(-behind), 0.0)
+    return value, mean, best, gap[:, 0]
 
 
 def newton_step(problem: Problem, state: Iterate) -> Iterate:
-    """Measure each row's gap, and move its weights if the gap is open."""
-    problem = problem.for_rows(state.table)
-    scores, decisions, weights = state.start, state.decisions, state.weights
-    xp = namespace(scores)
-    limits = tolerances(problem, scores)
-    tolerance, noise = limits.gap, limits.noise
-    columns, offsets = encode(problem, decisions, scores)
-    shifted = scores + problem.strength * combine(weights, columns - state.first[:, None])
-    shifted = shifted - problem.domain.origin(shifted)
-    value, mean = problem.conjugate(shifted)
+    """Move the weights of rows whose gap is open, and measure the gap again."""
+    problem, xp = problem.for_rows(state.table), namespace(state.start)
+    weights, mean, tolerance = state.weights, state.mean, tolerances(problem, state.start)
 
     # The best decision takes a free slot, and everything is measured from the heaviest one.
-    used = weights > 0
-    newcomer = one_hot(xp.argmin(weights, axis=1), weights.shape[1]) & ~used
-    best = problem.task.best_decision(mean)
-    best_column, best_offset = encode(problem, best, scores)
-    anchor = xp.argmax(weights, axis=1)
-    anchor_column, anchor_offset = pick(columns, anchor), pick(offsets, anchor)
-    edges = fill_rows(newcomer, best_column[:, None], columns) - anchor_column[:, None]
-    edge_offsets = xp.where(newcomer, best_offset[:, None], offsets) - anchor_offset[:, None]
-    risks = matmul(edges, mean[:, :, None])[..., 0] + edge_offsets
-    best_risk = dot(best_column - anchor_column, mean) + best_offset - anchor_offset
-    highest = xp.max(xp.where(used, risks, -xp.inf), axis=1)
-    lowest = xp.min(xp.where(used, risks, xp.inf), axis=1)
-    gap = highest - xp.minimum(best_risk, lowest)
+    used, anchor = weights > 0, argmax(weights)
+    newcomer = one_hot(argmax(-weights), weights.shape[1]) & ~used
+    decisions = fill_rows(newcomer, state.best[:, None], state.decisions)
+    columns, offsets = encode(problem, decisions, mean)
+    shifted = _shifted(problem, state, columns, weights)
+    edges = columns - pick(columns, anchor)[:, None]
+    edge_offsets = offsets - pick(offsets, anchor)[:, None]
+    risks = inner_products(edges, mean) + edge_offsets
+    highest = row_max(xp.where(used, risks, -xp.inf))[:, 0]
+    lowest = -row_max(xp.where(used, -risks, -xp.inf))[:, 0]
+    lead = lowest + row_max(xp.where(newcomer, -risks, -xp.inf))[:, 0]
 
     is_anchor = one_hot(anchor, weights.shape[1])
-    support_solved = highest - lowest <= at_least(
-        newton_limits.ENTER_LATE_RATIO * (lowest - best_risk), noise
-    )
-    stalled = state.steps >= newton_limits.PATIENCE
+    stalled = state.steps >= limits.PATIENCE
     blurred = fill_rows(
-        stalled & (state.steps % 2 == 1), problem.conjugate(shifted / newton_limits.BLUR)[1], mean
+        stalled & (state.steps % 2 == 1), problem.conjugate(shifted / limits.BLUR)[1], mean
     )
     direction = _direction(
-        problem.strength
-        * matmul(problem.base_hvp(blurred[:, None], edges), xp.matrix_transpose(edges)),
+        problem.strength * gram(problem.base_hvp(blurred[:, None], edges), edges),
         risks,
         free=used & ~is_anchor,
-        newcomer=newcomer & (lowest - best_risk > noise)[:, None],
-        support_solved=support_solved,
+        newcomer=newcomer & (lead > tolerance.noise)[:, None],
+        support_solved=highest - lowest
+        <= at_least(limits.ENTER_LATE_RATIO * lead, tolerance.noise),
         blocked=state.blocked,
-        limits=limits,
+        tolerance=tolerance,
     )
-    direction = fill_rows(~(gap > tolerance), 0.0, direction)
-    direction = xp.where(is_anchor, -xp.sum(direction, axis=1, keepdims=True), direction)
+    is_open = state.gap > tolerance.gap
+    direction = fill_rows(~is_open, 0.0, direction)
+    direction = xp.where(is_anchor, -row_sum(direction), direction)
 
     room = xp.where(direction < 0, weights / xp.where(direction < 0, -direction, 1.0), xp.inf)
-    limit = xp.min(room, axis=1)
+    limit = -row_max(-room)[:, 0]
     slope = dot(direction, risks)
     reduced_slope = xp.where(
-        stalled, newton_limits.EXACT_SLOPE_REDUCTION * slope, newton_limits.SLOPE_REDUCTION * slope
+        stalled, limits.EXACT_SLOPE_REDUCTION * slope, limits.SLOPE_REDUCTION * slope
     )
     length = _line_search(
         problem,
@@ -117,26 +160,25 @@ def newton_step(problem: Problem, state: Iterate) -> Iterate:
             start=shifted,
             shift=combine(direction, edges),
             offset=dot(direction, edge_offsets),
-            value=value,
+            value=state.value,
             slope=slope,
-            flat_slope=noise * xp.sum(at_least(direction, 0.0), axis=1) - reduced_slope,
+            flat_slope=tolerance.noise * row_sum(at_least(direction, 0.0))[:, 0] - reduced_slope,
             limit=limit,
             length=at_most(limit, 1.0),
             low=xp.zeros_like(limit),
             high=xp.full_like(limit, xp.inf),
-            trials_left=xp.where(
-                gap > tolerance, newton_limits.MAX_TRIALS, xp.zeros_like(state.steps)
-            ),
+            trials_left=xp.where(is_open, limits.MAX_TRIALS, xp.zeros_like(state.steps)),
         ),
     )[:, None]
     weights = xp.where(room <= length, 0.0, at_least(weights + length * direction, 0.0))
+    weights = weights / row_sum(weights)
     return Iterate(
         state.table,
         state.start,
         state.first,
-        fill_rows(newcomer, best[:, None], decisions),
-        weights / xp.sum(weights, axis=1, keepdims=True),
-        gap,
+        decisions,
+        weights,
+        *_measure(problem, _shifted(problem, state, columns, weights), columns, offsets, weights),
         (length[:, 0] >= limit) & stalled,
         state.steps + 1,
     )
@@ -150,21 +192,21 @@ def _direction(
     newcomer: Array,
     support_solved: Array,
     blocked: Array,
-    limits: newton_limits.Tolerances,
+    tolerance: limits.Tolerances,
 ) -> Array:
     """Return Newton's change of the `free` slots' weights, and of the newcomer's if it may join."""
     xp = namespace(risks)
     free, newcomer = cast(free, risks.dtype), cast(newcomer, risks.dtype)
     identity = cast(one_hot(positions(risks.shape[1], risks), risks.shape[1]), risks.dtype)
     system = hessian * free[:, :, None] * free[:, None, :]
-    system = system + identity * (limits.gap * free + (1 - free))[:, :, None]
+    system = system + identity * (tolerance.gap * free + (1 - free))[:, :, None]
     coupling = combine(newcomer, hessian)
     solved = solve_positive(system, xp.stack([risks * free, coupling * free], axis=-1))
     without, response = -solved[..., 0], solved[..., 1]
-    pivot = at_least(dot(coupling, newcomer - response), 0.0) + limits.gap
+    pivot = at_least(dot(coupling, newcomer - response), 0.0) + tolerance.gap
     joining = -(dot(risks, newcomer) + dot(coupling, without)) / pivot
     # Joining right after a drop lets two decisions push each other out in ever smaller steps.
-    early = (pivot > limits.pivot) & ~blocked
+    early = (pivot > tolerance.pivot) & ~blocked
     joining = xp.where(early | support_solved, at_least(joining, 0.0), 0.0)
     return without + joining[:, None] * (newcomer - response)
 
@@ -198,12 +240,12 @@ def _try(problem: Problem, line: Line) -> Line:
     slope = dot(mean, line.shift) + line.offset
     rounding = tolerances(problem, mean).noise * (1 + xp.abs(line.value))
     change = value + distance * line.offset - line.value
-    fell = change <= newton_limits.SUFFICIENT_DECREASE * distance * line.slope + rounding
+    fell = change <= limits.SUFFICIENT_DECREASE * distance * line.slope + rounding
     flat = xp.abs(slope) <= line.flat_slope
     short = fell & (slope < 0)
     accepted = (fell & flat) | (short & (line.length >= line.limit))
     low, high = xp.where(short, line.length, line.low), xp.where(short, line.high, line.length)
-    longer = xp.minimum(newton_limits.GROWTH * line.length, line.limit)
+    longer = xp.minimum(limits.GROWTH * line.length, line.limit)
     length = xp.where(high < xp.inf, (low + high) / 2, longer)
     return line._replace(
         length=xp.where(accepted, line.length, xp.where(line.trials_left > 1, length, low)),

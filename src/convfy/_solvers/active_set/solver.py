@@ -1,66 +1,91 @@
-"""The solver for any task: it needs only the task's encodings and its best decision."""
+"""The solver for any task: it needs only the task's encodings and its best decision.
+
+min over weights of  base(scores + scale * sum(weights * loss encodings))
+                     + scale * sum(weights * decision offsets)
+"""
 
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-from convfy._core.arrays import cast, dot, fill_rows, pad_slots, widen
+from convfy._core.arrays import (
+    argmax,
+    at_most,
+    best_first,
+    cast,
+    dot,
+    fill_rows,
+    pad_slots,
+    pick,
+    row_max,
+    widen,
+)
 from convfy._core.backends import Array, backend_of, namespace
-from convfy._solvers.active_set import limits as newton_limits
-from convfy._solvers.active_set.newton_step import Iterate, combine, encode, newton_step, tolerances
-from convfy._solvers.active_set.slots import capacities, most_slots, rows_at_once
+from convfy._solvers.active_set import limits
+from convfy._solvers.active_set.newton_step import (
+    Iterate,
+    combine,
+    encode,
+    first_iterate,
+    newton_step,
+    tolerances,
+)
+from convfy._solvers.active_set.slots import capacities, most_slots, rows_at_once, rows_per_step
+from convfy._solvers.active_set.ties import break_ties
 from convfy._solvers.base import Solver, heaviest_first
 from convfy.tasks import NO_DECISION
 
 
-class GeneralSolver(Solver):
-    """`search` finds (decisions, weights), in the most precise type that the device has.
+class Mixture(NamedTuple):
+    """Decisions in slots along axis 1, in no order. A free slot has the weight 0."""
+
+    decisions: Array
+    weights: Array
+
+
+class GeneralSolver(Solver[Mixture]):
+    """Works in the most precise float type that the device has.
 
     It stops when every decision of the support is within the tolerance of the best, which
     bounds the duality gap. A row that gets no further raises, or is NaN under JAX.
     """
 
-    def search(self, scores: Array) -> tuple[Array, ...]:
+    found_type = Mixture
+
+    def search(self, scores: Array) -> Mixture:
         problem, backend = self.problem, backend_of(scores)
         xp, scores = backend.xp, widen(scores)
         tolerance = tolerances(problem, scores).gap
         most = most_slots(problem)
-        step_limit = newton_limits.max_steps(most)
+        step_limit = limits.max_steps(most)
 
         def is_active(state: Iterate) -> Array:
             has_room = xp.any(state.weights == 0, axis=1) | (state.weights.shape[1] == most)
             return (state.gap > tolerance) & (state.steps < step_limit) & has_room
 
-        first = problem.task.best_decision(problem.conjugate(scores)[1])
-        ones = xp.ones_like(scores[:, 0])
-        steps = xp.zeros_like(xp.argmax(scores, axis=1))
-        column, _ = encode(problem, first, scores)
-        start = scores + problem.strength * column
-        start = start - problem.domain.origin(start)
-        gap = ones * xp.inf
-        table = problem.table(scores)
-        state = Iterate(table, start, column, first[:, None], ones[:, None], gap, steps > 0, steps)
+        state = first_iterate(problem, scores)
+        first = state.decisions
         for slots in capacities(problem, scores):
             state = state._replace(
-                decisions=pad_slots(state.decisions, slots, first[:, None]),
+                decisions=pad_slots(state.decisions, slots, first),
                 weights=pad_slots(state.weights, slots),
             )
             step = partial(newton_step, problem)
-            state = backend.iterate(step, state, is_active, rows_at_once(problem, slots))
+            state = backend.iterate(step, state, is_active, rows_per_step(problem, slots, scores))
             if not backend.static_shapes and xp.all(state.gap <= tolerance):
                 break
         failed = ~(state.gap <= tolerance)
         if not backend.static_shapes and xp.any(failed):
             worst = float(xp.max(state.gap[failed]))
-            raise newton_limits.not_converged(int(xp.sum(failed)), worst, problem.strength)
-        return state.decisions, fill_rows(failed, xp.nan, state.weights)
+            raise limits.not_converged(int(xp.sum(failed)), worst, problem.strength)
+        return Mixture(state.decisions, fill_rows(failed, xp.nan, state.weights))
 
-    def shift(self, scores: Array, found: Any) -> tuple[Array, Array]:
+    def shift(self, scores: Array, found: Mixture) -> tuple[Array, Array]:
         decisions, weights = found
         columns, offsets = self._average(decisions, weights)
         strength = self.problem.strength
         return widen(scores) + strength * columns, strength * offsets
 
-    def mixture_risk(self, scores: Array, found: Any, mean: Array) -> Array:
+    def mixture_risk(self, scores: Array, found: Mixture, mean: Array) -> Array:
         columns, offsets = self._average(*found)
         return self.problem.spread * (dot(columns, mean) + offsets)
 
@@ -78,14 +103,24 @@ class GeneralSolver(Solver):
             column, offset = column + combine(part, columns), offset + dot(part, offsets)
         return column, offset
 
-    def support(self, scores: Array, found: Any) -> tuple[Array, Array]:
+    def _precedence(self, found: Mixture) -> Array:
+        """Return a number for each slot that is larger the earlier the slot is listed."""
         decisions, weights = found
         xp = namespace(weights)
         # Weights that differ by less than the solver can resolve tie, and the lower index wins.
-        resolution = 1024 * tolerances(self.problem, weights).gap
-        heaviest = xp.max(weights, axis=1, keepdims=True)
-        ties = (weights >= heaviest * (1 - min(resolution, 1e-4))) & (weights > 0)
+        heaviest = row_max(weights)
+        resolution = xp.zeros_like(heaviest) + 1024 * tolerances(self.problem, weights).gap
+        ties = (weights >= heaviest * (1 - at_most(resolution, 1e-4))) & (weights > 0)
         rank = cast(decisions, weights.dtype) if decisions.ndim == 2 else xp.zeros_like(weights)
-        order = xp.argsort(xp.where(ties, -2 - 1 / (1 + rank), -weights), axis=1, stable=True)
-        decisions, weights = heaviest_first(decisions, weights, order)
-        return fill_rows(xp.isnan(weights), NO_DECISION, decisions), weights
+        return xp.where(ties, 2 + 1 / (1 + rank), weights)
+
+    def heaviest(self, scores: Array, found: Mixture) -> Array:
+        decision = pick(found.decisions, argmax(self._precedence(found)))
+        return fill_rows(namespace(scores).isnan(found.weights[:, 0]), NO_DECISION, decision)
+
+    def support(self, scores: Array, found: Mixture) -> tuple[Array, Array]:
+        decisions, weights = heaviest_first(*found, best_first(self._precedence(found)))
+        return fill_rows(namespace(weights).isnan(weights), NO_DECISION, decisions), weights
+
+    def break_ties(self, scores: Array, found: Mixture, mean: Array) -> Array:
+        return break_ties(self.problem, scores, mean, *found, self._precedence(found))

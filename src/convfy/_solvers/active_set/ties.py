@@ -4,20 +4,24 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from convfy._core.arrays import (
+    argmax,
     at_least,
+    best_few,
     cast,
     dot,
     fill_rows,
-    matmul,
     one_hot,
+    pick,
     positions,
+    row_max,
     solve_positive,
+    take,
 )
 from convfy._core.backends import Array, backend_of, namespace
 from convfy._core.problem import Problem
-from convfy._solvers.active_set.newton_step import combine, encode
-from convfy._solvers.active_set.slots import rows_at_once
-from convfy._solvers.ties import lead_share, moved, overtake, response
+from convfy._solvers.active_set.newton_step import combine, encode, gram
+from convfy._solvers.active_set.slots import capacities, rows_at_once, rows_per_step
+from convfy._solvers.ties import lead_share, moved, nudge_for, overtake, response
 
 # Only a decision that is nowhere the single best one, such as an average of others, uses them all.
 _MOST_CORRECTIONS = 64
@@ -30,7 +34,9 @@ class _Mixture(NamedTuple):
     mean: Array
     decisions: Array
     weights: Array
-    is_tied: Array
+    precedence: Array
+    rivals: Array
+    """How many decisions of the mixture the first has yet to get ahead of."""
 
 
 class _Correction(NamedTuple):
@@ -42,34 +48,50 @@ class _Correction(NamedTuple):
 
 
 def break_ties(
-    problem: Problem, mean: Array, decisions: Array, weights: Array, nudge: float, dtype: Any
+    problem: Problem,
+    scores: Array,
+    mean: Array,
+    decisions: Array,
+    weights: Array,
+    precedence: Array,
 ) -> Array:
-    """Return means that, rounded to `dtype`, have `decisions[:, 0]` as their Bayes decision."""
-    backend, table = backend_of(mean), problem.table(mean)
+    """Return means whose Bayes decision is that of the slot with the highest `precedence`.
+
+    That still holds when they are rounded to the type of `scores`.
+    """
+    backend, table, nudge = backend_of(mean), problem.table(mean), nudge_for(scores)
     count = backend.xp.sum(weights > 0, axis=1)
-    ahead = backend.iterate(
-        partial(_lead_the_support, problem, nudge),
-        _Mixture(table, mean, decisions, weights, count > 1),
-        lambda state: state.is_tied,
-        rows_at_once(problem, weights.shape[1]),
-    ).mean
+    state = _Mixture(table, mean, decisions, weights, precedence, count - 1)
+    for slots in capacities(problem, mean):
+        slots = min(slots, weights.shape[1])
+        step = partial(_lead_the_support, problem, nudge, slots)
+        state = backend.iterate(
+            step, state, partial(_has_rivals_within, slots), rows_per_step(problem, slots, mean)
+        )
+        if slots == weights.shape[1]:
+            break
+    chosen = pick(decisions, argmax(precedence))
     return backend.iterate(
-        partial(_lead_the_best_rival, problem, nudge, dtype),
-        _Correction(table, mean, ahead, decisions[:, 0], 0 * count + _MOST_CORRECTIONS),
+        partial(_lead_the_best_rival, problem, nudge, scores.dtype),
+        _Correction(table, mean, state.mean, chosen, 0 * count + _MOST_CORRECTIONS),
         lambda state: state.tries_left > 0,
         rows_at_once(problem, 1),
     ).mean
 
 
-def _lead_the_support(problem: Problem, nudge: float, state: _Mixture) -> _Mixture:
+def _has_rivals_within(slots: int, state: _Mixture) -> Array:
+    return (state.rivals > 0) & (state.rivals < slots)
+
+
+def _lead_the_support(problem: Problem, nudge: float, slots: int, state: _Mixture) -> _Mixture:
     """Do what `overtake` does for all rivals in the mixture at once, by one linear solve."""
-    xp, mean, weights = namespace(state.mean), state.mean, state.weights
-    columns, offsets = encode(problem.for_rows(state.table), state.decisions, mean)
+    xp, mean, order = namespace(state.mean), state.mean, best_few(state.precedence, slots)
+    weights = take(state.weights, order)
+    columns, offsets = encode(problem.for_rows(state.table), take(state.decisions, order), mean)
     is_rival = cast(weights[:, 1:] > 0, mean.dtype)
     edges = (columns[:, 1:] - columns[:, :1]) * is_rival[..., None]
     leads = (dot(edges, mean[:, None]) + offsets[:, 1:] - offsets[:, :1]) * is_rival
     directions = response(problem.domain, mean[:, None], edges)
-    gram = matmul(directions, xp.matrix_transpose(edges))
     # A free slot, or a rival that differs only where the mean is 0, must not make it singular.
     squares = dot(directions, edges)
     ridge = xp.where(squares > 0, 16 * float(xp.finfo(mean.dtype).eps) * squares, 1.0)
@@ -77,14 +99,15 @@ def _lead_the_support(problem: Problem, nudge: float, state: _Mixture) -> _Mixtu
     is_rival = xp.where(squares > 0, is_rival, 0.0)
     shares = lead_share(weights[:, :1], weights[:, 1:]) * is_rival
     goals = xp.stack([leads, shares, is_rival], axis=-1)
-    steps = solve_positive(gram + xp.where(identity, ridge[..., None], 0.0), goals)
-    lengths = xp.sqrt(at_least(xp.sum(steps * goals, axis=1)[:, 1:], 0.0))
+    system = gram(directions, edges) + xp.where(identity, ridge[..., None], 0.0)
+    steps = solve_positive(system, goals)
+    lengths = xp.sqrt(at_least(dot(steps.mT, goals.mT)[:, 1:], 0.0))
     # The step to equal leads sets the unit, so that the shares keep their order between rows.
-    unit = xp.max(lengths, axis=1, keepdims=True)
+    unit = row_max(lengths)
     forward = steps[..., 1] / xp.where(unit > 0, unit, 1.0)
     # The first step removes what the solver left of the gap, which in float32 is about the nudge.
     mean = moved(mean, _within(nudge, combine(nudge * forward - steps[..., 0], directions)))
-    return state._replace(mean=mean, is_tied=xp.zeros_like(state.is_tied))
+    return state._replace(mean=mean, rivals=xp.zeros_like(state.rivals))
 
 
 def _lead_the_best_rival(
@@ -109,4 +132,4 @@ def _lead_the_best_rival(
 def _within(nudge: float, change: Array) -> Array:
     """Shorten each row of `change` until no entry is larger than `nudge`."""
     xp = namespace(change)
-    return change * (nudge / at_least(xp.max(xp.abs(change), axis=1, keepdims=True), nudge))
+    return change * (nudge / at_least(row_max(xp.abs(change)), nudge))
