@@ -11,7 +11,7 @@ import pytest
 from cases import CASES, rng_for
 from numpy.testing import assert_allclose, assert_array_equal
 
-from convfy import ConvFY
+from convfy import ConvFY, tasks
 from convfy.jax import conv_fy_loss
 
 MATRIX = CASES["matrix-tall"].task
@@ -116,3 +116,31 @@ def test_every_product_has_full_precision(name):
     products = [line for line in lines if "dot_general" in line]
     assert products
     assert all("[HIGHEST, HIGHEST]" in line for line in products)
+
+
+@pytest.mark.parametrize("task", [tasks.ZeroOne(), tasks.Reject(0.7), tasks.TopK(5)], ids=repr)
+def test_long_rows_with_ties_masks_and_nan(task):
+    """Past 32 and 64 scores the reductions change form, and a level starts from groups."""
+    scores = rng_for("long").normal(size=(8, 203)) * [[0], [0.1], [3], [3], [3], [1], [1], [1]]
+    scores[3], scores[4, 3:], scores[5, -1], scores[6, 77] = scores[3].round(), -np.inf, 9, np.nan
+    scores[7, 150] = np.inf
+    loss = ConvFY(task, kernels=False)
+
+    def results(scores):
+        return *loss.solve(scores)[:3], loss.predict(scores), loss.predict_proba(scores)
+
+    for found, expected in zip(jax.jit(results)(scores), results(scores), strict=True):
+        assert_allclose(found, expected, atol=1e-12)
+
+
+def test_a_batch_in_parts_keeps_decisions_and_probabilities_together():
+    """Most rows fit the first few slots, and those with scores near 0 go on to the rest."""
+    rng = rng_for("parts")
+    task = tasks.CostMatrix(1 - np.eye(10) + rng.random((10, 10)) / 3)
+    scores = rng.normal(size=(301, 10)) * rng.choice([0.1, 1, 3], (301, 1))
+    loss = ConvFY(task, kernels=False)
+    with jax.enable_x64(False):
+        found = jax.jit(lambda it: (loss.predict(it), loss.predict_proba(it)))(scores)
+    decisions, probabilities = map(np.asarray, found)
+    assert_allclose(probabilities, loss.solve(scores).mean, atol=2e-5)
+    assert_array_equal(task.decide(probabilities), decisions)

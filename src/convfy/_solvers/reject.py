@@ -80,9 +80,11 @@ class RejectSolver(Solver[CappedLevel]):
             return _Capping(xp.where(fell, level, old.level), fell)
 
         zeros = xp.zeros_like(scores[:, :1])
+        if self.problem.size * cap < 1:  # even equal scores stay above the cap
+            return zeros - xp.inf
         start = _Capping(zeros, zeros == 0)
         # Fewer than 1 / cap classes can be held, and each round holds at least one more.
-        rounds = min(math.ceil(1 / cap) - 1, self.problem.size)
+        rounds = math.ceil(1 / cap) - 1
         if rounds > 2 and backend.can_stop_early(scores):
             return backend.repeat_while(lambda it: it.fell, hold, start).level
         return backend.repeat(max(rounds, 1), hold, start).level

@@ -182,6 +182,10 @@ class Backend:
             state = step(state)
         return state
 
+    def rows_per_step(self, rows: int) -> int:
+        """Return how many rows `iterate` should step at once if many of them finish early."""
+        return rows
+
     def iterate(
         self,
         step: Callable[[State], State],

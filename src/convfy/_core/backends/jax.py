@@ -135,6 +135,13 @@ class JaxBackend(Backend):
     ) -> State:
         return jax.lax.while_loop(lambda old: jnp.any(goes_on(old)), step, sharding.alike(state))
 
+    def rows_per_step(self, rows: int) -> int:
+        # A step costs the same however few of its rows are active. An accelerator takes a whole
+        # batch about as fast as a part, but a CPU is best with parts that stay in its cache.
+        if jax.default_backend() != "cpu" or rows <= 128:
+            return rows
+        return min(max(rows // 16, 64), 256)
+
     def iterate(
         self,
         step: Callable[[State], State],
@@ -162,7 +169,7 @@ JAX = JaxBackend()
 @partial(jax.jit, static_argnums=0)
 def _compiled(function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
     # A user's task may have products too, which accelerators round to 10 bits by default.
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("highest"), rows.solving():
         return tuple(function(*arrays))
 
 
@@ -176,14 +183,11 @@ def _eliminate(matrices: Array, sides: Array) -> Array:
         factors = jnp.where(places == place, 0, system[:, :, place] / row[:, place, None])
         return system - factors[:, :, None] * row[:, None]
 
-    system = jnp.concat([matrices, sides], axis=2)
-    if size <= 4:  # a loop would cost more than its steps
-        for place in range(size):
-            system = clear_column(place, system)
-    else:
+    count: Array = size
+    if size > 4:  # a smaller system is solved sooner than it is searched
         is_coupled = jnp.any((matrices != 0) & (places[:, None] != places), axis=(0, 1))
         count = jnp.max(jnp.where(is_coupled, places + 1, 0), initial=0)
-        system = jax.lax.fori_loop(0, count, clear_column, system)
+    system = jax.lax.fori_loop(0, count, clear_column, jnp.concat([matrices, sides], axis=2))
     return system[:, :, size:] / jnp.diagonal(system[:, :, :size], axis1=1, axis2=2)[:, :, None]
 
 

@@ -1,9 +1,12 @@
 """Operations along the last axis, in the forms that XLA runs fastest on a CPU."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial, reduce
 from itertools import accumulate, pairwise
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,29 +22,38 @@ _FEW = 8
 """Up to this many items, passes over the row are faster than a sort or a scatter."""
 
 
-def _derivative_of(plain: Callable[[Array], Array]) -> Callable[..., Callable[[Array], Array]]:
-    """Give a reduction the derivatives of its plain form, since the general ones are slow."""
-
-    def decorate(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-        rule = jax.custom_jvp(function)
-        rule.defjvp(lambda point, change: (rule(*point), jax.jvp(plain, point, change)[1]))
-        return jax.jit(rule)
-
-    return decorate
+_is_solving = ContextVar("is_solving", default=False)
 
 
-@_derivative_of(partial(jnp.sum, axis=-1, keepdims=True))
+@contextmanager
+def solving() -> Iterator[None]:
+    """Mark code that is never differentiated, whose sums JAX therefore need not transpose."""
+    token = _is_solving.set(True)
+    try:
+        yield
+    finally:
+        _is_solving.reset(token)
+
+
 def row_sum(values: Array) -> Array:
     """Implement `arrays.row_sum`."""
-    if values.shape[-1] > _SHORT_ROW or not jnp.issubdtype(values.dtype, jnp.floating):
-        return jnp.sum(values, axis=-1, keepdims=True)
-    return _reduce_twice(jnp.add, 0, values)
+    is_float = jnp.issubdtype(values.dtype, jnp.floating)
+    if _is_solving.get() and is_float and values.shape[-1] <= _SHORT_ROW:
+        return _reduce_twice(jnp.add, 0, values)
+    return jnp.sum(values, axis=-1, keepdims=True)
 
 
-@_derivative_of(partial(jnp.max, axis=-1, keepdims=True))
+@jax.custom_jvp
 def row_max(values: Array) -> Array:
     """Implement `arrays.row_max`."""
     return _reduce_twice(jnp.maximum, -jnp.inf, values)
+
+
+@row_max.defjvp
+def _row_max_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # JAX's rule for a general reduction is far slower than its rule for the maximum.
+    plain = partial(jnp.max, axis=-1, keepdims=True)
+    return row_max(*primals), jax.jvp(plain, primals, tangents)[1]
 
 
 @jax.jit
@@ -63,6 +75,7 @@ def _reduce(join: Callable[..., Array], start: float, *arrays: Array) -> tuple[A
     return tuple(result[..., None] for result in results)
 
 
+@partial(jax.jit, static_argnums=(0, 1))
 def _reduce_twice(join: Callable[..., Array], start: float, values: Array) -> Array:
     """Get XLA's own loop for one array. It would drop a copy whose result was not used."""
     return jnp.maximum(*_reduce(join, start, values, values))

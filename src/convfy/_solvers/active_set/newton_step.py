@@ -68,6 +68,8 @@ def inner_products(columns: Array, mean: Array) -> Array:
 
 def gram(left: Array, right: Array) -> Array:
     """Return the inner products of all pairs of slots, for each row."""
+    if backend_of(left).static_shapes and left.shape[1] <= 4:  # XLA is slow on tiny products
+        return dot(left[:, :, None], right[:, None])
     return matmul(left, namespace(right).matrix_transpose(right))
 
 

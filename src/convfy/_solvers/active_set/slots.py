@@ -6,10 +6,6 @@ from convfy._core.problem import Problem
 # 32 MiB in float64 for each of the few (rows, slots, size) arrays that are alive at once.
 _ELEMENTS_AT_ONCE = 2**22
 
-# With static shapes a step costs the same however few of its rows are active. So it takes only a
-# part of the batch, which is large enough to pay for the step's fixed cost.
-_PARTS, _LEAST_ROWS = 12, 64
-
 
 def most_slots(problem: Problem) -> int:
     """Return room for an affinely independent support, and one slot for the decision to try."""
@@ -18,11 +14,11 @@ def most_slots(problem: Problem) -> int:
 
 def capacities(problem: Problem, like: Array) -> list[int]:
     """Return the rising numbers of slots at which rows are solved, until they fit."""
-    most = most_slots(problem)
+    backend, most, rows = backend_of(like), most_slots(problem), like.shape[0]
     slots, growth, smaller = 4, 2, []
-    if backend_of(like).static_shapes:
-        # Each capacity is one more loop to compile, which a small batch does not repay.
-        slots, growth = 4 if most < 32 and like.shape[0] > 2 * _LEAST_ROWS else 16, 8
+    if backend.static_shapes:
+        # Each capacity is one more loop to compile, which only a batch of many parts repays.
+        slots, growth = 4 if most < 32 and backend.rows_per_step(rows) < rows else 16, 8
     while 2 * slots <= most:
         smaller.append(slots)
         slots *= growth
@@ -31,10 +27,7 @@ def capacities(problem: Problem, like: Array) -> list[int]:
 
 def rows_per_step(problem: Problem, slots: int, like: Array) -> int:
     """Like `rows_at_once`, for a loop that many rows of `like` leave early."""
-    most = rows_at_once(problem, slots)
-    if not backend_of(like).static_shapes:
-        return most
-    return min(most, max(_LEAST_ROWS, like.shape[0] // _PARTS))
+    return max(1, min(rows_at_once(problem, slots), backend_of(like).rows_per_step(like.shape[0])))
 
 
 def rows_at_once(problem: Problem, slots: int) -> int:

@@ -20,7 +20,7 @@ from convfy._core.arrays import (
 from convfy._core.backends import Array, backend_of, namespace
 from convfy._core.problem import Problem
 from convfy._solvers.active_set.newton_step import combine, encode, gram
-from convfy._solvers.active_set.slots import capacities, rows_at_once, rows_per_step
+from convfy._solvers.active_set.slots import capacities, rows_per_step
 from convfy._solvers.ties import lead_share, moved, nudge_for, overtake, response
 
 # Only a decision that is nowhere the single best one, such as an average of others, uses them all.
@@ -75,7 +75,7 @@ def break_ties(
         partial(_lead_the_best_rival, problem, nudge, scores.dtype),
         _Correction(table, mean, state.mean, chosen, 0 * count + _MOST_CORRECTIONS),
         lambda state: state.tries_left > 0,
-        rows_at_once(problem, 1),
+        rows_per_step(problem, 1, mean),
     ).mean
 
 
@@ -122,7 +122,8 @@ def _lead_the_best_rival(
     lead = dot(edge, mean) + rival_offset - offset
     share = _FIRST_SHARE * _SHRINKAGE ** cast(_MOST_CORRECTIONS - state.tries_left, mean.dtype)
     change = overtake(problem.domain, mean, edge, 2 * lead, share, nudge) - state.exact
-    is_behind = xp.any(edge != 0, axis=1)
+    # With a fused multiply-add, the difference of two equal encodings need not be 0.
+    is_behind = xp.any(rival != column, axis=1)
     return state._replace(
         mean=fill_rows(is_behind, state.exact + _within(nudge, change), state.mean),
         tries_left=xp.where(is_behind, state.tries_left - 1, 0),
