@@ -72,3 +72,13 @@ def test_probabilities_masks_and_costs_per_row(kind):
         return (conv_fy_loss(scores, shares, where=where, costs=costs),)
 
     assert_allclose(run_sharded(kind, losses, *arrays, costs), losses(*arrays, costs), atol=1e-9)
+
+
+def test_long_rows_of_top_k_and_a_small_matrix_in_parts():
+    rng = rng_for("sharded parts")
+    for task, rows, size in (
+        (tasks.TopK(5), 8, 203),
+        (tasks.CostMatrix(rng.random((8, 8))), 200, 8),
+    ):
+        scores, labels = rng.normal(size=(rows, size)), rng.integers(size, size=rows)
+        assert_sharding_changes_nothing("automatic", task, scores, labels)
