@@ -14,13 +14,20 @@ def most_slots(problem: Problem) -> int:
 
 def capacities(problem: Problem, like: Array) -> list[int]:
     """Return the rising numbers of slots at which rows are solved, until they fit."""
-    # With static shapes each capacity is one more loop to compile.
-    slots, growth = (16, 8) if backend_of(like).static_shapes else (4, 2)
-    most, smaller = most_slots(problem), []
+    backend, most, rows = backend_of(like), most_slots(problem), like.shape[0]
+    slots, growth, smaller = 4, 2, []
+    if backend.static_shapes:
+        # Each capacity is one more loop to compile, which only a batch of many parts repays.
+        slots, growth = 4 if most < 32 and backend.rows_per_step(rows) < rows else 16, 8
     while 2 * slots <= most:
         smaller.append(slots)
         slots *= growth
     return [*smaller, most]
+
+
+def rows_per_step(problem: Problem, slots: int, like: Array) -> int:
+    """Like `rows_at_once`, for a loop that many rows of `like` leave early."""
+    return max(1, min(rows_at_once(problem, slots), backend_of(like).rows_per_step(like.shape[0])))
 
 
 def rows_at_once(problem: Problem, slots: int) -> int:
