@@ -21,5 +21,5 @@ def test_the_demo_runs_from_a_wheel_on_the_kernels(tmp_path):
         line = next(line for line in printed.splitlines() if line.startswith(task))
         _, bayes, ours = map(float, re.findall(r"0\.\d{4}", line)[:3])
         assert 0 < ours < 1.25 * bayes
-    compiled = {file.name.split(".")[1].partition("_rows")[0] for file in target.rglob("*.nbi")}
-    assert compiled == {"level", "dense"}
+    compiled = " ".join(file.name for file in target.rglob("*.nbi"))
+    assert all(name in compiled for name in ("zero_one", "reject", "cost_matrix"))

@@ -40,8 +40,7 @@ def draw(task, rows, size):
 def assert_agree(backend, task, rows, size, strength=2.5):
     scores, labels = draw(task, rows, size)
     expected = ConvFY(task, strength, kernels=False).value_and_grad(scores, labels)
-    has_kernel = backend.endswith("kernel") and not isinstance(task, tasks.Defer)
-    with kernels_only() if has_kernel else nullcontext():
+    with kernels_only() if backend.endswith("kernel") else nullcontext():
         found = Runner(backend, task, strength).value_and_grad(scores, labels)
     for ours, wanted in zip(found, expected, strict=True):
         assert_allclose(ours, wanted, atol=1e-9)
@@ -89,7 +88,7 @@ def test_supports_on_both_sides_of_each_number_of_slots(backend):
 
 @pytest.mark.parametrize("task", [tasks.ZeroOne(), tasks.Reject(0.2), tasks.TopK(3)], ids=repr)
 @pytest.mark.parametrize("backend", ["numpy-kernel", "torch-autograd-kernel"])
-@pytest.mark.parametrize("size", [400, 401])
+@pytest.mark.parametrize("size", [511, 512])
 @pytest.mark.parametrize("rows", [1, 15, 16, 17, 33, 1300])
 def test_both_sides_of_a_vector_a_block_a_tile_and_a_second_thread(task, backend, size, rows):
     assert_agree(backend, task, rows, size)

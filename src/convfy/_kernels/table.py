@@ -16,8 +16,10 @@ from convfy._solvers.hamming import HammingSolver
 from convfy._solvers.ndcg import NDCGSolver
 from convfy._solvers.no_strength import NoStrengthSolver
 from convfy._solvers.ordinal import OrdinalSolver
-from convfy._solvers.top_k import PrecisionSolver, TopKSolver
-from convfy._solvers.zero_one import RejectSolver, ZeroOneSolver
+from convfy._solvers.precision import PrecisionSolver
+from convfy._solvers.reject import RejectSolver
+from convfy._solvers.top_k import TopKSolver
+from convfy._solvers.zero_one import ZeroOneSolver
 from convfy.tasks.row_costs import RowTables
 
 Device: TypeAlias = Literal["array", "cpu", "triton"]

@@ -22,7 +22,7 @@ _LOWEST = -3e38
 
 
 def solve(tile: Tile) -> None:
-    """Lower each score by the strength times its share. The second setting adds to the conjugate."""
+    """Lower each score by the strength times its share. Setting 1 adds to the conjugate."""
     scores, length, strength = tile.scores, tile.length, tile.plan.strength
     has_peaks = is_long(scores, length, tile.wide)
     part, count = (tile.spare, PEAKS // lanes(scores)) if has_peaks else (scores, length)

@@ -21,6 +21,7 @@ from convfy._kernels.cpu.task_stages import Effort, StagesFor, TaskStages
 from convfy._kernels.cpu.tile import BAD_LABEL, CROWDED, TIED
 from convfy._kernels.interface import Reduction, Target
 from convfy._solvers.active_set.large_supports import LargeSupportSolver
+from convfy._solvers.active_set.solver import Mixture
 from convfy._solvers.base import Solver
 from convfy._solvers.ties import nudge_for
 from convfy.tasks.row_costs import RowCosts, read_row_costs
@@ -77,7 +78,7 @@ class CompiledTask:
         call = "loss", scores.dtype, scores.dtype, scores.ndim == 2, rows_type, smoothing > 0
         if not (scores.size and (program := self._programs.get(call) or self._compile(call))):
             return None
-        weights = None if weights is None else np.require(weights, self._tiles, "CW")
+        weights = None if weights is None else np.require(weights, self._tiles, ("C", "W"))
         scale = 1 / (count_rows(labels, ignore_index, weights) or 1) if reduction == "mean" else 1.0
         tables, stakes = (None, None) if costs is None else self._readable_costs(costs)
         options = (
@@ -187,7 +188,7 @@ class CompiledTask:
         """Let the array code break the ties of compiled mixtures."""
         table = self._solver.problem.table(scores) if costs is None else read_row_costs(costs).table
         solver, scores = self._solver.for_rows(table), centre(self._solver, scores)[0]
-        found = self.search(scores, table, threads)
+        found = Mixture(*self.search(scores, table, threads))
         return 0.0, solver.break_ties(scores, found, solver.evaluate(scores, found)[1])
 
     def _harder(

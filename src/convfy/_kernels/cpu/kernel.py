@@ -30,7 +30,9 @@ class CpuKernel(ArrayKernel):
         compiled = CompiledTask.build(
             solver, stages_for, np.dtype("f8" if dtype == "float64" else "f4")
         )
-        return compiled and cls(solver, compiled, dtype == "bfloat16" and compiled.takes_bfloat16)
+        if compiled is None:
+            return None
+        return cls(solver, compiled, dtype == "bfloat16" and compiled.takes_bfloat16)
 
     def forward(
         self, scores: Array, target: Target, reduction: Reduction, with_grad: bool

@@ -209,7 +209,7 @@ def solve_by_search(tile: Tile) -> None:
 
 @inlined
 def _fall(tile: Tile, lower: Any, weight: Any) -> Any:
-    """Set the mean for a mixture in a cell, and return how fast the conjugate falls with `weight`."""
+    """Set the mean of a mixture in a cell, and return how fast `weight` lowers the conjugate."""
     (start, end), change = _cell(tile.table, lower, tile.spare), skip(tile.spare, 2)
     for j in range(tile.size):
         here = _penalty(tile, start - tile.table[j])

@@ -119,7 +119,9 @@ def _addresses(problem: Problem, stages: TaskStages, dtype: np.dtype, call: Call
             "mixture": stages.report_mixture,
         }[call.output],
     }
-    needed = {name: (stage, (tile,)) for name, stage in of_a_tile.items() if stage}
+    needed: dict[str, tuple[Stage, tuple[object, ...]]] = {
+        name: (stage, (tile,)) for name, stage in of_a_tile.items() if stage
+    }
     needed["read_scores"] = copying(transfer.read, call.scores)
     needed["write"] = copying(transfer.write, call.result)
     if call.labels is not None:

@@ -15,7 +15,7 @@ import numpy as np
 from convfy._core.backends import Array
 from convfy._core.problem import Problem
 from convfy._solvers.active_set import limits
-from convfy._solvers.active_set.solver import GeneralSolver
+from convfy._solvers.active_set.solver import GeneralSolver, Mixture
 from convfy.entropies import Shannon, Squared
 from convfy.tasks import CostMatrix
 
@@ -70,7 +70,7 @@ class LargeSupportSolver(GeneralSolver):
         curvatures = _basis_of(task).curvatures
         return bool(curvatures[1] > 1e-10 * curvatures[-1])
 
-    def search(self, scores: Array) -> tuple[Array, ...]:
+    def search(self, scores: Array) -> Mixture:
         problem, task = self.problem, self.problem.task
         assert isinstance(task, CostMatrix)
         table, least = task.useful_regrets, task.least_losses()
@@ -85,13 +85,13 @@ class LargeSupportSolver(GeneralSolver):
             gaps = np.where(weights[rows] > 0, risks, 0).max(axis=1) - risks.min(axis=1)
             if not len(rows := rows[gaps > tolerance]):
                 order = np.argsort(-weights, axis=1)[:, : (weights > 0).sum(axis=1).max()]
-                return task.useful[order], np.take_along_axis(weights, order, axis=1)
+                return Mixture(task.useful[order], np.take_along_axis(weights, order, axis=1))
             state = free[rows], weights[rows], multipliers[rows]
             start = scores[rows] + problem.strength * table.mean(axis=0)
             for _ in range(_STEPS_BETWEEN_GAPS):
                 state = self._step(_basis_of(task), start, *state)
             free[rows], weights[rows], multipliers[rows] = state
-        return tuple(super().search(scores - problem.scale * (least - least.min())))
+        return super().search(scores - problem.scale * (least - least.min()))
 
     def _step(
         self, basis: _Basis, start: Array, free: Array, weights: Array, multipliers: Array

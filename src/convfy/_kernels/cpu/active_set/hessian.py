@@ -1,4 +1,4 @@
-"""The Hessian in the weights, and its inverse. Only the lower triangle of `Slots.matrix` is kept."""
+"""The Hessian in the weights, and its inverse. `Slots.matrix` keeps its lower triangle."""
 
 from typing import Any
 
@@ -87,7 +87,7 @@ def set_hessian(
 
 @inlined
 def gather_line(at: Slots, height: int, chosen: Any) -> Any:
-    """Copy each lane's `chosen` row of the matrix to `Slots.line`, and return its diagonal entry."""
+    """Copy each lane's `chosen` matrix row to `Slots.line`, and return its diagonal entry."""
     corner = full(chosen, 0.0)
     for slot in range(height):
         row, is_chosen, found = skip(at.matrix, slot * at.room), chosen == slot, full(chosen, 0.0)

@@ -36,7 +36,7 @@ from convfy._kernels.cpu.tile import (
 
 @inlined
 def _heaviest_slot(tile: Tile, at: Slots, height: int) -> Any:
-    """Follow `GeneralSolver.support`: of weights that tie, the lower index or the first slot wins."""
+    """As in `GeneralSolver`: of weights that tie, the lower index or the first slot wins."""
     top, is_index = largest(at.weights, height, False), tile.settings[CODE_LENGTH] == 1
     floor = top * (1 - min(1024 * tile.settings[GAP], 1e-4))
     if tile.settings[ACCURACY]:
@@ -145,7 +145,7 @@ def _lead_the_support(tile: Tile, at: Slots, height: int, heaviest: Any) -> bool
 
 @inlined
 def _move_mean(tile: Tile, at: Slots) -> None:
-    """Move the mean by Shannon's Hessian times `Slots.shift`, and no entry by more than the nudge."""
+    """Move the mean by Shannon's Hessian times `Slots.shift`, no entry by more than the nudge."""
     mean, change, width, nudge = tile.mean, at.shift, tile.plan.width, tile.plan.nudge
     edge, most = tile.plan.simplices * width, full(mean, nudge)
     for start in range(0, edge, width):

@@ -1,7 +1,7 @@
 """The settings and the scratch space of the active-set method. Each lane is a row.
 
-A slot holds a decision: its code, its column, its weight and its risk. A column is the loss encoding
-in spreads, less that of the row's first decision, which keeps what all share out of the sums.
+A slot holds a decision: its code, its column, its weight and its risk. A column is the loss
+encoding in spreads, less that of the first decision, which keeps what all share out of the sums.
 
 A task brings two stages. `offer(tile, height)` writes the codes of its best decisions outside the
 first `height` slots, best first, and their number. `fetch(tile, code, column, among)` writes the

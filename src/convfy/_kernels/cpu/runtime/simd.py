@@ -1,8 +1,8 @@
 """A vector type for Numba, so that kernels state their vector instructions.
 
-A vector is one register of float32 or float64. Arithmetic and comparisons work lane by lane, numbers
-are broadcast, and no fast-math flag is ever set, so NaN and infinity behave. Each function here is
-a Numba intrinsic: it takes types and emits LLVM code.
+A vector is one register of float32 or float64. Arithmetic and comparisons work lane by lane,
+numbers are broadcast, and no fast-math flag is ever set, so NaN and infinity behave. Each function
+here is a Numba intrinsic: it takes types and emits LLVM code.
 """
 
 import operator

@@ -271,7 +271,11 @@ def test_one_array_of_the_scores_size_is_made_and_becomes_the_gradient(task, red
         loss = conv_fy_loss(scores, labels, task, reduction=reduction, label_smoothing=0.1)
     (3 * loss).sum().backward()
     large = [tensor.data_ptr() for tensor in saved if tensor.numel() > 64]
-    assert large == [scores.data_ptr(), scores.grad.data_ptr()]
+    assert len(large) == 2
+    assert large[0] == scores.data_ptr()
+    # A cost matrix is solved in float32, so its gradient must be copied to become bfloat16.
+    is_copied = dtype == torch.bfloat16 and isinstance(task, tasks.CostMatrix)
+    assert (large[1] == scores.grad.data_ptr()) != is_copied
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

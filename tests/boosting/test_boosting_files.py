@@ -19,7 +19,7 @@ from convfy.boosting import storage
 from convfy.entropies import Tsallis
 from convfy.tasks import CostMatrix, Ordinal, Reject, TopK
 
-FOLDER = Path(__file__).parent / "data"
+FOLDER = Path(__file__).parents[1] / "data"
 each_format = pytest.mark.parametrize("version", [1, 2])
 
 

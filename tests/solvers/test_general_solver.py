@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from cases import ENTROPIES, Runner, rng_for
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import softmax
 
 from convfy import ConvergenceError, ConvFY, newton_limits, tasks
 from convfy.tasks.dominance import undominated
@@ -122,3 +123,32 @@ def test_forbidding_a_decision_with_a_huge_cost_changes_nothing():
     plain, padded = (ConvFY(tasks.CostMatrix(c)) for c in (costs, np.c_[np.full(3, 1e300), costs]))
     assert_array_equal(padded(scores, labels), plain(scores, labels))
     assert_array_equal(padded.predict(scores), plain.predict(scores) + 1)
+
+
+@pytest.mark.parametrize("name", MATRICES)
+@pytest.mark.parametrize("entropy", ENTROPIES)
+@pytest.mark.parametrize("strength", [1e-3, 1, 30])
+def test_float32_scores_get_the_float64_mean_to_their_precision(name, entropy, strength):
+    task = tasks.CostMatrix(MATRICES[name])
+    scores, loss = (
+        hard_scores(2000, task.size, strength).astype(np.float32),
+        ConvFY(task, strength, entropy),
+    )
+    labels = np.zeros(len(scores), int)
+    exact = loss.grad(scores.astype(float), labels)
+    assert_allclose(loss.grad(scores, labels), exact, atol=2e-5 * (1 + strength))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-6), (np.float64, 1e-9)])
+def test_a_tree_at_scores_near_0_closes_the_gap_with_hundreds_of_decisions(dtype, tolerance):
+    ancestors = np.arange(512) // 8 ** np.arange(3)[:, None]
+    task = tasks.CostMatrix((ancestors[:, :, None] != ancestors[:, None]).sum(axis=0))
+    scores = (rng_for().normal(size=(4, 512)) * [[0], [1e-4], [1e-3], [1e-2]]).astype(dtype)
+    decisions, weights = ConvFY(task).mixture(scores.astype(float))
+    assert (weights > 0).sum(axis=1)[:3].min() > 200
+    average = np.einsum("rm,rmk->rk", weights, task.costs.T[decisions]) / task.spread()
+    mean = softmax(scores + average, axis=1)
+    assert (
+        (mean * average).sum(axis=1) - (mean @ task.costs).min(axis=1) / task.spread()
+    ).max() < 1e-9
+    assert_allclose(ConvFY(task).grad(scores, [0] * 4), mean - np.eye(512)[0], atol=tolerance)

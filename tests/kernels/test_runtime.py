@@ -1,4 +1,4 @@
-"""The CPU kernels against the array code, and under threads, forks and read-only installs."""
+"""The CPU kernels' vector functions, and their runs under threads, forks and read-only installs."""
 
 import itertools
 import os
@@ -12,12 +12,13 @@ from unittest import mock
 import numba
 import numpy as np
 import pytest
-from cases import ENTROPIES, kernels_only, rng_for
-from convfy.kernels import compiling, elementary, memory
+from cases import rng_for
 from numpy.testing import assert_allclose, assert_array_equal
 
 import convfy
 from convfy import ConvFY, tasks
+from convfy._kernels.cpu.runtime import compiling, elementary, memory, simd
+from convfy._kernels.cpu.runtime.addresses import address_of, pointer_at
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -27,8 +28,13 @@ def test_vector_functions_are_accurate(name, dtype):
 
     @numba.njit
     def apply(values):
-        for start in range(0, len(values), 8):
-            memory.store(values, start, 8, function(memory.load(values, start, 8, 1.0)))
+        vectors = memory.vectors(values)
+        for start in range(0, len(values), simd.lanes(vectors)):
+            place, count = (
+                memory.skip(pointer_at(address_of(values), values), start),
+                len(values) - start,
+            )
+            memory.store(place, count, function(memory.load(place, count, simd.full(vectors, 1.0))))
         return values
 
     limits = np.finfo(dtype)
@@ -39,96 +45,6 @@ def test_vector_functions_are_accurate(name, dtype):
     if name == "exp":
         special = np.array([0, -np.inf, -1e30, np.nan] * 2, dtype)
         assert_array_equal(apply(special), [1, 0, 0, np.nan] * 2)
-
-
-@pytest.mark.parametrize("size", [2, 7, 8, 9, 16, 17, 100, 400, 401, 1000, 5003])
-@pytest.mark.parametrize("task", [None, tasks.Reject(0.1), tasks.Reject(0.97)], ids=repr)
-@pytest.mark.parametrize("entropy", ENTROPIES)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float64, 1e-12)])
-def test_the_level_kernel_equals_the_array_code(size, task, entropy, dtype, tolerance):
-    rng = rng_for(size)
-    scores = (rng.normal(size=(37, size)) * rng.choice([0, 0.1, 3, 200], (37, 1))).astype(dtype)
-    scores[rng.random(scores.shape) < 0.1] = -np.inf
-    scores[3, -1] = np.nan
-    labels = rng.integers(size, size=37)
-    for strength in (0, 1, 300):
-        kernel, array = (ConvFY(task, strength, entropy, kernels=k) for k in (True, False))
-        with kernels_only():
-            value, grad = kernel.value_and_grad(scores, labels)
-        exact_value, exact_grad = array.value_and_grad(scores.astype(float), labels)
-        assert_allclose(value, exact_value, rtol=tolerance, atol=tolerance * (1 + strength))
-        assert_allclose(grad, exact_grad, atol=tolerance * (1 + strength / 10))
-
-
-@pytest.mark.parametrize("size", [6, 8, 17, 100, 401, 1000])
-@pytest.mark.parametrize(
-    "task",
-    [
-        *(kind(k) for kind in (tasks.TopK, tasks.PrecisionAtK, tasks.NDCG) for k in (1, 5)),
-        tasks.NDCG(),
-        tasks.Hamming(1, 9),
-        tasks.Ordinal(),
-        tasks.Ordinal("squared"),
-        tasks.Ordinal("quantile", quantile=0.05),
-    ],
-    ids=repr,
-)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float64, 1e-11)])
-def test_the_other_closed_forms_equal_the_array_code(size, task, dtype, tolerance):
-    rng = rng_for(size, task)
-    scores = (rng.normal(size=(37, size)) * rng.choice([0, 0.1, 3, 50], (37, 1))).astype(dtype)
-    scores[::3] = scores[::3].round()
-    masked = rng.random(scores.shape) < rng.choice([0, 0.1, 0.9], (37, 1))
-    masked[:, 2] = False
-    scores[masked], scores[3, -1], scores[4, 0] = -np.inf, np.nan, np.inf
-    labels = np.full(37, 2)
-    if not isinstance(task, tasks.SingleLabelTask):
-        labels = rng.integers(4 if isinstance(task, tasks.NDCG) else 2, size=scores.shape) * ~masked
-    for strength in (0, 1, 25, 250):
-        kernel, array = (ConvFY(task, strength, kernels=k) for k in (True, False))
-        with kernels_only():
-            value, grad = kernel.value_and_grad(scores, labels)
-        exact_value, exact_grad = array.value_and_grad(scores.astype(float), labels)
-        assert_allclose(value, exact_value, rtol=tolerance, atol=tolerance * (1 + strength) * 5)
-        assert_allclose(grad, exact_grad, atol=tolerance * (1 + strength))
-        assert_allclose(
-            kernel.solve(scores).mean,
-            array.solve(scores.astype(float)).mean,
-            atol=tolerance * (1 + strength),
-        )
-
-
-@pytest.mark.parametrize(
-    ("task", "n_labels"), [(tasks.FBeta(), 1), (tasks.FBeta(), 5), (tasks.FBeta(2, 0.3, 4), 12)]
-)
-@pytest.mark.parametrize("strength", [0, 1, 25])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float64, 1e-9)])
-def test_the_f_beta_kernel_equals_the_array_code(task, n_labels, strength, dtype, tolerance):
-    rng = rng_for(task, n_labels)
-    scores = rng.normal(size=(37, task.n_scores(n_labels))) * rng.choice([0, 0.1, 3, 50], (37, 1))
-    scores[::3] = scores[::3].round()
-    scores[::5, 1] = scores[1, -1] = -np.inf
-    scores[3, -1], scores[4, 0] = np.nan, np.inf
-    scores, labels = scores.astype(dtype), rng.random((37, n_labels)) < 0.4
-    labels[:, 4:] = False
-    kernel, array = (ConvFY(task, strength, kernels=k) for k in (True, False))
-    with kernels_only():
-        value, grad = kernel.value_and_grad(scores, labels)
-    exact_value, exact_grad = array.value_and_grad(scores.astype(float), labels)
-    assert_allclose(value, exact_value, rtol=tolerance, atol=tolerance)
-    assert_allclose(grad, exact_grad, atol=tolerance)
-    exact_mean = array.solve(scores.astype(float)).mean
-    assert_allclose(kernel.solve(scores).mean, exact_mean, atol=tolerance)
-
-
-def test_rows_that_the_f_beta_kernel_leaves_go_to_the_array_code(monkeypatch):
-    scores, labels = rng_for("left").normal(size=(5, 13)), np.tile([1, 0, 1], (5, 1))
-    expected = ConvFY(tasks.FBeta()).value_and_grad(scores, labels)
-    monkeypatch.setattr("convfy.kernels.f_beta._compiled", lambda dtype: lambda *arguments: 1)
-    for found, wanted in zip(
-        ConvFY(tasks.FBeta()).value_and_grad(scores, labels), expected, strict=True
-    ):
-        assert_allclose(found, wanted, atol=1e-9)
 
 
 @pytest.mark.parametrize("task", [None, tasks.CostMatrix(rng_for().random((30, 30)))], ids=type)
@@ -256,8 +172,8 @@ def test_it_runs_where_no_cache_can_be_written(tmp_path):
     package = tmp_path / "convfy"
     skipped = shutil.ignore_patterns("__pycache__")
     shutil.copytree(Path(convfy.__file__).parent, package, ignore=skipped)
-    blocker = package / "kernels" / "__pycache__"
-    blocker.touch()
+    for module in list(package.rglob("__init__.py")):
+        (blocker := module.parent / "__pycache__").touch()
     folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocker / "x"))
     code = f"work(); assert convfy.__file__.startswith({str(tmp_path)!r})"
     run(code, PYTHONPATH=str(tmp_path), **folders)
@@ -266,6 +182,6 @@ def test_it_runs_where_no_cache_can_be_written(tmp_path):
 def test_a_second_process_loads_the_cache():
     run("work()")
     run(
-        "work(); from convfy.kernels.level import _compiled\n"
-        "assert _compiled(np.dtype(float)).run.entry.stats.cache_hits"
+        "work(); from convfy._kernels.cpu.driver import driver_for\n"
+        "assert driver_for(np.dtype(float)).compiled.stats.cache_hits"
     )
