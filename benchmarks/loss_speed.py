@@ -1,4 +1,4 @@
-"""Time the loss, forward and backward in float32, beside torch's cross-entropy."""
+"""Time fixed shapes: 0-1 loss beside more rivals, growth with the width, and the GPU."""
 
 import argparse
 from functools import partial
@@ -9,7 +9,9 @@ import numpy as np
 import optax
 import torch
 import torch.nn.functional as F
+from calls import training_step
 from timing import (
+    keep_freed_memory,
     milliseconds,
     print_header,
     print_machine,
@@ -34,18 +36,6 @@ def draw(rows, classes, scale, device="cpu"):
     return scores.to(device).requires_grad_(), labels.to(device)
 
 
-def step(loss, scores, labels):
-    """Return a function that runs `loss` forward and backward."""
-
-    def run():
-        scores.grad = None
-        loss(scores, labels).backward()
-        if scores.is_cuda:
-            torch.cuda.synchronize()
-
-    return run
-
-
 def by_sorting(scores, labels):
     """The same loss as one would first write it."""
     with torch.no_grad():
@@ -61,12 +51,12 @@ def zero_one_rivals(scores, labels):
     core, arrays = ConvFY(), (scores.detach().numpy(), labels.numpy())
     copy = torch.empty_like(scores)
     return {
-        "cross_entropy": step(F.cross_entropy, scores, labels),
-        "`ConvFYLoss`": step(ConvFYLoss(), scores, labels),
+        "cross_entropy": training_step(F.cross_entropy, scores, labels),
+        "`ConvFYLoss`": training_step(ConvFYLoss(), scores, labels),
         "`value_and_grad`": lambda: core.value_and_grad(*arrays),
-        "compiled `cross_entropy`": step(torch.compile(F.cross_entropy), scores, labels),
-        "`sparsemax_loss`": step(lambda s, y: entmax.sparsemax_loss(s, y).mean(), scores, labels),
-        "by sorting": step(by_sorting, scores, labels),
+        "compiled `cross_entropy`": training_step(torch.compile(F.cross_entropy), scores, labels),
+        "`sparsemax_loss`": training_step(lambda s, y: entmax.sparsemax_loss(s, y).mean(), scores, labels),
+        "by sorting": training_step(by_sorting, scores, labels),
         "one copy": lambda: copy.copy_(scores.detach()),
     }
 
@@ -94,7 +84,7 @@ def cost_matrices():
         for scale in SCALES:
             inputs = draw(4096, classes, scale)
             times = side_by_side(
-                {"peer": step(F.cross_entropy, *inputs), "ours": step(loss, *inputs)}
+                {"peer": training_step(F.cross_entropy, *inputs), "ours": training_step(loss, *inputs)}
             )
             print_row(
                 classes, scale, milliseconds(times, "peer"), with_spread(times, "ours", "peer")
@@ -130,8 +120,8 @@ def structured():
                 scores = draw(rows, width, scale)[0]
                 labels = labels_for(scores)
                 sort = partial(torch.sort, scores.detach())
-                theirs = sort if peer is torch.sort else step(peer, scores, labels)
-                ours = step(ConvFYLoss(task), scores, labels)
+                theirs = sort if peer is torch.sort else training_step(peer, scores, labels)
+                ours = training_step(ConvFYLoss(task), scores, labels)
                 times.append(side_by_side({"peer": theirs, "ours": ours}, rounds))
             name = type(task).__name__ + ", squared" * (task == tasks.Ordinal("squared"))
             speed = milliseconds(times[0], "peer"), with_spread(times[0], "ours", "peer")
@@ -155,7 +145,7 @@ def smoothing_and_jax():
             inputs = draw(*shape, scale)
             kinds = {"peer": torch.nn.CrossEntropyLoss, "ours": ConvFYLoss}
             smoothed = {
-                who: step(kind(label_smoothing=0.1), *inputs) for who, kind in kinds.items()
+                who: training_step(kind(label_smoothing=0.1), *inputs) for who, kind in kinds.items()
             }
             losses = {
                 "peer": optax.losses.softmax_cross_entropy_with_integer_labels,
@@ -177,7 +167,7 @@ def gpu():
     }
     for scale in SCALES:
         scores, labels = draw(16384, 32768, scale, "cuda")
-        steps = {name: step(loss, scores, labels) for name, loss in losses.items()}
+        steps = {name: training_step(loss, scores, labels) for name, loss in losses.items()}
         times = side_by_side(steps)
         for name, run in steps.items():
             scores.grad = None
@@ -205,5 +195,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     part = parts[parser.parse_args().part]
+    keep_freed_memory()
     print_machine("torch", "entmax")
     part()

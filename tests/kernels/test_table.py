@@ -1,7 +1,6 @@
 """The table is the one place that knows the kernels."""
 
 import re
-from importlib import import_module
 from pathlib import Path
 
 import convfy
@@ -11,14 +10,9 @@ PACKAGE = Path(convfy.__file__).parent
 
 
 def test_the_table_lists_each_task_module_of_the_cpu():
-    modules = [path.stem for path in (PACKAGE / "_kernels" / "cpu").glob("[a-z]*.py")]
-    tasks = {
-        name
-        for name in modules
-        if "\ndef stages_for("
-        in Path(import_module(f"convfy._kernels.cpu.{name}").__file__).read_text()
-    }
-    assert tasks - {"two_by_two"} == {row.cpu for row in TABLE.values()}
+    files = (PACKAGE / "_kernels" / "cpu").glob("*.py")
+    modules = {path.stem for path in files if "\ndef stages_for(" in path.read_text()}
+    assert modules == {row.cpu for row in TABLE.values()}
 
 
 def test_no_front_end_names_a_kernel():

@@ -9,7 +9,8 @@ from cases import ENTROPIES, Runner, rng_for
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
-from convfy import ConvergenceError, ConvFY, newton_limits, tasks
+from convfy import ConvergenceError, ConvFY, tasks
+from convfy._solvers.active_set import limits
 from convfy.tasks.dominance import undominated
 
 
@@ -88,7 +89,7 @@ def test_jax_solves_in_float32_where_it_has_no_float64(name, entropy):
 
 @pytest.mark.parametrize("backend", ["numpy-kernel", "numpy", "torch", "jax"])
 def test_a_row_that_does_not_converge_is_reported(backend, monkeypatch):
-    monkeypatch.setattr(newton_limits, "max_steps", lambda slots: 3)
+    monkeypatch.setattr(limits, "max_steps", lambda slots: 3)
     loss = Runner(backend, tasks.CostMatrix(MATRICES["ordinal"]), 7.125)
     scores = np.array([np.zeros(12), 100 * np.eye(12)[0]])
     scores[0, ::11] = 2

@@ -274,7 +274,7 @@ def test_one_array_of_the_scores_size_is_made_and_becomes_the_gradient(task, red
     assert len(large) == 2
     assert large[0] == scores.data_ptr()
     # A cost matrix is solved in float32, so its gradient must be copied to become bfloat16.
-    is_copied = dtype == torch.bfloat16 and isinstance(task, tasks.CostMatrix)
+    is_copied = dtype == torch.bfloat16 and isinstance(task, convfy.tasks.CostMatrix)
     assert (large[1] == scores.grad.data_ptr()) != is_copied
 
 
