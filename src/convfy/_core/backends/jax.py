@@ -67,7 +67,9 @@ class JaxBackend(Backend):
                 "the loss outside them, or write the task's methods for any array type and set "
                 "array_api = True on its class."
             )
-        return tuple(map(jnp.asarray, function(*map(np.asarray, values))))
+        # Inside a derivative's rule the results would be tracers, which the next call cannot read.
+        with jax.core.eval_context():
+            return tuple(map(jnp.asarray, function(*map(np.asarray, values))))
 
     def undifferentiated(self, array: Array, name: str) -> Array:
         return _undifferentiated(name, array)
