@@ -55,7 +55,9 @@ def zero_one_rivals(scores, labels):
         "`ConvFYLoss`": training_step(ConvFYLoss(), scores, labels),
         "`value_and_grad`": lambda: core.value_and_grad(*arrays),
         "compiled `cross_entropy`": training_step(torch.compile(F.cross_entropy), scores, labels),
-        "`sparsemax_loss`": training_step(lambda s, y: entmax.sparsemax_loss(s, y).mean(), scores, labels),
+        "`sparsemax_loss`": training_step(
+            lambda s, y: entmax.sparsemax_loss(s, y).mean(), scores, labels
+        ),
         "by sorting": training_step(by_sorting, scores, labels),
         "one copy": lambda: copy.copy_(scores.detach()),
     }
@@ -84,7 +86,10 @@ def cost_matrices():
         for scale in SCALES:
             inputs = draw(4096, classes, scale)
             times = side_by_side(
-                {"peer": training_step(F.cross_entropy, *inputs), "ours": training_step(loss, *inputs)}
+                {
+                    "peer": training_step(F.cross_entropy, *inputs),
+                    "ours": training_step(loss, *inputs),
+                }
             )
             print_row(
                 classes, scale, milliseconds(times, "peer"), with_spread(times, "ours", "peer")
@@ -145,7 +150,8 @@ def smoothing_and_jax():
             inputs = draw(*shape, scale)
             kinds = {"peer": torch.nn.CrossEntropyLoss, "ours": ConvFYLoss}
             smoothed = {
-                who: training_step(kind(label_smoothing=0.1), *inputs) for who, kind in kinds.items()
+                who: training_step(kind(label_smoothing=0.1), *inputs)
+                for who, kind in kinds.items()
             }
             losses = {
                 "peer": optax.losses.softmax_cross_entropy_with_integer_labels,

@@ -26,7 +26,7 @@ INTERNAL = {
     *("attach", "batch", "best_decision_by_scores", "class_loss", "credit", "curvature_bound"),
     *("damping", "derivatives", "discounts", "fee_by_decision", "least_losses", "mean_losses"),
     *("on_data", "penalty", "read_labels", "read_mean", "rounded_in", "row_spread", "slopes"),
-    *("snapped", "solver", "targets", "values"),
+    *("kernel", "snapped", "targets", "values"),
 }
 HEAD = """# API
 

@@ -4,6 +4,7 @@ The best scores for a mean are linear in the strength. So a weighted average of 
 scores is read with the same average of their strengths, and they need not share one.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,11 @@ __all__ = ["blend_weights"]
 
 # Keeping the models beyond this distance gains next to nothing, and each one costs a fit.
 _MOST_STANDARD_ERRORS = 2
+
+
+def losses_tie(one: float, other: float) -> bool:
+    """Tell whether two mean losses differ only by the order in which they were summed."""
+    return math.isclose(one, other, rel_tol=1e-9)
 
 
 def blend_weights(losses: Any, sample_weight: Any = None) -> np.ndarray:

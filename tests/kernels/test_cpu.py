@@ -166,9 +166,10 @@ def test_a_cost_matrix_equals_the_array_code(shape, dtype):
 def test_scores_of_other_types_are_read_as_numbers(dtype):
     scores, labels = rng_for().integers(9, size=(20, 5)), np.zeros(20, int)
     loss, other = ConvFY(), scores.astype(dtype)
-    assert_allclose(loss(other, labels), loss(1.0 * scores, labels), rtol=1e-6)
-    assert_allclose(loss.predict_proba(other), loss.predict_proba(1.0 * scores), atol=1e-6)
-    assert_array_equal(loss.predict(other), loss.predict(1.0 * scores))
+    scores = scores.astype(np.float32 if dtype == np.float16 else float)
+    assert_array_equal(loss(other, labels), loss(scores, labels))
+    assert_array_equal(loss.predict_proba(other), loss.predict_proba(scores))
+    assert_array_equal(loss.predict(other), loss.predict(scores))
 
 
 MATRIX = tasks.CostMatrix(rng_for().random((6, 6)))

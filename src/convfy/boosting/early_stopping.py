@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from convfy.blending import losses_tie
 from convfy.boosting.objective import BaseObjective
 
 
@@ -25,7 +26,7 @@ class BestRound:
     def add(self, task_loss: float, surrogate: float) -> None:
         """Take the losses of the next round. Rounds are numbered from 1."""
         self.rounds_seen += 1
-        is_tie = math.isclose(task_loss, self._task_loss, rel_tol=1e-9)
+        is_tie = losses_tie(task_loss, self._task_loss)
         if surrogate < self._surrogate if is_tie else task_loss < self._task_loss:
             self.number, self._task_loss, self._surrogate = self.rounds_seen, task_loss, surrogate
 

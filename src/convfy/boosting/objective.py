@@ -58,9 +58,9 @@ class BaseObjective(ABC):
     ) -> dict[str, Any]:
         """Start at the scores for the prior of the class indices `y`; return `params()`."""
         size = n_classes or self.loss.task.size
-        labels, _ = read_indices("y", np.asarray(y), size)
-        coding = self._coding(size or int(labels.max()) + 1, costs)
-        targets = TrainingLabels.read(coding, labels, sample_weight, costs)
+        if size is None:
+            size = int(read_indices("labels", np.asarray(y), None)[0].max()) + 1
+        targets = TrainingLabels.read(self._coding(size, costs), y, sample_weight, costs)
         self._expect_row_costs(costs is not None)
         self.start = targets.start(self.loss)
         self.weight_unit = None if sample_weight is None else weight_unit(targets.weights)
@@ -141,8 +141,8 @@ class BaseObjective(ABC):
                 "on each. The folds of the libraries' cv functions do not inherit them."
             )
         size = 2 if np.ndim(outputs) == 1 else max(np.shape(outputs)[1], 2)
-        labels, _ = read_indices("labels", labels, size)
-        return TrainingLabels(self._coding(size), labels, weights)
+        coding = self._coding(size)
+        return TrainingLabels(coding, coding.encode(labels), weights)
 
     def on_data(
         self, outputs: Any, data: Any, has_all_rows: bool = True

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from convfy._core.weights import mean_weight
+from convfy.blending import losses_tie
 from convfy.entropies import Entropy
 from convfy.errors import positive_number, whole_number
 from convfy.loss import ConvFY
@@ -155,7 +156,7 @@ class ConvFYClassifierCV(LinearClassifier):
             for fold, rows in enumerate(fold_losses):
                 self.losses_[fold][place] = np.average(rows, weights=row_weights[fold])
         least = min(it.task_loss for it in candidates)
-        tied = (it for it in candidates if np.isclose(it.task_loss, least, rtol=1e-9, atol=0))
+        tied = (it for it in candidates if losses_tie(it.task_loss, least))
         strength, C = min(tied, key=lambda it: (it.place[0], it.surrogate)).place
         self.strength_, self.C_ = float(self.strengths_[strength]), float(self.Cs_[C])
 

@@ -24,7 +24,15 @@ from convfy._kernels.cpu.runtime.simd import (
 )
 from convfy._kernels.cpu.runtime.stages import call
 from convfy._kernels.cpu.thresholds import sparsemax_threshold
-from convfy._kernels.cpu.tile import CONJUGATE, FACTOR, TOP_PROBABILITY, Tile, largest, row_sum
+from convfy._kernels.cpu.tile import (
+    CONJUGATE,
+    FACTOR,
+    TERMS_IN_A_SUM,
+    TOP_PROBABILITY,
+    Tile,
+    largest,
+    row_sum,
+)
 from convfy.domains import Product
 from convfy.entropies import Shannon, Squared, Tsallis
 from convfy.tasks import SingleLabelTask
@@ -32,9 +40,6 @@ from convfy.tasks.row_costs import RowCosts
 
 SHANNON, SQUARED, TSALLIS = range(3)
 ENTROPY_NUMBERS = {Shannon: SHANNON, Squared: SQUARED, Tsallis: TSALLIS}
-
-# A product of this many factors of up to 2 stays far from overflow, and needs one logarithm.
-_FACTORS_IN_A_LOG = 32
 
 
 # The stages for one simplex take the scores min(score - top, 0). They write the mean over its
@@ -117,26 +122,30 @@ def threshold_of(tile: Tile, mass: Any, top: Any) -> Any:
 def cube(tile: Tile, scores: Any, mean: Any, length: int) -> None:
     """Write the mean of `length` vectors of the cube, and set `CONJUGATE` and `FACTOR`."""
     total, entropy = full(scores, 0.0), tile.plan.entropy
-    for start in range(0, length if entropy == SHANNON else 0, _FACTORS_IN_A_LOG):
-        product = full(scores, 1.0)
-        for index in range(start, min(start + _FACTORS_IN_A_LOG, length)):
-            score = scores[index]
-            odds = exp(-absolute(score))
-            total, product = total + maximum(score, 0.0), fma(product, odds, product)
-            mean[index] = where(score < 0.0, odds, 1.0) / (1.0 + odds)
-        total += log(product)
-    for index in range(length if entropy == SQUARED else 0):
-        score = maximum(scores[index], 0.0)
-        mean[index] = minimum(score, 1.0)
-        total = fma(mean[index], score - 0.5 * mean[index], total)
-    for index in range(length if entropy == TSALLIS else 0):
-        # The leads of the two scores (score, 0) over their threshold have squares that sum to 4.
-        score, distance = scores[index], minimum(absolute(scores[index]), 2.0)
-        low = 0.5 * (sqrt(8.0 - distance * distance) - distance)
-        high = low + distance
-        bend = (high * high * high + low * low * low) * (1 / 12) - high + 4 / 3
-        total += maximum(score, 0.0) + where(distance < 2.0, bend, 0.0)
-        mean[index] = 0.25 * where(score < 0.0, low * low, high * high)
+    for start in range(0, length, TERMS_IN_A_SUM):
+        part, end = full(scores, 0.0), min(start + TERMS_IN_A_SUM, length)
+        if entropy == SHANNON:
+            # Each factor is at most 2, so one logarithm serves them all.
+            product = full(scores, 1.0)
+            for index in range(start, end):
+                score = scores[index]
+                odds = exp(-absolute(score))
+                part, product = part + maximum(score, 0.0), fma(product, odds, product)
+                mean[index] = where(score < 0.0, odds, 1.0) / (1.0 + odds)
+            part += log(product)
+        for index in range(start, end if entropy == SQUARED else 0):
+            score = maximum(scores[index], 0.0)
+            mean[index] = minimum(score, 1.0)
+            part = fma(mean[index], score - 0.5 * mean[index], part)
+        for index in range(start, end if entropy == TSALLIS else 0):
+            # The leads of the scores (score, 0) over their threshold have squares that sum to 4.
+            score, distance = scores[index], minimum(absolute(scores[index]), 2.0)
+            low = 0.5 * (sqrt(8.0 - distance * distance) - distance)
+            high = low + distance
+            bend = (high * high * high + low * low * low) * (1 / 12) - high + 4 / 3
+            part += maximum(score, 0.0) + where(distance < 2.0, bend, 0.0)
+            mean[index] = 0.25 * where(score < 0.0, low * low, high * high)
+        total += part
     tile.row[CONJUGATE], tile.row[FACTOR] = row_sum(total, tile.wide), full(scores, 1.0)
 
 

@@ -20,6 +20,7 @@ from convfy._kernels.cpu.tile import (
     POISON,
     SOLVED,
     STATUS,
+    TERMS_IN_A_SUM,
     TOTAL,
     WEIGHT,
     Tile,
@@ -44,10 +45,13 @@ def label_step(tile: Tile) -> None:
     if tile.plan.encode:
         call(tile.plan.encode, (tile,))
         linear, factor = full(row, 0.0), factor * row[TOTAL]
-        for index in range(tile.length):
-            share = tile.labels[index]
-            linear += where(share == 0.0, 0.0, share * scores[index])
-            mean[index] = fma(mean[index], factor, -share)
+        for start in range(0, tile.length, TERMS_IN_A_SUM):
+            part = full(row, 0.0)
+            for index in range(start, min(start + TERMS_IN_A_SUM, tile.length)):
+                share = tile.labels[index]
+                part += where(share == 0.0, 0.0, share * scores[index])
+                mean[index] = fma(mean[index], factor, -share)
+            linear += part
         loss = fma(row[TOTAL], row[CONJUGATE], row[CONSTANT]) - row_sum(linear, tile.wide)
         # Rounding can leave a loss just under 0, but so can a negative class weight.
         loss = loss if tile.has_class_weights else where(loss < 0.0, 0.0, loss)

@@ -21,7 +21,10 @@ _LEAD = LEVEL + 1
 def stages_for(problem: Problem, effort: Effort) -> TaskStages:
     assert isinstance(problem.task, Reject)
     cap = 1 - problem.task.cost
-    settings = cap, float(problem.entropy.slope(np.float64(cap)))
+    # What the most classes at the cap leave over can be tiny, and float32 must not round it to 0.
+    most_held = math.ceil(1 / cap)
+    most_held -= 1 - cap * most_held <= 0
+    settings = cap, float(problem.entropy.slope(np.float64(cap))), most_held, 1 - cap * most_held
     return TaskStages(solve, decide, break_ties, settings, nanoseconds_per_score=1.5)
 
 
@@ -32,7 +35,7 @@ def solve(tile: Tile) -> None:
     level = reached = full(floor, 0.0)
     while True:
         count, excess, runner_up = split(tile.scores, tile.length, tile.wide, level)
-        mass = 1.0 - cap * count
+        mass = cap * (tile.settings[2] - count) + tile.settings[3]
         may_fall = (count > reached) & (mass > 0.0) & (level > floor)
         if not bits(may_fall):
             break

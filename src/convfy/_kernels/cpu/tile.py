@@ -26,6 +26,9 @@ from convfy._kernels.cpu.runtime.simd import (
     where,
 )
 
+TERMS_IN_A_SUM = 32
+"""Long sums are taken in parts of this many vectors, which keeps their rounding small."""
+
 PLAN = np.dtype(
     [
         (name, np.int64)
