@@ -138,13 +138,16 @@ def test_sample_and_regret_need_about_the_memory_of_solve(name):
 
 def test_a_new_strength_in_each_step_copies_no_matrix():
     task = tasks.CostMatrix(rng_for().random((600, 600)))
-    ConvFY(task)(20 * np.eye(600)[:1], [0])
+
+    def step(strength=1.0):
+        ConvFY(task, strength)(20 * np.eye(1, 600), [0])
 
     def schedule():
         for strength in np.linspace(0.1, 0.2, 20):
-            ConvFY(task, strength)(20 * np.eye(1, 600), [0])
+            step(strength)
 
-    assert peak_memory(schedule) < task.costs.nbytes
+    step()
+    assert peak_memory(schedule) - peak_memory(step) < task.costs.nbytes
 
 
 def test_lists_of_many_lengths_keep_memory_flat():

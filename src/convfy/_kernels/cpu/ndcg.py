@@ -116,18 +116,17 @@ def solve(tile: Tile) -> None:
 @inlined
 def _pool(values: Any, means: Any, starts: Any, size: int) -> Any:
     """Let each pool take in the next ones while their mean is higher. Tell whether any did."""
-    # Sums are taken from a pool's first value, which keeps their precision.
-    base, total, count = values[0], full(values, 0.0), full(values, 1.0)
-    has_joined, means[0] = in_all_lanes(values, False), base
+    total, count = values[0], full(values, 1.0)
+    has_joined, means[0] = in_all_lanes(values, False), total
     for place in range(1, size):
-        rises = (means[place] - base) * count > total
+        rises = means[place] * count > total
         has_joined, goes_on = (
             has_joined | (rises & (starts[place] > 0.0)),
             rises | (starts[place] == 0.0),
         )
-        base, count = where(goes_on, base, values[place]), where(goes_on, count + 1.0, 1.0)
-        total = where(goes_on, total + (values[place] - base), 0.0)
-        means[place], starts[place] = base + total / count, where(goes_on, 0.0, 1.0)
+        count = where(goes_on, count + 1.0, 1.0)
+        total = where(goes_on, total, 0.0) + values[place]
+        means[place], starts[place] = total / count, where(goes_on, 0.0, 1.0)
     for place in range(size - 2, -1, -1):
         means[place] = where(starts[place + 1] > 0.0, means[place], means[place + 1])
     return bits(has_joined) != 0

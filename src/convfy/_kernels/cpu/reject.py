@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from convfy._core.problem import Problem
+from convfy._kernels.cpu import zero_one
 from convfy._kernels.cpu.entropies import threshold_of
 from convfy._kernels.cpu.runtime.simd import absolute, bits, fma, full, maximum, minimum, where
 from convfy._kernels.cpu.task_stages import Effort, TaskStages
@@ -21,6 +22,8 @@ _LEAD = LEVEL + 1
 def stages_for(problem: Problem, effort: Effort) -> TaskStages:
     assert isinstance(problem.task, Reject)
     cap = 1 - problem.task.cost
+    if problem.size * cap < 1:  # even equal scores stay above the cap, so nothing is rejected
+        return zero_one.stages_for(problem, effort)
     # What the most classes at the cap leave over can be tiny, and float32 must not round it to 0.
     most_held = math.ceil(1 / cap)
     most_held -= 1 - cap * most_held <= 0

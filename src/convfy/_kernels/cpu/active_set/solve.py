@@ -62,9 +62,9 @@ def solve(tile: Tile) -> None:
         # curvature. It cannot where that is small, or where another decision is all but tied.
         is_doubtful = in_all_lanes(zero, False)
         if settings[ACCURACY]:
-            tolerance = where(
-                count > 1.0, minimum(settings[ACCURACY] * sqrt(softest), tolerance), 0.0
-            )
+            knows_curvature = (count > 1.0) & (outside > highest)
+            tolerance = minimum(settings[ACCURACY] * sqrt(softest), tolerance)
+            tolerance = where(knows_curvature, tolerance, 0.0)
             is_doubtful = (absolute(outside - lowest) <= 2 * settings[NOISE]) & (
                 gap <= settings[GAP]
             )
