@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import jax
 import torch
@@ -13,3 +14,10 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_disable_most_optimizations", True)
 # Two devices show whether a sharded batch works, and stays where it is.
 jax.config.update("jax_num_cpu_devices", 2)
+
+# XLA's older code generator, which later versions drop, compiles in half the time. The flags are
+# read once, so the programs that tests start still get the default one.
+if jax.__version_info__ < (0, 11):
+    flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    with mock.patch.dict(os.environ, XLA_FLAGS=f"{os.environ.get('XLA_FLAGS', '')} {flags}"):
+        jax.numpy.ones(2).sum()
