@@ -199,7 +199,9 @@ def main():
     for name, goal, calls, cases in groups(Draws(options.seed)):
         ratios = []
         for inputs in cases if re.search(options.pattern, name) else ():
-            times = side_by_side(calls(inputs), rounds=1 if goal == 10_000 else 7, seconds=0.02)
+            # NumPy arrays run on another pool than the peer, whose workers would hold its cores.
+            pause = 0.05 if calls is through_numpy else 0.0
+            times = side_by_side(calls(inputs), 1 if goal == 10_000 else 7, 0.02, pause)
             ratios.append(ratio(times, "ours", "peer"))
             if options.all:
                 ours, peer = (1e3 * np.median(times[who]) for who in ("ours", "peer"))

@@ -20,11 +20,12 @@ def keep_freed_memory():
         ctypes.CDLL(None).mallopt(most_mappings, 0)
 
 
-def side_by_side(functions, rounds=9, seconds=0.04):
+def side_by_side(functions, rounds=9, seconds=0.04, pause=0.0):
     """Return each function's seconds per call in each round.
 
     The functions take turns, so that a slow spell of the machine hits them alike. A turn starts
-    with an untimed call, which warms the caches and the threads.
+    with an untimed call, which warms the caches and the threads. Before it comes a `pause`, in
+    which the last function's idle threads stop spinning.
     """
     calls = {}
     for name, function in functions.items():
@@ -33,6 +34,10 @@ def side_by_side(functions, rounds=9, seconds=0.04):
     times = {name: [] for name in functions}
     for _ in range(rounds):
         for name, function in functions.items():
+            # After a sleep, the peer's threads can wake on one core and run ten times slower.
+            end = time.perf_counter() + pause
+            while time.perf_counter() < end:
+                pass
             if calls[name] > 1:
                 function()
             times[name].append(_seconds(function, calls[name]))

@@ -94,7 +94,9 @@ class BaseObjective(ABC):
 
     def curvature_bound(self, mean: np.ndarray, grads: np.ndarray, size: int) -> np.ndarray:
         """Return what stands for the Hessian's diagonal; the true one is often exactly 0."""
-        bound: np.ndarray = mean * (1 - mean) * (self.damping(size) if mean.shape[1] > 1 else 1)
+        bound: np.ndarray = 1 - mean
+        bound *= mean
+        bound *= self.damping(size) if mean.shape[1] > 1 else 1
         if isinstance(self.loss.entropy, Shannon):
             return bound
         # A sparse mean makes that bound 0 at 0 and 1, even where the gradient is largest.
@@ -107,8 +109,9 @@ class BaseObjective(ABC):
             weights, unit = weights * targets.costs.spread, np.ones_like(weights)
             targets = replace(targets, costs=targets.costs._replace(spread=unit))
         _, grads = targets.value_and_grad(self.loss, self._started(outputs))
-        mean = grads + (targets.labels[:, None] == np.arange(size)[-grads.shape[1] :])
-        curvature = np.maximum(self.curvature_bound(mean, grads, size), _LEAST_CURVATURE)
+        mean = np.eye(size, dtype=grads.dtype)[:, -grads.shape[1] :].take(targets.labels, axis=0)
+        mean += grads
+        curvature = self.curvature_bound(mean, grads, size).clip(_LEAST_CURVATURE, np.inf)
         if (weights != 1).any():  # neither library applies them to a custom objective
             grads, curvature = (
                 part * weights[:, None].astype(part.dtype) for part in (grads, curvature)
