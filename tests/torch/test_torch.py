@@ -217,9 +217,13 @@ def test_compiled_equals_eager(task):
         assert_close(*(value_and_grad(f, scores, labels) for f in (compiled, total)))
 
 
-def test_a_compiled_function_follows_its_arguments():
+# torch hides this warning of its own at every graph break, which fails where warnings are errors.
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+@pytest.mark.parametrize("takes_objects", [False, True], ids=["before-2.12", "since-2.12"])
+def test_a_compiled_function_follows_its_arguments(takes_objects, monkeypatch):
     torch.compiler.reset()
-    compiled = torch.compile(conv_fy_loss, fullgraph=True, backend="aot_eager")
+    monkeypatch.setattr("convfy.torch.operator_keys._TAKES_OBJECTS", takes_objects)
+    compiled = torch.compile(conv_fy_loss, fullgraph=takes_objects, backend="aot_eager")
     other = CostMatrix(COSTS.costs.T)
     for size, task, strength in [
         (3, Reject(0.2), 1.0),

@@ -12,7 +12,7 @@ from torch import Tensor
 from convfy._core.backends.torch_private import is_batched_gradient, is_transformed
 from convfy._kernels.interface import Kernel, Reduction, Target
 from convfy.torch.kernels import Settings, kernel_for, working_dtype
-from convfy.torch.operator_keys import key_for, settings_for
+from convfy.torch.operator_keys import has_key, key_for, settings_for
 
 
 def loss_of(settings: Settings, scores: Tensor, target: Target, reduction: Reduction) -> Tensor:
@@ -26,6 +26,8 @@ def loss_of(settings: Settings, scores: Tensor, target: Target, reduction: Reduc
     if is_learned or is_transformed():
         return _differentiable(settings, scores, target, reduction)
     if torch.compiler.is_compiling():
+        if not has_key(settings):
+            return _uncompiled(settings, scores, target, reduction)
         strength = settings.strength
         if not isinstance(strength, Tensor):
             strength = torch.ones((), dtype=torch.float64, device="cpu") * strength
@@ -35,6 +37,9 @@ def loss_of(settings: Settings, scores: Tensor, target: Target, reduction: Reduc
     if scores.requires_grad and torch.is_grad_enabled():
         return _Loss.apply(scores, (kernel, target, reduction))
     return kernel.forward(scores, target, reduction, False)[0]
+
+
+_uncompiled = torch.compiler.disable(loss_of)
 
 
 # A custom operator would give zeros under `jvp`, so the compiler must step aside.

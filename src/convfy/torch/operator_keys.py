@@ -12,13 +12,20 @@ from convfy.torch.kernels import Settings
 _KEYS: dict[tuple[Any, ...], str] = {}
 _SETTINGS: dict[str, tuple[Any, ...]] = {}
 _PLAIN = (bool, int, float, str, type(None))
+# Before 2.12 the compiler takes only plain values for constants.
+_TAKES_OBJECTS = torch.__version__ >= "2.12"
+
+
+def has_key(settings: Settings) -> bool:
+    """Tell whether the compiler can trace `key_for`."""
+    is_plain = settings.task is None or _plain_fields(settings.task) is not None
+    return _TAKES_OBJECTS or (is_plain and isinstance(settings.entropy, str))
 
 
 def key_for(settings: Settings) -> str:
     """Return the key of all settings but the strength. The compiler takes it for a constant."""
     task, _, entropy, kernel = settings
-    fields = [getattr(task, name) for name in getattr(task, "__match_args__", ())]
-    if type(task).__module__.startswith("convfy.") and all(isinstance(f, _PLAIN) for f in fields):
+    if (fields := _plain_fields(task)) is not None:
         # By value, since a task made inside the compiled function does not exist yet.
         fields = [f if f is None or isinstance(f, str) else guard_scalar(f) for f in fields]
         return _key(entropy, kernel, type(task), *fields)
@@ -29,6 +36,13 @@ def settings_for(key: str, strength: float | Tensor) -> Settings:
     """Return the settings that have this key, at this strength."""
     task, entropy, kernel = _SETTINGS[key]
     return Settings(task, strength, entropy, kernel)
+
+
+def _plain_fields(task: Any) -> list[Any] | None:
+    """Return the fields of a built-in task that holds only plain values."""
+    fields = [getattr(task, name) for name in getattr(task, "__match_args__", ())]
+    is_built_in = type(task).__module__.startswith("convfy.")
+    return fields if is_built_in and all(isinstance(f, _PLAIN) for f in fields) else None
 
 
 @torch.compiler.assume_constant_result

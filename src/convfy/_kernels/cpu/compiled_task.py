@@ -15,7 +15,7 @@ from convfy._core.threads import Threads
 from convfy._kernels.array import ArrayKernel, centre
 from convfy._kernels.compile_errors import unless_it_fails
 from convfy._kernels.cpu.entropies import ENTROPY_NUMBERS, conjugate_left_out
-from convfy._kernels.cpu.program import Call, Output, Program
+from convfy._kernels.cpu.program import Call, Options, Output, Program
 from convfy._kernels.cpu.reductions import count_rows, scaled_sum
 from convfy._kernels.cpu.task_stages import Effort, StagesFor, TaskStages
 from convfy._kernels.cpu.tile import BAD_LABEL, CROWDED, TIED
@@ -81,25 +81,14 @@ class CompiledTask:
         weights = None if weights is None else np.require(weights, self._tiles, ("C", "W"))
         scale = 1 / (count_rows(labels, ignore_index, weights) or 1) if reduction == "mean" else 1.0
         tables, stakes = (None, None) if costs is None else self._readable_costs(costs)
-        options = (
-            tables,
-            stakes,
-            weights,
-            scale,
-            smoothing,
-            np.nan if ignore_index is None else ignore_index,
-        )
+        ignored = np.nan if ignore_index is None else ignore_index
+        options = tables, stakes, weights, scale, smoothing, ignored
         values, grads, status = program.run(scores, labels, options, with_grad, threads)
         if status is not None and BAD_LABEL in status:
             return None
         for harder, rows in () if status is None else self._harder(status, "loss"):
-            part = Target(
-                _take(labels, rows),
-                _take_costs(costs, rows),
-                None,
-                smoothing,
-                weights,
-                mixes_classes,
+            part = Target(*target)._replace(
+                labels=_take(labels, rows), costs=_take_costs(costs, rows), ignore_index=None
             )
             values[rows], again = _losses(harder, _take(scores, rows), part, with_grad, threads)
             if with_grad:
@@ -122,33 +111,20 @@ class CompiledTask:
         call = output, scores.dtype, INT64 if decides else self._tiles, scores.ndim == 2
         if not (scores.size and (program := self._programs.get(call) or self._compile(call))):
             return None
-        options = (
-            None if costs is None else self._readable_costs(costs)[0],
-            None,
-            None,
-            1.0,
-            0.0,
-            np.nan,
-        )
-        values, result, status = program.run(scores, None, options, True, threads)
+        values, result, status = program.run(scores, None, self._options(costs), True, threads)
         if status is not None and BAD_LABEL in status:
             return None
         if output == "mean":
-            values = values + conjugate_left_out(
-                self._solver.problem, costs if costs is None else read_row_costs(costs)
-            )
+            row_costs = None if costs is None else read_row_costs(costs)
+            values = values + conjugate_left_out(self._solver.problem, row_costs)
         if decides and not stages.decision_shape:
             result = result.reshape(-1)
             if stages.decisions_for:
                 result = np.where(result < 0, result, stages.decisions_for(result[:, None]))
         for harder, rows in () if status is None else self._harder(status, output):
             part = _take(scores, rows).astype(self._dtype), _take_costs(costs, rows)
-            again = (
-                self._untied(*part, threads)
-                if harder is self
-                else _results(harder, output, *part, threads)
-            )
-            values[rows], result[_places(result, rows)] = again
+            solve = self._untied if harder is self else partial(_results, harder, output)
+            values[rows], result[_places(result, rows)] = solve(*part, threads)
         if output == "mean":
             values = values.astype(self._dtype, copy=False)
         return values, result if decides else result.astype(self._dtype, copy=False)
@@ -163,8 +139,8 @@ class CompiledTask:
         if not (scores.size and (program := self._programs.get(call) or self._compile(call))):
             return tuple(self._solver.for_rows(table).search(scores))
         assert stages.decisions_for is not None
-        options = costs and self._readable_costs(costs)[0], None, None, 1.0, 0.0, np.nan
-        _, result, status = program.run(self._readable_scores(scores), None, options, True, threads)
+        scores = self._readable_scores(scores)
+        _, result, status = program.run(scores, None, self._options(costs), True, threads)
         used = int(np.flatnonzero(result[:, : stages.slots].any(axis=0))[-1]) + 1
         codes = result[:, stages.slots :].reshape(len(scores), stages.slots, stages.code_length)
         found = [stages.decisions_for(codes[:, :used].astype(INT64)), result[:, :used]]
@@ -205,11 +181,10 @@ class CompiledTask:
                 yield ArrayKernel(LargeSupportSolver(problem, to_float32)), rows
             elif kind == CROWDED:
                 yield self._with_more_room, rows
+            elif self._tiles == FLOAT32:
+                yield self._in_float64, rows
             else:
-                yield (
-                    self._in_float64 if self._tiles == FLOAT32 else ArrayKernel(self._solver),
-                    rows,
-                )
+                yield ArrayKernel(self._solver), rows
 
     @cached_property
     def _in_float64(self) -> "CompiledTask":
@@ -228,6 +203,11 @@ class CompiledTask:
         parts = self._solver.problem, self.stages, self._tiles, nudge_for(np.empty(0, self._dtype))
         self._programs[call] = unless_it_fails(partial(Program, *parts, Call(*call)))
         return self._programs[call]
+
+    def _options(self, costs: Any) -> Options:
+        """Return the options of a call without labels."""
+        tables = None if costs is None else self._readable_costs(costs)[0]
+        return tables, None, None, 1.0, 0.0, np.nan
 
     def _readable_scores(self, scores: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(scores, None if scores.dtype is BFLOAT16 else self._tiles)
@@ -257,10 +237,8 @@ class CompiledTask:
         """Return costs as (rows, classes, decisions), and any weights that come with them."""
         if not isinstance(costs, RowCosts):
             return np.ascontiguousarray(costs, self._tiles), None
-        parts = costs.table.transpose(0, 2, 1), costs.spread
-        return np.ascontiguousarray(parts[0], self._tiles), np.ascontiguousarray(
-            parts[1], self._tiles
-        )
+        tables = np.ascontiguousarray(costs.table.transpose(0, 2, 1), self._tiles)
+        return tables, np.ascontiguousarray(costs.spread, self._tiles)
 
 
 def _losses(
@@ -290,9 +268,8 @@ def _results(
         harder = ArrayKernel(harder._solver)
     if output == "mean":
         return _quiet(harder.mean)(scores, costs)
-    return 0.0, _quiet(harder.decide if output == "decision" else harder.probabilities)(
-        scores, costs
-    )
+    method = harder.decide if output == "decision" else harder.probabilities
+    return 0.0, _quiet(method)(scores, costs)
 
 
 def _places(array: np.ndarray, rows: np.ndarray) -> Any:

@@ -60,10 +60,8 @@ def offer(tile: Tile, height: int) -> None:
     prices, zero = at.task, full(mean, 0.0)
     for first in range(0, count, 5):
         r0, r1 = skip(tile.table, first * size), skip(tile.table, min(first + 1, count - 1) * size)
-        r2, r3 = (
-            skip(tile.table, min(first + 2, count - 1) * size),
-            skip(tile.table, min(first + 3, count - 1) * size),
-        )
+        r2 = skip(tile.table, min(first + 2, count - 1) * size)
+        r3 = skip(tile.table, min(first + 3, count - 1) * size)
         r4 = skip(tile.table, min(first + 4, count - 1) * size)
         # Ten sums at once keep the multipliers busy.
         a0 = a1 = a2 = a3 = a4 = b0 = b1 = b2 = b3 = b4 = zero

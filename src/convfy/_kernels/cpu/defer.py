@@ -71,15 +71,11 @@ def solve(tile: Tile) -> None:
     weights, heavy, width = tile.spare, skip(tile.spare, tile.size), tile.plan.width
     # The classes alone have all the weight at the level of 0-1 loss, and none has any at 1.
     position = top_level(tile.scores, width, False, strength, weights) / strength
-    bracket, top_low, top_high = (
-        Bracket(position, zero + 1.0, zero, zero - strength, zero),
-        zero,
-        zero + 1.0,
-    )
-    tolerance, is_open = (
-        min(4 * epsilon * (1 + strength), strength / 1000),
-        in_all_lanes(zero, True),
-    )
+    bracket = Bracket(position, zero + 1.0, zero, zero - strength, zero)
+    top_low = zero
+    top_high = zero + 1.0
+    tolerance = min(4 * epsilon * (1 + strength), strength / 1000)
+    is_open = in_all_lanes(zero, True)
     for step in range(MOST_STEPS):
         # Above 0 no class falls, and the top probability stays what it was at 0.
         top, first, needs_classes = top_low, width, is_open & (position <= 0.0)
@@ -126,10 +122,8 @@ def encode(tile: Tile) -> None:
     for index in range(classes, tile.size):
         tile.labels[index] = where(answers[1 + index - classes] == answers[0], 1.0, 0.0)
         right += tile.labels[index]
-    row[TOTAL], row[CONSTANT] = (
-        full(row, 1.0),
-        tile.plan.entropy_of_one * right + tile.plan.strength,
-    )
+    row[TOTAL] = full(row, 1.0)
+    row[CONSTANT] = tile.plan.entropy_of_one * right + tile.plan.strength
 
 
 def decide(tile: Tile) -> None:

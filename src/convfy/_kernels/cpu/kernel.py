@@ -37,10 +37,8 @@ class CpuKernel(ArrayKernel):
     def forward(
         self, scores: Array, target: Target, reduction: Reduction, with_grad: bool
     ) -> tuple[Array, Array]:
-        backend, (labels, costs, ignore_index, smoothing, weights, mixes) = (
-            backend_of(scores),
-            target,
-        )
+        backend = backend_of(scores)
+        labels, costs, ignore_index, smoothing, weights, mixes = target
         if backend.is_differentiated(scores, labels, costs, weights):
             return super().forward(scores, target, reduction, with_grad)
         if scores.ndim == 3 and scores.shape[2] < _LEAST_INNER:
@@ -99,11 +97,8 @@ class CpuKernel(ArrayKernel):
         def on_host(table: Array, scores: Array) -> tuple[Array, ...]:
             backend, (scores, invalid) = backend_of(scores), centre(self.solver, scores)
             arrays = backend.to_host(scores), backend.to_host(table)
-            return (
-                scores,
-                invalid,
-                *map(backend.asarray, self.compiled.search(*arrays, backend.threads)),
-            )
+            found = self.compiled.search(*arrays, backend.threads)
+            return scores, invalid, *map(backend.asarray, found)
 
         if self.compiled.stages.report_mixture and self.problem.strength:
             return tuple(backend_of(scores).opaque(on_host, table, scores))

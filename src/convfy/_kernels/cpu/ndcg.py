@@ -120,10 +120,8 @@ def _pool(values: Any, means: Any, starts: Any, size: int) -> Any:
     has_joined, means[0] = in_all_lanes(values, False), total
     for place in range(1, size):
         rises = means[place] * count > total
-        has_joined, goes_on = (
-            has_joined | (rises & (starts[place] > 0.0)),
-            rises | (starts[place] == 0.0),
-        )
+        has_joined = has_joined | (rises & (starts[place] > 0.0))
+        goes_on = rises | (starts[place] == 0.0)
         count = where(goes_on, count + 1.0, 1.0)
         total = where(goes_on, total, 0.0) + values[place]
         means[place], starts[place] = total / count, where(goes_on, 0.0, 1.0)

@@ -64,14 +64,10 @@ def break_ties(tile: Tile) -> None:
     for index in range(tile.length):
         is_lowered = tile.scores[index] >= level
         count = where(is_lowered, count + 1.0, count)
-        mass, rest = (
-            where(is_lowered, mass + mean[index], mass),
-            where(is_lowered, rest, rest + mean[index]),
-        )
-    mass, rest = (
-        row_sum(mass, tile.wide) * tile.row[FACTOR],
-        row_sum(rest, tile.wide) * tile.row[FACTOR],
-    )
+        mass = where(is_lowered, mass + mean[index], mass)
+        rest = where(is_lowered, rest, rest + mean[index])
+    mass = row_sum(mass, tile.wide) * tile.row[FACTOR]
+    rest = row_sum(rest, tile.wide) * tile.row[FACTOR]
     cap = row_sum(count, tile.wide) * tile.settings[0]
     lead = cap * (tile.plan.nudge / 2) * lead_share(absolute(tile.row[_LEAD]), 0.0)
     gain = minimum(maximum(cap + lead - mass, 0.0), 0.5 * rest)

@@ -162,10 +162,8 @@ def add_to_entry(tile: Tile, values: Any, classes: Any, amount: Any) -> None:
         return
     index = full(values, 0.0)
     for step in range(tile.size):
-        values[step], index = (
-            where(classes == index, values[step] + amount, values[step]),
-            index + 1.0,
-        )
+        values[step] = where(classes == index, values[step] + amount, values[step])
+        index = index + 1.0
 
 
 @inlined

@@ -63,10 +63,8 @@ def solve(tile: Tile) -> None:
     weight = minimum(maximum((lead - (second - first)) / (strength * (edge1 - edge0)), 0.0), 1.0)
     is_dominated = ((edge0 > 0.0) & (edge1 > 0.0)) | ((edge0 < 0.0) & (edge1 < 0.0))
     tile.row[_WEIGHT] = weight = where(is_dominated, where(edge0 < 0.0, 1.0, 0.0), weight)
-    tile.mean[0], tile.mean[1] = (
-        fma(strength * weight, edge0, first),
-        fma(strength * weight, edge1, second),
-    )
+    tile.mean[0] = fma(strength * weight, edge0, first)
+    tile.mean[1] = fma(strength * weight, edge1, second)
     call(tile.plan.normalize, (tile, tile.mean))
 
 

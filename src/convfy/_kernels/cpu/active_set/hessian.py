@@ -76,11 +76,9 @@ def set_hessian(
                 row[other] = fma(average, sums[other], row[other])
     corner = gather_line(at, height, anchor)
     for slot in range(height):
-        row, own, kept = (
-            skip(at.matrix, slot * room),
-            corner - at.line[slot],
-            at.present[slot] * scale,
-        )
+        row = skip(at.matrix, slot * room)
+        own = corner - at.line[slot]
+        kept = at.present[slot] * scale
         for other in range(slot + 1):
             row[other] = ((row[other] - at.line[other]) + own) * (kept * at.present[other])
 
@@ -94,10 +92,8 @@ def gather_line(at: Slots, height: int, chosen: Any) -> Any:
         for other in range(slot):
             found = where(chosen == other, row[other], found)
             at.line[other] = where(is_chosen, row[other], at.line[other])
-        at.line[slot], corner = (
-            where(is_chosen, row[slot], found),
-            where(is_chosen, row[slot], corner),
-        )
+        at.line[slot] = where(is_chosen, row[slot], found)
+        corner = where(is_chosen, row[slot], corner)
     return corner
 
 

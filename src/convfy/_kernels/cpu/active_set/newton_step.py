@@ -86,10 +86,8 @@ def set_direction(
         else:
             # A singular Hessian or a stall leaves room for the best newcomer alone.
             is_firm = (softest > settings[PIVOT]) & in_all_lanes(zero, not has_stalled)
-            is_best, is_new = (
-                at.risks[slot] == best,
-                (at.present[slot] > 0.0) & (at.weights[slot] == 0.0),
-            )
+            is_best = at.risks[slot] == best
+            is_new = (at.present[slot] > 0.0) & (at.weights[slot] == 0.0)
             may_join = (pivot > settings[PIVOT]) & ~blocked & (is_firm | is_best)
             must_join = (
                 is_solved & is_best & (advantage > settings[NOISE]) & ~_has_newcomer(at, slot)
@@ -167,12 +165,10 @@ def set_shift(tile: Tile, at: Slots, height: int) -> None:
     size, zero = tile.size, full(at.step, 0.0)
     at.step[height] = at.step[height + 1] = zero
     for slot in range(0, height, BLOCK):
-        a, b, c, column = (
-            at.step[slot],
-            at.step[slot + 1],
-            at.step[slot + 2],
-            skip(at.columns, slot * size),
-        )
+        a = at.step[slot]
+        b = at.step[slot + 1]
+        c = at.step[slot + 2]
+        column = skip(at.columns, slot * size)
         for j in range(size):
             partial = fma(a, column[j], at.shift[j] if slot else zero)
             at.shift[j] = fma(c, column[2 * size + j], fma(b, column[size + j], partial))

@@ -33,11 +33,9 @@ def offer_cheapest(tile: Tile, at: Slots, height: int, prices: Any, count: int) 
         taken, best, least, index = best, zero, zero + math.inf, zero
         for decision in range(count):
             prices[decision] = price = where(taken == index, math.inf, prices[decision])
-            best, least, index = (
-                where(price < least, index, best),
-                minimum(price, least),
-                index + 1.0,
-            )
+            best = where(price < least, index, best)
+            least = minimum(price, least)
+            index = index + 1.0
         if not bits(least < ceiling):
             break
         at.offers[offer], offered = best, where(least < ceiling, offered + 1.0, offered)

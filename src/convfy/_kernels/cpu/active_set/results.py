@@ -45,10 +45,8 @@ def _heaviest_slot(tile: Tile, at: Slots, height: int) -> Any:
     for slot in range(height):
         ties = (at.weights[slot] >= floor) & (at.weights[slot] > 0.0)
         own = at.codes[slot] if is_index else full(top, slot)
-        heaviest, rank = (
-            where(ties & (own < rank), slot, heaviest),
-            where(ties & (own < rank), own, rank),
-        )
+        heaviest = where(ties & (own < rank), slot, heaviest)
+        rank = where(ties & (own < rank), own, rank)
         count = where(ties, count + 1.0, count)
     if tile.settings[ACCURACY]:
         is_doubtful = (count > 1.0) & (tile.row[STATUS] == SOLVED)
@@ -57,11 +55,9 @@ def _heaviest_slot(tile: Tile, at: Slots, height: int) -> Any:
 
 
 def decide(tile: Tile) -> None:
-    at, height, length = (
-        lay_out(tile),
-        int(lane(tile.row[HEIGHT], 0)),
-        int(tile.settings[CODE_LENGTH]),
-    )
+    at = lay_out(tile)
+    height = int(lane(tile.row[HEIGHT], 0))
+    length = int(tile.settings[CODE_LENGTH])
     heaviest = _heaviest_slot(tile, at, height)
     for slot in range(height):
         for place in range(length):
@@ -126,10 +122,8 @@ def _lead_the_support(tile: Tile, at: Slots, height: int, heaviest: Any) -> bool
         forward = level = zero
         for other in range(height):
             inverse = -at.matrix[max(slot, other) * at.room + min(slot, other)]
-            forward, level = (
-                fma(inverse, at.line[other], forward),
-                fma(inverse, at.free[other], level),
-            )
+            forward = fma(inverse, at.line[other], forward)
+            level = fma(inverse, at.free[other], level)
         at.step[slot] = forward
         equal, shared = fma(level, at.free[slot], equal), fma(forward, at.line[slot], shared)
     unit = sqrt(maximum(equal, shared))

@@ -50,10 +50,8 @@ def solve(tile: Tile) -> None:
         for slot in range(height):
             risk, is_used = at.risks[slot], at.weights[slot] > 0.0
             highest = where(is_used, maximum(risk, highest), highest)
-            lowest, count = (
-                where(is_used, minimum(risk, lowest), lowest),
-                where(is_used, count + 1.0, count),
-            )
+            lowest = where(is_used, minimum(risk, lowest), lowest)
+            count = where(is_used, count + 1.0, count)
             outside = where(~is_used & (at.present[slot] > 0.0), minimum(risk, outside), outside)
         best = minimum(outside, lowest)
         gap, tolerance = highest - best, zero + settings[GAP]

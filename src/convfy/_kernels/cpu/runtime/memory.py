@@ -158,10 +158,8 @@ def transpose(_: Any, pointer: Any) -> Any:
         # Interleaving the two halves log2(n) times transposes n by n. That is done inside each 16
         # bytes first and then between them, because AVX2 has one instruction for each such step.
         for unit, within in ((1, in_16_bytes), (in_16_bytes, lanes)):
-            count, orders = (
-                within // unit,
-                [interleaved(unit, within, high) for high in (False, True)],
-            )
+            count = within // unit
+            orders = [interleaved(unit, within, high) for high in (False, True)]
             for start in (first for first in range(lanes) if first % within < unit):
                 part = rows[start : start + count * unit : unit]
                 for _ in range(count.bit_length() - 1):
