@@ -11,6 +11,7 @@ from scipy.special import softmax
 
 from convfy import ConvergenceError, ConvFY, tasks
 from convfy._solvers.active_set import limits
+from convfy._solvers.active_set.solver import GeneralSolver
 from convfy.tasks.dominance import undominated
 
 
@@ -153,3 +154,12 @@ def test_a_tree_at_scores_near_0_closes_the_gap_with_hundreds_of_decisions(dtype
         (mean * average).sum(axis=1) - (mean @ task.costs).min(axis=1) / task.spread()
     ).max() < 1e-9
     assert_allclose(ConvFY(task).grad(scores, [0] * 4), mean - np.eye(512)[0], atol=tolerance)
+
+
+@pytest.mark.parametrize("size", [601, 606])
+def test_a_tree_with_one_small_branch_takes_few_steps(size, monkeypatch):
+    monkeypatch.setattr("convfy._solvers.active_set.large_supports._MOST_GAPS", 25)
+    monkeypatch.setattr(GeneralSolver, "search", lambda *_: pytest.fail("the steps did not settle"))
+    ancestors = np.arange(size) // 10 ** np.arange(3)[:, None]
+    task = tasks.CostMatrix((ancestors[:, :, None] != ancestors[:, None]).sum(axis=0))
+    assert ConvFY(task).solve(0.003 * rng_for().normal(size=(4, size))).gap.max() < 1e-9

@@ -3,7 +3,7 @@
 Each step of the active-set method would take the cube of that number. But such a mean is nearly
 level, so all rows have about the same Hessian, which is diagonal in one basis. The alternating
 direction method of multipliers takes turns between Newton's step in that basis, without the bounds,
-and a projection on the simplex. A step is four products with a matrix, for all rows at once.
+and a projection on the simplex. A step is five products with a matrix, for all rows at once.
 """
 
 from dataclasses import dataclass
@@ -27,6 +27,8 @@ _FLOAT32_GAP = 1e-7
 # The penalty, as a share of the mean eigenvalue, and the over-relaxation. On trees of 1,000 classes
 # these take 150 steps with three levels, and 1,200 with ten.
 _PENALTY, _RELAXATION = 0.4, 1.6
+# The Hessian changes with the exponential of the scores, so a step may spread them by only this.
+_MOST_REACH = 0.5
 
 
 class _Basis(NamedTuple):
@@ -103,7 +105,9 @@ class LargeSupportSolver(GeneralSolver):
         scale = strength * mean.max(axis=1, keepdims=True)
         penalty = _PENALTY * basis.curvatures.mean() * scale
         slopes = mean @ basis.encodings.T + (multipliers - penalty * weights) @ basis.vectors
-        free = free - (slopes + penalty * free) / (scale * basis.curvatures + penalty)
+        change = (slopes + penalty * free) / (scale * basis.curvatures + penalty)
+        reach = strength * np.ptp(change @ basis.encodings, axis=1, keepdims=True)
+        free = free - change / np.maximum(reach / _MOST_REACH, 1)
         target = weights + _RELAXATION * (free @ basis.vectors.T - weights) + multipliers / penalty
         below_top = target - target.max(axis=1, keepdims=True)
         weights = np.maximum(below_top - Squared().threshold(below_top, 1.0), 0)
