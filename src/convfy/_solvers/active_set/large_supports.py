@@ -25,7 +25,7 @@ _STEPS_BETWEEN_GAPS, _MOST_GAPS = 20, 1000
 # The gap at which probabilities are exact to float32, also between decisions that differ little.
 _FLOAT32_GAP = 1e-7
 # The penalty, as a share of the mean eigenvalue, and the over-relaxation. On trees of 1,000 classes
-# these take 150 steps with three levels, and 1,200 with ten.
+# these take 150 steps with three levels, and several times that with ten.
 _PENALTY, _RELAXATION = 0.4, 1.6
 # The Hessian changes with the exponential of the scores, so a step may spread them by only this.
 _MOST_REACH = 0.5
