@@ -38,6 +38,11 @@ def _matrices():
 MATRICES = _matrices()
 
 
+def tree(size, children):
+    ancestors = np.arange(size) // children ** np.arange(3)[:, None]
+    return tasks.CostMatrix((ancestors[:, :, None] != ancestors[:, None]).sum(axis=0))
+
+
 def hard_scores(rows, size, strength):
     rng = rng_for(rows, size)
     scores = rng.normal(size=(rows, size)) * rng.choice([0, 0.1, 1, 3, 30, strength], (rows, 1))
@@ -143,8 +148,7 @@ def test_float32_scores_get_the_float64_mean_to_their_precision(name, entropy, s
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-6), (np.float64, 1e-9)])
 def test_a_tree_at_scores_near_0_closes_the_gap_with_hundreds_of_decisions(dtype, tolerance):
-    ancestors = np.arange(512) // 8 ** np.arange(3)[:, None]
-    task = tasks.CostMatrix((ancestors[:, :, None] != ancestors[:, None]).sum(axis=0))
+    task = tree(512, 8)
     scores = (rng_for().normal(size=(4, 512)) * [[0], [1e-4], [1e-3], [1e-2]]).astype(dtype)
     decisions, weights = ConvFY(task).mixture(scores.astype(float))
     assert (weights > 0).sum(axis=1)[:3].min() > 200
@@ -160,6 +164,5 @@ def test_a_tree_at_scores_near_0_closes_the_gap_with_hundreds_of_decisions(dtype
 def test_a_tree_with_one_small_branch_takes_few_steps(size, monkeypatch):
     monkeypatch.setattr("convfy._solvers.active_set.large_supports._MOST_GAPS", 25)
     monkeypatch.setattr(GeneralSolver, "search", lambda *_: pytest.fail("the steps did not settle"))
-    ancestors = np.arange(size) // 10 ** np.arange(3)[:, None]
-    task = tasks.CostMatrix((ancestors[:, :, None] != ancestors[:, None]).sum(axis=0))
+    task = tree(size, 10)
     assert ConvFY(task).solve(0.003 * rng_for().normal(size=(4, size))).gap.max() < 1e-9

@@ -6,9 +6,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from convfy._core.problem import Problem
-from convfy._kernels.cpu.active_set.prices import offer_cheapest, offers_for
+from convfy._kernels.cpu.active_set.prices import offer_cheapest
 from convfy._kernels.cpu.active_set.slots import TASK_SETTINGS, lay_out
-from convfy._kernels.cpu.active_set.stages import active_set_stages
+from convfy._kernels.cpu.active_set.stages import listed_stages
 from convfy._kernels.cpu.runtime.memory import load, numbers, skip, transpose
 from convfy._kernels.cpu.runtime.simd import fma, full, lanes, where
 from convfy._kernels.cpu.task_stages import Effort, TaskStages
@@ -30,16 +30,12 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
             _float32_tables[task] = table.astype(np.float32)
         table = _float32_tables[task]
     head_starts = problem.scale * (least - least.min())
-    stages = active_set_stages(
+    stages = listed_stages(
         problem,
         effort,
         n_decisions=count,
-        offers=offers_for(count),
-        slots=max(24, 6 * offers_for(count)),
-        code_length=1,
         task_settings=np.append(count, head_starts),
         task_spare=count + 16,
-        products_per_offer=table.size,
         table=table,
         prepare=prepare if head_starts.any() else None,
         offer=offer,

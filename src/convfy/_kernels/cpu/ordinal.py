@@ -38,7 +38,7 @@ _LOWER, _UPPER_WEIGHT = OWN, OWN + 1
 # Two factors of up to exp(strength) are multiplied. Float32 ends near exp(88), float64 exp(709).
 _MOST_STRENGTH_IN_FLOAT32, _MOST_STRENGTH = 30, 300
 # Bisection alone would be down to the last bit of a float64 by then.
-_MOST_STEPS = 64
+_MOST_NEWTON_STEPS = 64
 
 
 def stages_for(problem: Problem, effort: Effort) -> TaskStages:
@@ -135,7 +135,7 @@ def _match_mean(
     x, done = 0.5 * (low + high), low > high
     # The error after a step is about the strength times the step's square.
     small = (3e-5 if 4 * lanes(shifted) == VECTOR_BYTES else 1e-9) / (1 + strength)
-    for _ in range(_MOST_STEPS):
+    for _ in range(_MOST_NEWTON_STEPS):
         tilt, top = -2 * strength * x, full(shifted, -math.inf)
         for j in range(size):
             top = maximum(fma(tilt, levels[j], shifted[j]), top)

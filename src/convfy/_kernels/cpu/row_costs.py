@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from convfy._core.problem import Problem
-from convfy._kernels.cpu.active_set.prices import offer_cheapest, offers_for
+from convfy._kernels.cpu.active_set.prices import offer_cheapest
 from convfy._kernels.cpu.active_set.slots import TASK_SETTINGS, lay_out
-from convfy._kernels.cpu.active_set.stages import active_set_stages
+from convfy._kernels.cpu.active_set.stages import listed_stages
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.memory import skip
 from convfy._kernels.cpu.runtime.simd import bits, fma, full, maximum, minimum, where
@@ -21,16 +21,12 @@ _N_DECISIONS = TASK_SETTINGS
 def stages_for(problem: Problem, effort: Effort) -> TaskStages:
     assert isinstance(problem.task, RowTables)
     count = problem.task.n_decisions
-    stages = active_set_stages(
+    stages = listed_stages(
         problem,
         effort,
         n_decisions=count,
-        offers=offers_for(count),
-        slots=max(24, 6 * offers_for(count)),
-        code_length=1,
         task_settings=[count],
         task_spare=count,
-        products_per_offer=count * problem.size,
         prepare=prepare,
         offer=offer,
         fetch=fetch,

@@ -8,6 +8,7 @@ import numpy as np
 
 from convfy._core.problem import Problem
 from convfy._kernels.cpu.active_set import slots as places
+from convfy._kernels.cpu.active_set.prices import offers_for
 from convfy._kernels.cpu.active_set.results import break_ties, decide, report_mixture
 from convfy._kernels.cpu.active_set.solve import solve
 from convfy._kernels.cpu.task_stages import Effort, TaskStages
@@ -64,5 +65,20 @@ def active_set_stages(
         report_mixture=report_mixture,
         slots=slots,
         code_length=code_length,
+        **stages,
+    )
+
+
+def listed_stages(problem: Problem, effort: Effort, n_decisions: int, **stages: Any) -> TaskStages:
+    """Return the stages for a task that prices each of its decisions, for `offer_cheapest`."""
+    offers = offers_for(n_decisions)
+    return active_set_stages(
+        problem,
+        effort,
+        n_decisions=n_decisions,
+        offers=offers,
+        slots=max(24, 6 * offers),
+        code_length=1,
+        products_per_offer=n_decisions * problem.size,
         **stages,
     )
