@@ -119,6 +119,19 @@ def distances(paths, decisions):
     )
 
 
+def uneven_paths(size, rng, classes_per_node=5):
+    """Grow inner nodes, each under a random earlier one, and hang each class from any of them."""
+    inner = [[]]
+    for node in range(1, size // classes_per_node):
+        inner.append([*inner[rng.integers(node)], f"node {node}"])
+    return [[*inner[rng.integers(len(inner))], label] for label in range(size)]
+
+
+def spine_paths(size, depth):
+    """Hang class i from the node at depth i mod `depth` of one chain."""
+    return [[*(f"node {up}" for up in range(label % depth)), label] for label in range(size)]
+
+
 def hierarchy(paths, inner=()):
     return from_table(
         tasks.Hierarchy(map(list, paths), bool(inner)), distances(paths, [*paths, *inner])

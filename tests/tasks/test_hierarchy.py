@@ -4,10 +4,11 @@ import itertools
 import math
 import pickle
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
-from cases import Runner, distances, kernels_only
+from cases import Runner, distances, kernels_only, spine_paths, uneven_paths
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import make_blobs
 
@@ -96,6 +97,73 @@ def test_thousands_of_classes_close_their_gap(paths, backend, back_off):
         decisions = ConvFY(task, 4).predict(scores.astype(np.float32))
     assert_allclose(probabilities, solution.mean, atol=1.2e-5)
     assert_array_equal(task.decide(probabilities)[:5], decisions[:5])
+
+
+def risk_above_the_least(task, scores, strength, entropy="shannon"):
+    """Certify `mixture` by the dense matrix: return its duality gap, and the mean that it gives."""
+    decisions, weights = ConvFY(task, strength, entropy).mixture(scores)
+    table = task.loss_encoding(np.arange(task.size), task.size)
+    columns = np.stack([share @ table[it] for it, share in zip(decisions, weights, strict=True)])
+    mean = ConvFY(None, 0, entropy).predict_proba(scores + strength / task.spread() * columns)
+    return (mean * columns).sum(axis=1) - (mean @ table).min(axis=1), mean
+
+
+HARD_TREES = {
+    "spine": lambda: spine_paths(4000, 20),
+    "deepest": lambda: spine_paths(320, 64),
+    "uneven": lambda: uneven_paths(2000, np.random.default_rng(0)),
+}
+
+
+def rows_of_each_scale(size):
+    scales = np.array([0, 0.02, 0.3, 2, 2, 6, 20, 200])[:, None]
+    return (np.random.default_rng(0).normal(size=(8, size)) * scales).astype(np.float32)
+
+
+@pytest.mark.parametrize("name", HARD_TREES)
+def test_deep_and_uneven_trees_converge_at_every_strength(name):
+    task = Hierarchy(HARD_TREES[name]())
+    scores = rows_of_each_scale(task.size)
+    for strength in (4, 16, 64) if name != "spine" else (16,):
+        gaps, mean = risk_above_the_least(task, scores.astype(float), strength)
+        assert gaps.max() < 1e-9
+        assert_allclose(ConvFY(task, strength).predict_proba(scores), mean, atol=2e-5)
+
+
+def test_a_deep_tree_converges_under_jit_in_float32():
+    task = Hierarchy(HARD_TREES["spine"]())
+    scores = rows_of_each_scale(task.size)
+    with jax.enable_x64(False):
+        solve = jax.jit(lambda strength: ConvFY(task, strength).solve(jax.numpy.array(scores)).mean)
+        for strength in (1.0, 16.0, 64.0):
+            expected = ConvFY(task, strength).solve(scores).mean
+            assert_allclose(solve(strength), expected, atol=4e-6 * (1 + strength))
+
+
+@pytest.mark.parametrize("entropy", ["squared", "tsallis"])
+def test_a_sparse_entropy_is_solved_on_the_tree(entropy):
+    task = Hierarchy(even(10, 200))
+    scores = rows_of_each_scale(task.size)[:4].astype(float)
+    gaps, mean = risk_above_the_least(task, scores, 4, entropy)
+    assert gaps.max() < 1e-9
+    probabilities = ConvFY(task, 4, entropy).predict_proba(scores)
+    assert_allclose(probabilities, mean, atol=1e-8)
+    assert_array_equal(task.decide(probabilities), ConvFY(task, 4, entropy).predict(scores))
+
+
+@pytest.mark.parametrize("back_off", [False, True])
+def test_the_probabilities_of_200_000_classes_sum_to_1(back_off):
+    task = Hierarchy([[f"group {it // 400}", it] for it in range(200_000)], back_off)
+    scores = np.zeros((2, task.size), np.float32)
+    scores[1, 0] = 0.7
+    assert_allclose(ConvFY(task).predict_proba(scores).sum(axis=1, dtype=float), 1, atol=1e-5)
+
+
+def test_a_row_does_not_depend_on_its_batch():
+    task = Hierarchy(HARD_TREES["uneven"]())
+    scores, labels = np.tile(rows_of_each_scale(task.size), (2, 1))[3:], np.zeros(13, int)
+    alone = [ConvFY(task, 4).grad(row, 0) for row in scores]
+    assert_array_equal(ConvFY(task, 4).grad(scores, labels), alone)
 
 
 def test_jax_solves_a_thousand_tied_classes():

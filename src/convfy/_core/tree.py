@@ -118,11 +118,22 @@ class Tree:
 
         An edge with the share m below it adds 1 - m for the tips below it, and m for the others.
         """
-        masses, paths, above = self.masses(by_tip), [], None
-        from_root = 0.0
-        for level, mass in zip(self.levels, masses, strict=True):
+        towards, from_root = [], 0.0
+        for level, mass in zip(self.levels, self.masses(by_tip), strict=True):
             lengths = level.numbers(mass)[0]
-            path = lengths * (1 - 2 * mass)
-            paths.append(path if above is None else path + above[:, level.parents])
-            above, from_root = paths[-1][:, level.forks], from_root + row_sum(lengths * mass)
-        return self.by_tip(paths) + from_root
+            towards.append(lengths * (1 - 2 * mass))
+            from_root = from_root + row_sum(lengths * mass)
+        return self.path_sums(towards) + from_root
+
+    def shared_lengths(self, by_tip: Array) -> Array:
+        """Return, for each tip, the sum of all values times the length that their paths share."""
+        below = zip(self.levels, self.masses(by_tip), strict=True)
+        return self.path_sums([level.numbers(mass)[0] * mass for level, mass in below])
+
+    def path_sums(self, by_level: list[Array]) -> Array:
+        """Return, for each tip, the sum of the nodes' values on the path from the root."""
+        sums, above = [], None
+        for level, values in zip(self.levels, by_level, strict=True):
+            sums.append(values if above is None else values + above[:, level.parents])
+            above = sums[-1][:, level.forks]
+        return self.by_tip(sums)

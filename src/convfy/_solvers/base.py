@@ -91,16 +91,17 @@ class Solver(ABC, Generic[Found]):
 
     def face(self, scores: Array, found: Found, mean: Array) -> tuple[Array, ...]:
         """Describe the decisions that can carry weight, for `face_hvp`."""
-        # A sparse mean can be left a hair above 0, where its curvature would count in full.
-        mean = self.problem.domain.snapped(mean, 4 * tolerances(self.problem, mean).gap)
+        mean = self._snapped(mean)
         return face_basis(self.problem, *self.support(scores, found), mean), mean
+
+    def _snapped(self, mean: Array) -> Array:
+        # A sparse mean can be left a hair above 0, where its curvature would count in full.
+        return self.problem.domain.snapped(mean, 4 * tolerances(self.problem, mean).gap)
 
     def face_hvp(self, face: tuple[Array, ...], mean: Array, vector: Array) -> Array:
         """Multiply `vector` by the Hessian, in code that is differentiable in `mean`."""
-        # The value of the mean that the basis was made for, with the derivatives of the given one.
         basis, exact = face
-        mean = exact + cast(mean - backend_of(mean).detach(mean), exact.dtype)
-        return face_hvp(self.problem, basis, mean, cast(vector, exact.dtype))
+        return face_hvp(self.problem, basis, with_value(mean, exact), cast(vector, exact.dtype))
 
     def evaluate(self, scores: Array, found: Found) -> tuple[Array, Array]:
         """Return the convolved conjugate and the mean."""
@@ -112,6 +113,11 @@ class Solver(ABC, Generic[Found]):
         """Return the solver for rows with these costs; see `Problem.for_rows`."""
         problem = self.problem.for_rows(table)
         return self if problem is self.problem else replace(self, problem=problem)
+
+
+def with_value(mean: Array, exact: Array) -> Array:
+    """Return the mean that a face was made for, with the derivatives of the given `mean`."""
+    return exact + cast(mean - backend_of(mean).detach(mean), exact.dtype)
 
 
 def heaviest_first(decisions: Array, weights: Array, order: Array) -> tuple[Array, Array]:

@@ -1,8 +1,9 @@
-"""The solvers for a hierarchy, with Shannon's entropy.
+"""The solvers for a hierarchy.
 
-    min over weights of  logsumexp(scores + scale * mean distance of each class from the weights)
+    min over weights of  conjugate(scores + scale * mean distance of each class from the weights)
 
-Among the classes alone this takes damped Newton steps on the tree. With back-off it is a formula.
+Among the classes alone this takes an interior-point method on the tree. With back-off and Shannon's
+entropy it is a formula.
 """
 
 from typing import NamedTuple
@@ -23,46 +24,30 @@ from convfy._core.arrays import (
     widen,
 )
 from convfy._core.backends import Array, backend_of, namespace
+from convfy._core.masks import is_masked
 from convfy._core.problem import Problem
 from convfy._core.tree import Level
-from convfy._solvers import tree_step
-from convfy._solvers.active_set import limits
 from convfy._solvers.active_set.newton_step import tolerances
-from convfy._solvers.active_set.slots import rows_per_step
-from convfy._solvers.active_set.solver import GeneralSolver
-from convfy._solvers.base import Solver, listed_mixture
+from convfy._solvers.active_set.solver import GeneralSolver, ties_with_heaviest
+from convfy._solvers.base import Solver, listed_mixture, with_value
 from convfy._solvers.ties import lead_share, nudge_for
+from convfy._solvers.tree_interior_point import optimal_weights
+from convfy._solvers.tree_step import Response, solve_system
 from convfy.entropies import Shannon
 from convfy.tasks import NO_DECISION, Hierarchy
 
-_QUICK_STEPS = 8
-"""After these, in a tree of uneven depth, careful steps take turns with shared ones."""
-
 
 def solver_for(problem: Problem) -> Solver:
-    """Return the tree's solver, or for another entropy the general one."""
-    if problem.entropy != Shannon():
-        return GeneralSolver(problem)
+    """Return the tree's solver. Back-off has small supports, which suit the general one too."""
     assert isinstance(problem.task, Hierarchy)
-    return (BackOffSolver if problem.task.back_off else HierarchySolver)(problem)
+    if not problem.task.back_off:
+        return HierarchySolver(problem)
+    return BackOffSolver(problem) if problem.entropy == Shannon() else GeneralSolver(problem)
 
 
 class TipWeights(NamedTuple):
     weights: Array
     """The weight of each tip of `Hierarchy.options`."""
-
-
-class _Iterate(NamedTuple):
-    scores: Array
-    weights: Array
-    value: Array
-    mean: Array
-    gap: Array
-    """In edges."""
-    damping: Array
-    caution: Array
-    """0, or the share of a careful step that is to be tried next."""
-    steps: Array
 
 
 class HierarchySolver(Solver[TipWeights]):
@@ -74,81 +59,7 @@ class HierarchySolver(Solver[TipWeights]):
         return self.problem.task
 
     def search(self, scores: Array) -> TipWeights:
-        problem, backend, tree = self.problem, backend_of(scores), self.task.options[0]
-        xp, scores = backend.xp, widen(scores)
-        tolerance, most_steps = tolerances(problem, scores).gap, limits.tree_steps(problem.strength)
-
-        def is_open(state: _Iterate) -> Array:
-            # The usual tolerance is in spreads. One in edges resolves small probabilities too.
-            return ~(
-                state.gap
-                <= tolerance * xp.where(state.steps < limits.PATIENCE, 1.0, problem.spread)
-            )
-
-        # The first step starts from no weight at all, and is always taken.
-        mean, zeros = tree.padded(problem.conjugate(scores)[1]), xp.zeros_like(scores[:, 0])
-        endless = zeros + xp.inf
-        state = _Iterate(
-            scores, 0 * mean, endless, mean, endless, zeros + limits.FIRST_DAMPING, zeros, zeros
-        )
-        at_once = rows_per_step(problem, 8, scores)
-        state = backend.iterate(
-            self._step, state, lambda it: is_open(it) & (it.steps < most_steps), at_once
-        )
-        failed = is_open(state)
-        if not backend.static_shapes and xp.any(failed):
-            worst = float(xp.max(state.gap[failed])) / problem.spread
-            raise limits.not_converged(int(xp.sum(failed)), worst, problem.strength)
-        return TipWeights(fill_rows(failed, xp.nan, state.weights))
-
-    def _step(self, old: _Iterate) -> _Iterate:
-        xp, tree, whole = namespace(old.scores), self.task.options[0], 2 * self.problem.scale
-        amounts = tree_step.shared_step(
-            tree, old.mean, whole * old.weights, whole, old.damping[:, None]
-        )
-        is_careful, is_blocked = old.caution > 0, old.caution < 0
-        if tree.detours.any():
-            careful, is_blocked = self._careful_step(old)
-            amounts = fill_rows(is_careful, careful, amounts)
-        weights = amounts / row_sum(amounts)
-        value, mean = self.evaluate(old.scores, TipWeights(weights))
-        mean = tree.padded(mean)
-        is_better = value <= old.value + 8 * float(xp.finfo(value.dtype).eps) * (
-            1 + self.problem.strength
-        )
-        new = weights, value, mean, tree_step.gap(tree, mean, weights)
-        kept = (fill_rows(is_better, one, other) for one, other in zip(new, old[1:5], strict=True))
-        lighter = at_least(old.damping / limits.DAMPING_FALL, limits.LEAST_DAMPING)
-        damping = xp.where(is_better, lighter, at_most(old.damping * limits.DAMPING_RISE, 1e6))
-        has_stalled = (old.steps >= _QUICK_STEPS) & bool(tree.detours.any())
-        # Careful steps go on until one is whole and better.
-        caution = xp.where(is_better, cast(is_blocked, value.dtype), old.caution / 4)
-        caution = xp.where(is_careful, caution, cast(has_stalled, value.dtype))
-        damping = xp.where(is_careful, old.damping, damping)
-        return _Iterate._make((old.scores, *kept, damping, caution, old.steps + 1))
-
-    def _careful_step(self, old: _Iterate) -> tuple[Array, Array]:
-        """Take Newton's step on the support and the best tip, as far as the first weight lasts.
-
-        A shallow class of little probability has almost no curvature. A shared step that takes its
-        last weight then misjudges the whole subtree, and can zigzag.
-        """
-        xp, tree, held = (
-            namespace(old.mean),
-            self.task.options[0],
-            2 * self.problem.scale * old.weights,
-        )
-        is_best = one_hot(argmax(-tree.distances(old.mean)), tree.n_tips)
-        ridge = 1e-3 * at_most(old.gap, 1.0)[:, None]
-        wider = tree_step.direction(tree, old.mean, (held > 0) | is_best, ridge)
-        is_refused = xp.any((held == 0) & (wider < 0), axis=1)
-        change = fill_rows(is_refused, tree_step.direction(tree, old.mean, held > 0, ridge), wider)
-        lasts = xp.where(change < 0, held / xp.where(change < 0, -change, 1.0), xp.inf)
-        longest = -row_max(-lasts)
-        length = at_most(longest, 1.0) * old.caution[:, None]
-        return xp.where(lasts <= length, 0.0, at_least(held + length * change, 0.0)), length[
-            :, 0
-        ] < 1
+        return TipWeights(optimal_weights(self.problem, self.task.options[0], widen(scores)))
 
     def shift(self, scores: Array, found: TipWeights) -> tuple[Array, Array]:
         distances = self.task.options[0].distances(found.weights)[:, : self.problem.size]
@@ -156,12 +67,8 @@ class HierarchySolver(Solver[TipWeights]):
 
     def _precedence(self, weights: Array) -> Array:
         """Make weights that differ by less than the search resolves equal, so the first wins."""
-        heaviest = row_max(weights)
-        resolution = at_most(
-            namespace(weights).zeros_like(heaviest) + 1024 * tolerances(self.problem, weights).gap,
-            1e-4,
-        )
-        return namespace(weights).where(weights >= heaviest * (1 - resolution), heaviest, weights)
+        is_tied = ties_with_heaviest(self.problem, weights)
+        return namespace(weights).where(is_tied, row_max(weights), weights)
 
     def heaviest(self, scores: Array, found: TipWeights) -> Array:
         decisions = self.task.decisions_at(argmax(self._precedence(found.weights)))
@@ -183,18 +90,23 @@ class HierarchySolver(Solver[TipWeights]):
         share = nudge_for(scores) * lead_share(pick(weights, tip)[:, None], rival)
         anchors = as_integers(backend_of(mean).constant(self.task.anchors, mean)[tip])
         mix = sum(cast(one_hot(anchors[:, it], mean.shape[1]), mean.dtype) for it in range(3))
-        added = xp.where(mean > 0, share / 3 * mix, 0.0)
+        added = xp.where(is_masked(scores), 0.0, share / 3 * mix)
         return mean + (added - mean * row_sum(added))
 
     def face(self, scores: Array, found: TipWeights, mean: Array) -> tuple[Array, ...]:
-        return found.weights > 0, mean
+        return found.weights > 0, self._snapped(mean)
 
     def face_hvp(self, face: tuple[Array, ...], mean: Array, vector: Array) -> Array:
         (is_used, exact), tree = face, self.task.options[0]
-        # The value of the mean that was solved, with the derivatives of the given one.
-        mean = exact + cast(mean - backend_of(mean).detach(mean), exact.dtype)
-        arrays = tree.padded(mean), is_used, tree.padded(cast(vector, exact.dtype))
-        return tree_step.change_of_mean(tree, *arrays)[:, : self.problem.size]
+        curvature = tree.padded(self.problem.entropy.curvature(with_value(mean, exact)))
+        vector = tree.padded(cast(vector, exact.dtype))
+        # The decisions that have weight stay tied while the scores change by `vector`.
+        zeros = namespace(vector).zeros_like(vector)
+        # Tips without probability can make the system singular.
+        ridge = zeros + tolerances(self.problem, exact).noise
+        tips = Response(curvature * vector, zeros, curvature, zeros, ridge)
+        falls = solve_system(tree, tips, is_used)[1]
+        return (curvature * (vector - falls))[:, : self.problem.size]
 
 
 class BackOffSolver(HierarchySolver):

@@ -1,172 +1,95 @@
-"""Newton's step on a tree, eliminated from the tips up and filled in from the root down.
+"""Newton's system on a tree, eliminated from the tips up and filled in from the root down.
 
-Let x be the change of a subtree's weight times twice the scale, and u the fall in the log
-probabilities that comes from above it. To first order the subtree then has
+A tip's amount is its weight times twice the scale. Let x be the change of a subtree's amount, and
+u the fall in its shifted scores that comes from above it. To first order the subtree then has
 
     probability  mass - by_fall * u - coupling * x
     gain         gain - coupling * u - curvature * x
 
-where its gain is half the risk that its best decision saves. A fork shares its weight among the
-children whose gains reach a common level. So each pass is linear in the nodes.
+where its gain is half the risk that its decisions save. A fork divides its own change so that the
+gains of its children are equal. So each pass is linear in the nodes.
 """
 
 from typing import NamedTuple
 
 from convfy._core.arrays import at_least, cast
-from convfy._core.backends import Array, backend_of, namespace
+from convfy._core.backends import Array, namespace
 from convfy._core.tree import Level, Tree
-from convfy._solvers.active_set.limits import LEAST_CURVATURE, LEAST_RESPONSE
+from convfy._solvers.active_set.limits import LEAST_CURVATURE
 
 
 class Response(NamedTuple):
+    """The coefficients of the two formulas above, each as (rows, nodes)."""
+
     mass: Array
     gain: Array
     by_fall: Array
     coupling: Array
     curvature: Array
 
-    def above_edge(self, lengths: Array, detours: Array) -> "Response":
+    def above_edge(self, lengths: Array) -> "Response":
         """Return the response from the upper end of each node's edge."""
         coupling = self.coupling + lengths * self.by_fall
         curvature = self.curvature + lengths * (self.coupling + coupling) + LEAST_CURVATURE
-        gain = self.gain + lengths * self.mass - detours / 2
+        gain = self.gain + lengths * self.mass
         return Response(self.mass, gain, self.by_fall, coupling, curvature)
 
 
-def _on_level(
-    level: Level, forks: Response | None, mass: Array, mean: Array, detours: float
-) -> Response:
-    zeros = namespace(mean).zeros_like(mean)
-    tips = mass, zeros, mean, zeros, zeros
-    joined = Response(*map(level.joined, forks or [None] * 5, tips))
-    lengths, own = level.numbers(mean)
-    return joined.above_edge(lengths, detours * own)
+def solve_system(tree: Tree, tips: Response, is_free: Array = None) -> tuple[Array, Array]:
+    """Return each tip's change and fall, such that all free tips have the same gain.
 
-
-def _eliminated(
-    level: Level, nodes: Response, is_active: Array, common: Array, change: Array
-) -> Response:
-    """Return the response of each fork, whose active children have the gain `common`."""
-    ease = cast(is_active, change.dtype) / nodes.curvature
-    total = at_least(level.total(ease), LEAST_CURVATURE)
-    coupling = level.total(ease * nodes.coupling) / total
-    by_fall = level.total(
-        nodes.by_fall - ease * nodes.coupling * (nodes.coupling - coupling[:, level.parents])
-    )
-    return Response(
-        level.total(nodes.mass - nodes.coupling * change), common, by_fall, coupling, 1 / total
-    )
-
-
-class _Filling(NamedTuple):
-    level: Array
-    rose: Array
-
-
-def _shared(
-    level: Level, gains: Array, curvature: Array, held: Array, amount: Array
-) -> tuple[Array, ...]:
-    """Share out each fork's `amount`. Return its common gain, who has that, and the shares."""
-    xp, parents, best = namespace(gains), level.parents, level.largest(gains)
-    limits = gains - best[:, parents] + curvature * held
-
-    # Michelot's method, as in `_core.levels`.
-    def rise(old: _Filling) -> _Filling:
-        ease = cast(limits >= old.level[:, parents], gains.dtype) / curvature
-        raised = xp.minimum((level.total(ease * limits) - amount) / level.total(ease), highest)
-        return _Filling(xp.maximum(raised, old.level), xp.any(raised > old.level, axis=1))
-
-    highest, lowest = level.largest(limits), level.largest(limits - curvature * amount[:, parents])
-    start = _Filling(lowest, lowest[:, 0] == lowest[:, 0])
-    common = backend_of(gains).repeat_while(lambda it: it.rose, rise, start).level
-    shares = at_least(limits - common[:, parents], 0.0) / curvature
-    # Rounding can leave every share 0, or their sum a little off.
-    shares = xp.where(
-        (level.total(shares) > 0)[:, parents],
-        shares,
-        cast(limits == highest[:, parents], gains.dtype),
-    )
-    shares = shares * (amount / level.total(shares))[:, parents]
-    return common + best, limits >= common[:, parents], shares
-
-
-def shared_step(tree: Tree, mean: Array, held: Array, whole: Array, damping: Array) -> Array:
-    """Return the next amount of each tip, which is its weight times `whole`.
-
-    `mean` and `held` are by tip. `damping` adds curvature in proportion to how far a child's gain
-    is behind its best sibling's, which shortens long steps and vanishes at the solution. Any
-    number of tips can gain or lose their weight.
+    The changes sum to 0, and so do the probabilities. All tips are free unless a mask is given.
     """
-    held_by_level, responses, forks = tree.masses(held), [], None
-    for level, own in zip(tree.levels[::-1], held_by_level[::-1], strict=True):
-        nodes = _on_level(level, forks, mean, mean, 1.0)
-        behind = level.largest(nodes.gain)[:, level.parents] - nodes.gain
-        responses.append(nodes := nodes._replace(curvature=nodes.curvature + damping * behind))
-        common, is_active, shares = _shared(
-            level, nodes.gain, nodes.curvature, own, level.total(own)
-        )
-        forks = _eliminated(level, nodes, is_active, common, shares - own)
+    xp, divisions, forks = namespace(tips.mass), [], None
+    free_below = None if is_free is None else tree.masses(cast(is_free, tips.mass.dtype))
+    for depth, level in reversed(list(enumerate(tree.levels))):
+        nodes = Response(*map(level.joined, forks or [None] * 5, tips))
+        nodes = nodes.above_edge(level.numbers(tips.mass)[0])
+        ease = 1 / nodes.curvature
+        if free_below is not None:
+            ease = xp.where(free_below[depth] > 0, ease, 0.0)
+        forks, division = _eliminate(level, nodes, ease)
+        divisions.append(division)
     assert forks is not None
-    # The probabilities must go on summing to 1.
-    fall = (forks.mass - 1) / at_least(forks.by_fall, LEAST_RESPONSE)
-    amount, amounts = namespace(mean).zeros_like(fall) + whole, []
-    for level, nodes, own in zip(tree.levels, responses[::-1], held_by_level, strict=True):
-        fall = fall[:, level.parents]
-        amounts.append(
-            _shared(level, nodes.gain - nodes.coupling * fall, nodes.curvature, own, amount)[2]
-        )
-        fall = (fall + level.numbers(mean)[0] * (amounts[-1] - own))[:, level.forks]
-        amount = amounts[-1][:, level.forks]
-    return tree.by_tip(amounts)
-
-
-def direction(tree: Tree, mean: Array, is_used: Array, ridge: Array) -> Array:
-    """Return Newton's change of each tip's amount, if only the used tips may change."""
-    return _on_face(tree, mean, is_used, mean, 1.0, ridge)[0]
-
-
-def change_of_mean(tree: Tree, mean: Array, is_used: Array, vector: Array) -> Array:
-    """Return how the mean follows a change of the scores, while the used tips stay tied."""
-    return mean * (vector - _on_face(tree, mean, is_used, mean * vector, 0.0, 0.0)[1])
-
-
-def _on_face(
-    tree: Tree, mean: Array, is_used: Array, mass: Array, constant: float, ridge: Array
-) -> tuple[Array, Array]:
-    """Return each tip's change and fall. `constant` is 0 if `mass` is a change, and else 1."""
-    xp, responses, forks = namespace(mean), [], None
-    used_by_level = tree.masses(cast(is_used, mean.dtype))
-    for level, used in zip(tree.levels[::-1], used_by_level[::-1], strict=True):
-        nodes = _on_level(level, forks, mass, mean, constant)
-        nodes = nodes._replace(curvature=nodes.curvature + ridge)
-        ease = cast(used > 0, mean.dtype) / nodes.curvature
-        common = level.total(ease * nodes.gain) / at_least(level.total(ease), LEAST_CURVATURE)
-        forks = _eliminated(
-            level, nodes, used > 0, common, ease * (nodes.gain - common[:, level.parents])
-        )
-        responses.append((nodes, ease, forks))
-    assert forks is not None
-    fall = (forks.mass - constant) / xp.where(forks.by_fall > 0, forks.by_fall, 1.0)
+    fall = forks.mass / xp.where(forks.by_fall > 0, forks.by_fall, 1.0)
     change, changes, falls = xp.zeros_like(fall), [], []
-    for level, (nodes, ease, above) in zip(tree.levels, responses[::-1], strict=True):
-        common = (above.gain - above.coupling * fall - above.curvature * change)[:, level.parents]
+    for level, (own, by_fall, share) in zip(tree.levels, reversed(divisions), strict=True):
         fall = fall[:, level.parents]
-        changes.append(ease * (nodes.gain - nodes.coupling * fall - common))
-        falls.append(fall + level.numbers(mean)[0] * changes[-1])
+        changes.append(own - by_fall * fall + share * change[:, level.parents])
+        falls.append(fall + level.numbers(fall)[0] * changes[-1])
         fall, change = falls[-1][:, level.forks], changes[-1][:, level.forks]
     return tree.by_tip(changes), tree.by_tip(falls)
 
 
-def gap(tree: Tree, mean: Array, weights: Array) -> Array:
-    """Return how much more risk the worst tip with weight has than the best of all, in edges."""
-    xp = namespace(mean)
-    best: Array = None
-    worst: Array = None
-    zeros = xp.zeros_like(mean)
-    unused = xp.where(weights > 0, zeros, xp.inf)
+class _Division(NamedTuple):
+    """A child's change is `own - by_fall * u + share * x`, for its parent's u and x."""
+
+    own: Array
+    by_fall: Array
+    share: Array
+
+
+def _eliminate(level: Level, nodes: Response, ease: Array) -> tuple[Response, _Division]:
+    """Solve each fork for its children. `ease` is 1 over a child's curvature, or 0 to fix it."""
+    total = at_least(level.total(ease), LEAST_CURVATURE)
+    share = ease / total[:, level.parents]
+    gain, coupling = level.total(share * nodes.gain), level.total(share * nodes.coupling)
+    own = ease * (nodes.gain - gain[:, level.parents])
+    by_fall = ease * (nodes.coupling - coupling[:, level.parents])
+    mass = level.total(nodes.mass - nodes.coupling * own)
+    response = at_least(level.total(nodes.by_fall - nodes.coupling * by_fall), 0.0)
+    return Response(mass, gain, response, coupling, 1 / total), _Division(own, by_fall, share)
+
+
+def slacks(tree: Tree, mean: Array) -> Array:
+    """Return half of what each tip's risk is above the least, in edges.
+
+    Siblings are compared with each other, so a small probability is not lost in a long sum.
+    """
+    zeros, best, behind_best_sibling = namespace(mean).zeros_like(mean), None, []
     for level, mass in zip(tree.levels[::-1], tree.masses(mean)[::-1], strict=True):
         lengths, detours = level.numbers(mean)
-        gain = lengths * mass - detours / 2
-        best = level.largest(level.joined(best, zeros) + gain)
-        worst = -level.largest(-(level.joined(worst, unused) + gain))
-    return 2 * (best - worst)[:, 0]
+        gain = level.joined(best, zeros) + (lengths * mass - detours / 2)
+        best = level.largest(gain)
+        behind_best_sibling.append(best[:, level.parents] - gain)
+    return tree.path_sums(behind_best_sibling[::-1])

@@ -32,11 +32,8 @@ WIDEST_GAP = 1e-3
 MAX_TRIALS = 60
 """The line search's limit, enough to bisect down to the last bit of a float64."""
 
-FIRST_DAMPING, LEAST_DAMPING, DAMPING_RISE, DAMPING_FALL = 0.25, 1e-3, 4.0, 2.0
-"""On a tree the damping rises after a step that raises the objective, and otherwise falls."""
-
-LEAST_CURVATURE, LEAST_RESPONSE = 1e-30, 1e-4
-"""Floors for a subtree without probability, and for a row that has all of it in one class."""
+LEAST_CURVATURE = 1e-30
+"""The floor for a subtree without probability."""
 
 
 class Tolerances(NamedTuple):
@@ -46,6 +43,8 @@ class Tolerances(NamedTuple):
     """The difference between two risks that rounding alone can explain."""
     pivot: float
     """Above this pivot a decision is certainly outside the support's affine hull."""
+    tie: float
+    """Weights within this share of the heaviest count as equal to it."""
 
 
 def tolerances(
@@ -61,17 +60,12 @@ def tolerances(
     gap = minimum(margin * epsilon * (1 + strength), WIDEST_GAP)
     # Inside the hull a pivot is about the ridge times the decision's squared coefficients, and
     # outside it can be as large as the strength. This lies halfway, in orders of magnitude.
-    return Tolerances(gap, gap * noise, (gap * (1 + strength)) ** 0.5)
+    return Tolerances(gap, gap * noise, (gap * (1 + strength)) ** 0.5, minimum(1024 * gap, 1e-4))
 
 
 def max_steps(slots: int) -> int:
     """Return the limit on Newton steps for a support of at most `slots` decisions."""
     return 400 + 40 * slots
-
-
-def tree_steps(strength: float) -> float:
-    """Return the limit on steps for a tree. A damped one changes a log probability by about 1."""
-    return 400 + 4 * strength
 
 
 def not_converged(rows: int, gap: float, strength: float) -> ConvergenceError:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from convfy._core.arrays import (
     argmax,
-    at_most,
     best_first,
     cast,
     dot,
@@ -20,6 +19,7 @@ from convfy._core.arrays import (
     widen,
 )
 from convfy._core.backends import Array, backend_of, namespace
+from convfy._core.problem import Problem
 from convfy._solvers.active_set import limits
 from convfy._solvers.active_set.newton_step import (
     Iterate,
@@ -40,6 +40,11 @@ class Mixture(NamedTuple):
 
     decisions: Array
     weights: Array
+
+
+def ties_with_heaviest(problem: Problem, weights: Array) -> Array:
+    """Return a mask of the weights that a search cannot tell from each row's largest."""
+    return (weights >= row_max(weights) * (1 - tolerances(problem, weights).tie)) & (weights > 0)
 
 
 class GeneralSolver(Solver[Mixture]):
@@ -108,9 +113,7 @@ class GeneralSolver(Solver[Mixture]):
         decisions, weights = found
         xp = namespace(weights)
         # Weights that differ by less than the solver can resolve tie, and the lower index wins.
-        heaviest = row_max(weights)
-        resolution = xp.zeros_like(heaviest) + 1024 * tolerances(self.problem, weights).gap
-        ties = (weights >= heaviest * (1 - at_most(resolution, 1e-4))) & (weights > 0)
+        ties = ties_with_heaviest(self.problem, weights)
         rank = cast(decisions, weights.dtype) if decisions.ndim == 2 else xp.zeros_like(weights)
         return xp.where(ties, 2 + 1 / (1 + rank), weights)
 

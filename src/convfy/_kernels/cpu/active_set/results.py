@@ -9,9 +9,9 @@ from convfy._kernels.cpu.active_set.slots import (
     ACCURACY,
     CODE_LENGTH,
     EPSILON,
-    GAP,
     HEIGHT,
     SLOTS,
+    TIE,
     WEIGHT_ERROR,
     Slots,
     lay_out,
@@ -38,7 +38,7 @@ from convfy._kernels.cpu.tile import (
 def _heaviest_slot(tile: Tile, at: Slots, height: int) -> Any:
     """As in `GeneralSolver`: of weights that tie, the lower index or the first slot wins."""
     top, is_index = largest(at.weights, height, False), tile.settings[CODE_LENGTH] == 1
-    floor = top * (1 - min(1024 * tile.settings[GAP], 1e-4))
+    floor = top * (1 - tile.settings[TIE])
     if tile.settings[ACCURACY]:
         floor = top - 4.0 * tile.row[WEIGHT_ERROR]
     heaviest, rank, count = full(top, 0.0), full(top, math.inf), full(top, 0.0)

@@ -27,8 +27,9 @@ from convfy._kernels.cpu.tile import OWN, Tile
     ACCURACY,
     PRICE_NOISE,
     EPSILON,
+    TIE,
     TASK_SETTINGS,
-) = range(13)
+) = range(14)
 """The places in `Tile.settings`; see `stages.py`. The task's own follow."""
 
 OFFERED, HEIGHT, WEIGHT_ERROR = OWN, OWN + 1, OWN + 2

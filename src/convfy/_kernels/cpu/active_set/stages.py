@@ -38,12 +38,12 @@ def active_set_stages(
     most = min(n_decisions, size + 1) + 1
     slots, offers = min(slots * effort.room, most), min(offers * effort.room, n_decisions)
     epsilon = float(np.finfo(effort.dtype).eps)
-    gap, noise, pivot = limits.tolerances(strength, epsilon)
+    gap, noise, pivot, tie = limits.tolerances(strength, epsilon)
     settings = np.zeros(places.TASK_SETTINGS)
     settings[[places.SLOTS, places.MAY_GROW, places.MOST_OFFERS]] = slots, slots < most, offers
     settings[[places.CODE_LENGTH, places.MOST_STEPS]] = code_length, limits.max_steps(most)
     settings[[places.GAP, places.NOISE, places.RIDGE, places.PIVOT]] = gap, noise, gap, pivot
-    settings[[places.PRICE_NOISE, places.EPSILON]] = noise, epsilon
+    settings[[places.PRICE_NOISE, places.EPSILON, places.TIE]] = noise, epsilon, tie
     if effort.dtype == np.float32:
         # Risks in a slot are far more exact than the tolerances allow for, as they are differences.
         # A row that is slow to close, or nearly singular, is left to float64.

@@ -25,14 +25,13 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages | None:
     if problem.entropy != Shannon() or (task.back_off and problem.strength > _MOST_STRENGTH):
         return None
     tree, decisions = task.options
-    gap, is_narrow = (
-        limits.tolerances(problem.strength, np.finfo(effort.dtype).eps).gap,
-        effort.dtype == np.float32,
-    )
+    tolerances = limits.tolerances(problem.strength, np.finfo(effort.dtype).eps)
+    is_narrow = effort.dtype == np.float32
     head = np.zeros(nodes.HEAD)
     head[[nodes.N_NODES, nodes.N_TIPS, nodes.SCALE]] = len(tree.lengths), tree.n_tips, problem.scale
-    head[nodes.GAP], head[nodes.TIE] = _GAP_IN_FLOAT32 if is_narrow else gap, min(1024 * gap, 1e-4)
-    # The rows that need more go to float64, and then to the careful steps of the array code.
+    head[nodes.GAP] = _GAP_IN_FLOAT32 if is_narrow else tolerances.gap
+    head[nodes.TIE] = tolerances.tie
+    # The rows that need more go to float64, and then to the interior-point method.
     head[nodes.MOST_STEPS] = limits.PATIENCE * (1 if is_narrow else 4)
     by_node = np.column_stack(
         [

@@ -1,4 +1,12 @@
-"""The shared steps of `_solvers.tree_step`, among the classes alone."""
+"""The mixture of a tree's classes, by damped Newton steps with the bounds built in.
+
+The system is that of `_solvers.tree_step`. But each fork divides its amount by Michelot's
+algorithm, so that no child gets less than 0, and any number of tips can join or leave in a step.
+The damping adds curvature in proportion to how far a child's gain is behind its best sibling's.
+
+This takes a third of the interior-point method's steps, but can zigzag on a tree of uneven depth.
+It then leaves the row open.
+"""
 
 import math
 from typing import Any
@@ -30,15 +38,13 @@ from convfy._kernels.cpu.hierarchy.nodes import (
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.simd import bits, fma, full, maximum, minimum, where
 from convfy._kernels.cpu.runtime.stages import call
-from convfy._kernels.cpu.tile import CONJUGATE, FACTOR, SOLVED, STATUS, UNSOLVED, Tile
-from convfy._solvers.active_set.limits import (
-    DAMPING_FALL,
-    DAMPING_RISE,
-    FIRST_DAMPING,
-    LEAST_CURVATURE,
-    LEAST_DAMPING,
-    LEAST_RESPONSE,
-)
+from convfy._kernels.cpu.tile import CONJUGATE, FACTOR, SOLVED, STATUS, UNSOLVED, Tile, in_all_lanes
+from convfy._solvers.active_set.limits import LEAST_CURVATURE
+
+# The damping rises after a step that raises the objective, and otherwise falls.
+_FIRST_DAMPING, _LEAST_DAMPING, _DAMPING_RISE, _DAMPING_FALL = 0.25, 1e-3, 4.0, 2.0
+# The floor for a row that has all its probability in one class.
+_LEAST_RESPONSE = 1e-4
 
 _BEST, _WORST = FIRST, SECOND
 """On the way up: the gain of the best tip below a fork, and of the worst that has weight."""
@@ -49,27 +55,30 @@ _FALL = MASS
 
 
 def solve(tile: Tile) -> None:
+    """Each lane keeps its own record of steps, so no row depends on its neighbours."""
     start_without_weight(tile)
     call(tile.plan.normalize, (tile, tile.scores))
     value = gap = full(tile.row, math.inf)
-    damping, tolerance = full(gap, FIRST_DAMPING), tile.settings[GAP]
-    is_first, may_fail = True, False
+    damping, tolerance = full(gap, _FIRST_DAMPING), tile.settings[GAP]
+    # The first step starts from no weight at all, and is always taken.
+    _eliminate(tile, damping)
+    is_on_trial = in_all_lanes(gap, False)
+    _fill_in(tile, is_on_trial, damping)
     for _ in range(int(tile.settings[MOST_STEPS])):
+        evaluate(tile)
         new_gap = _eliminate(tile, damping)
         # Near the solution, rounding hides the fall of a long sum, but not that of the gap.
         is_better = (tile.row[CONJUGATE] <= value + 8 * tolerance) | (new_gap < 0.5 * gap)
-        if may_fail and bits(~is_better):
-            _take_back(tile, is_better)
-            damping, may_fail = where(is_better, damping, damping * DAMPING_RISE), False
-        else:
-            if not is_first:
-                value, gap = tile.row[CONJUGATE], new_gap
-            if not bits(~(gap <= tolerance)):
-                return
-            _fill_in(tile, gap <= tolerance, damping)
-            damping = maximum(damping / DAMPING_FALL, LEAST_DAMPING) if may_fail else damping
-            is_first, may_fail = False, not is_first
-        evaluate(tile)
+        has_failed = is_on_trial & ~is_better
+        value, gap = where(has_failed, value, tile.row[CONJUGATE]), where(has_failed, gap, new_gap)
+        if not bits(~(gap <= tolerance)):
+            return
+        if bits(has_failed):
+            _take_back(tile, ~has_failed)
+        stays = has_failed | (gap <= tolerance)
+        _fill_in(tile, stays, damping)
+        lighter = where(is_on_trial, maximum(damping / _DAMPING_FALL, _LEAST_DAMPING), damping)
+        damping, is_on_trial = where(has_failed, damping * _DAMPING_RISE, lighter), ~stays
     tile.row[STATUS] = where(gap <= tolerance, SOLVED, full(gap, UNSOLVED))
 
 
@@ -119,17 +128,19 @@ def _eliminate(tile: Tile, damping: Any) -> Any:
             if has_weight:
                 worst = where(below[AMOUNT] > 0.0, minimum(its_worst, worst), worst)
         if has_weight:
-            top, level = _share(tile, first, end, zero, at[AMOUNT], damping)
-            total = coupled = squares = zero
+            best_gain, level = _share(tile, first, end, zero, at[AMOUNT], damping)
+            total = coupled = squares = lost = zero
             for child in range(first, end):
                 below = vectors_of(tile, child)
                 ease = where(below[_LIMIT] >= level, below[_EASE], 0.0)
                 total, coupled = total + ease, fma(ease, below[COUPLING], coupled)
                 squares = fma(ease * below[COUPLING], below[COUPLING], squares)
-                mass -= below[COUPLING] * (ease * (below[_LIMIT] - level) - below[AMOUNT])
-            top, curvature = top + level, 1.0 / total
-            coupling = coupled * curvature
-            by_fall += coupled * coupling - squares
+                lost += below[COUPLING] * (ease * (below[_LIMIT] - level) - below[AMOUNT])
+            shares = at[AMOUNT] > 0.0
+            top, mass = where(shares, best_gain + level, top), where(shares, mass - lost, mass)
+            curvature = where(shares, 1.0 / total, curvature)
+            coupling = where(shares, coupled * curvature, coupling)
+            by_fall = where(shares, by_fall + (coupled * coupling - squares), by_fall)
         length, step = own[LENGTH], fma(true_mass, own[LENGTH], -own[HALF_DETOUR])
         at[TRUE_MASS], at[MASS], at[BY_FALL] = true_mass, mass, by_fall
         at[GAIN], at[COUPLING] = (
@@ -170,10 +181,10 @@ def _share(tile: Tile, first: int, end: int, fall: Any, amount: Any, damping: An
 
 
 @inlined
-def _fill_in(tile: Tile, is_closed: Any, damping: Any) -> None:
-    """Share the whole amount out from the root down. Closed rows keep theirs."""
+def _fill_in(tile: Tile, stays: Any, damping: Any) -> None:
+    """Share the whole amount out from the root down. The rows that `stays` marks keep theirs."""
     root = vectors_of(tile, 0)
-    root[_FALL] = (root[MASS] - 1.0) / maximum(root[BY_FALL], LEAST_RESPONSE)
+    root[_FALL] = (root[MASS] - 1.0) / maximum(root[BY_FALL], _LEAST_RESPONSE)
     root[OLD_AMOUNT], root[AMOUNT] = root[AMOUNT], full(damping, 2 * tile.settings[SCALE])
     for node in range(int(tile.settings[N_NODES])):
         (first, end), at = children_of(tile, node), vectors_of(tile, node)
@@ -199,7 +210,7 @@ def _fill_in(tile: Tile, is_closed: Any, damping: Any) -> None:
         for child in range(first, end):
             below, length = vectors_of(tile, child), numbers_of(tile, child)[LENGTH]
             old, share = below[AMOUNT], fma((below[_LIMIT] - level) * below[_EASE], factor, equal)
-            new = where(is_closed, old, where(below[_LIMIT] >= level, share, 0.0))
+            new = where(stays, old, where(below[_LIMIT] >= level, share, 0.0))
             below[OLD_AMOUNT], below[AMOUNT], below[_FALL] = (
                 old,
                 new,

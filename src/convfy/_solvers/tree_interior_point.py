@@ -1,0 +1,122 @@
+"""The optimal mixture of a tree's classes, by an interior-point method.
+
+    min over amounts with a fixed sum of  conjugate(shifted scores) - barrier * sum(log(amounts))
+
+A tip's amount is its weight times twice the scale. Each step takes Newton's direction, with the
+tips' slacks as estimates of the multipliers, and then an exact line search. The barrier never
+rises, and falls only as far as the last step got, so every step descends on a convex function. Any
+number of tips can join or leave the support in one step: rows take 10 to 40 steps, at any depth.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+from convfy._core.arrays import at_least, fill_rows, row_max, row_sum
+from convfy._core.backends import Array, backend_of, namespace
+from convfy._core.problem import Problem
+from convfy._core.roots import newton
+from convfy._core.tree import Tree
+from convfy._solvers.active_set import limits
+from convfy._solvers.active_set.newton_step import tolerances
+from convfy._solvers.active_set.slots import rows_per_step
+from convfy._solvers.tree_step import Response, slacks, solve_system
+
+# The barrier aims at this share of the duality gap, and a step goes this share of the way to the
+# boundary. Bolder values save a step or two on easy rows, and cost more than that on deep trees.
+_CENTRING, _TO_BOUNDARY = 0.02, 0.995
+# The line search ends once a step of its own changes no shifted score by more than this.
+_LINE_TOLERANCE = 1e-3
+# With Shannon's entropy the hardest rows that were tried took under 100 steps. A sparse entropy
+# has kinks, of which a step can pass only a few, and the strength adds one step for each unit.
+_MOST_STEPS = 400
+
+
+class _Iterate(NamedTuple):
+    shifted: Array
+    amounts: Array
+    barrier: Array
+    least_barrier: Array
+    """The lowest that the next step may take."""
+    result: Array
+    """The amounts before the last step, with 0 for each tip that was not among the best."""
+    gap: Array
+    """The duality gap before the last step, in edges, or 0 once `result` is a solution."""
+    steps: Array
+
+
+def optimal_weights(problem: Problem, tree: Tree, scores: Array) -> Array:
+    """Return each tip's weight. A row that does not converge raises, or is NaN under JAX."""
+    backend = backend_of(scores)
+    xp, zeros = backend.xp, backend.xp.zeros_like(scores[:, :1])
+    amounts = xp.zeros_like(scores) + 2 * problem.scale / tree.n_tips
+    shifted = scores + problem.scale * tree.distances(amounts / row_sum(amounts))
+    start = _Iterate(shifted, amounts, zeros + xp.inf, zeros, amounts, zeros[:, 0] + 1, zeros[:, 0])
+    end = backend.iterate(
+        partial(_step, problem, tree),
+        start,
+        lambda state: (state.gap > 0) & (state.steps < _MOST_STEPS + problem.strength),
+        rows_per_step(problem, 8, scores),
+    )
+    failed = end.gap != 0
+    if not backend.static_shapes and xp.any(failed):
+        worst = float(xp.max(end.gap[failed])) / problem.spread
+        raise limits.not_converged(int(xp.sum(failed)), worst, problem.strength)
+    return fill_rows(failed, xp.nan, end.result / row_sum(end.result))
+
+
+def _goal(problem: Problem, steps: Array, total_curvature: Array) -> Array:
+    """Return the slack up to which a tip counts as one of the best."""
+    xp, gap = namespace(steps), tolerances(problem, steps).gap
+    # A sparse mean passes on the rounding of each of its scores in full.
+    rounding = float(xp.finfo(steps.dtype).eps) * (1 + problem.strength) * total_curvature
+    # The usual tolerance is in spreads. The first steps try for one in edges, which also resolves
+    # small probabilities. A slack is half a difference of risks.
+    usual = problem.spread * xp.where(rounding > gap, rounding, gap)
+    return xp.where(steps < limits.PATIENCE, gap, usual) / 2
+
+
+def _step(problem: Problem, tree: Tree, old: _Iterate) -> _Iterate:
+    # Near 0 the scores that matter can take the smallest moves.
+    xp, amounts, shifted = namespace(old.shifted), old.amounts, old.shifted - row_max(old.shifted)
+    mean = problem.conjugate(shifted)[1]
+    slack, curvature = slacks(tree, mean), problem.entropy.curvature(mean)
+
+    goal = _goal(problem, old.steps[:, None], row_sum(curvature))
+    result = xp.where(slack <= goal / 2, amounts, 0.0)
+    # This bounds how far the slacks move when the other tips lose their amounts.
+    disturbance = row_sum(amounts - result) * problem.spread**2 * row_sum(curvature)
+    gap = xp.where(disturbance <= goal / 2, 0.0, 2 * row_sum(amounts * slack) / row_sum(amounts))
+
+    # Slacks within the tolerance may be rounding, which must not hold the barrier up.
+    barrier = _CENTRING * row_sum(amounts * at_least(slack - goal / 4, 0.0)) / tree.n_tips
+    barrier = xp.maximum(xp.minimum(barrier, old.barrier), old.least_barrier)
+    push, zeros = barrier / amounts, xp.zeros_like(mean)
+    # The ridge keeps rounding from moving tips that have almost no probability.
+    ridge = 0.1 * goal / (1 + problem.scale)
+    tips = Response(zeros, push - slack, curvature, zeros, (slack + push) / amounts + ridge)
+    change = solve_system(tree, tips)[0]
+    change = change - amounts * (row_sum(change) / row_sum(amounts))
+
+    reach = _TO_BOUNDARY / at_least(row_max(-change / amounts), _TO_BOUNDARY)
+    change = reach * change
+    # Shifting the scores anew would round them by more than a late step moves them.
+    move = -tree.shared_lengths(change)
+    # Rounding in the slacks of heavy tips must not stop a step that only light ones need.
+    first_slope = row_sum(change * (slack - push) - goal / 4 * xp.abs(change))
+
+    def slope_and_curvature(length: Array) -> tuple[Array, Array]:
+        moved = problem.conjugate(shifted + length * move)[1]
+        growth = change / (amounts + length * change)
+        slope = first_slope + row_sum((moved - mean) * move + length * push * change * growth)
+        return slope, row_sum(move * problem.base_hvp(moved, move) + barrier * growth * growth)
+
+    length = newton(slope_and_curvature, _LINE_TOLERANCE / at_least(row_max(xp.abs(move)), 1.0))
+    return _Iterate(
+        shifted + length * move,
+        amounts + length * change,
+        barrier,
+        barrier * (1 - reach * length),
+        result,
+        gap[:, 0],
+        old.steps + 1,
+    )
