@@ -4,8 +4,9 @@ VENV = .venv
 DEMO_VENV = .venv-demo
 WHEELS ?= .whl
 OUT ?= gpu-results
+GPU_SECONDS ?= 600
 
-.PHONY: demo test lint site gpu wheels
+.PHONY: demo test differential lint site gpu gpu-checks gpu-timings gpu-setup wheels
 
 demo: $(DEMO_VENV)/demo-ready
 	$(DEMO_VENV)/bin/convfy demo
@@ -13,6 +14,10 @@ demo: $(DEMO_VENV)/demo-ready
 # Idle OpenMP threads would spin on the cores that the other test processes need.
 test: $(VENV)/ready
 	OMP_WAIT_POLICY=PASSIVE $(VENV)/bin/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
+differential: $(VENV)/ready
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -rP --numprocesses=auto --cases=20000 \
+		tests/kernels/test_differential.py
 
 lint: $(VENV)/ready
 	$(VENV)/bin/ruff check .
@@ -22,17 +27,26 @@ lint: $(VENV)/ready
 site: $(VENV)/ready
 	$(VENV)/bin/mkdocs build
 
-# This one uses the packages that the machine has, and takes the rest from WHEELS, with no network.
+gpu: gpu-checks gpu-timings
+
+# These use the packages that the machine has, and take the rest from WHEELS, with no network.
 # JAX would claim most of the GPU's memory in every process.
-gpu: export PYTHONPATH = $(CURDIR)/src:$(CURDIR)/.gpu-site
-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
-gpu:
+gpu-checks gpu-timings: export PYTHONPATH = $(CURDIR)/src:$(CURDIR)/.gpu-site
+gpu-checks gpu-timings: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+
+# pytest-benchmark, where it is installed, warns beside xdist, and warnings are errors here.
+gpu-checks: gpu-setup
+	OMP_NUM_THREADS=1 timeout $(GPU_SECONDS) $(PYTHON) -m pytest -q -p no:benchmark \
+		--numprocesses=auto --maxprocesses=16 --dist=worksteal --junitxml=$(OUT)/checks.xml \
+		tests/kernels/test_triton.py tests/kernels/test_gpu.py
+
+gpu-timings: gpu-setup
+	timeout $(GPU_SECONDS) $(PYTHON) benchmarks/gpu.py $(OUT)/timings.json
+
+gpu-setup:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .gpu-site $(WHEELS)/*.whl
 	mkdir -p $(OUT)
-	$(PYTHON) -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=worksteal \
-		--junitxml=$(OUT)/checks.xml tests/kernels/test_triton.py tests/kernels/test_gpu.py; \
-	status=$$?; $(PYTHON) benchmarks/gpu.py $(OUT)/timings.json && exit $$status
 
 # The pure-Python packages that `make gpu` needs. Run this where there is a network.
 wheels:

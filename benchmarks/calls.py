@@ -75,8 +75,6 @@ def training_step(loss, scores, *labels):
     def run():
         scores.grad = None
         loss(scores, *labels).backward()
-        if scores.is_cuda:
-            torch.cuda.synchronize()
 
     return run
 

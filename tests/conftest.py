@@ -5,6 +5,12 @@ from unittest import mock
 import jax
 import torch
 
+
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, default=200, help="the size of the differential test")
+    parser.addoption("--first-case", type=int, default=0, help="the seed of its first case")
+
+
 # The frameworks hold millions of objects, which the collector would keep visiting.
 gc.set_threshold(100_000, 20, 100)
 

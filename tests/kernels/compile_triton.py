@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 from types import SimpleNamespace
 from unittest import mock
 
@@ -66,18 +67,36 @@ def every_program():
     train(None, (2, 4), n_decisions=5)
 
 
-def compile_all(capability, calls):
-    """Return the registers and the bytes of stack of each program that `calls` launches."""
-    target, found = GPUTarget("cuda", capability, 32), []
-    driver = SimpleNamespace(
-        get_current_target=lambda: target,
-        get_current_device=lambda: capability,
-        get_current_stream=lambda _: 0,
-    )
-    run = triton.JITFunction.run
+def binaries_that_the_probe_missed(capability):
+    """Return the programs that odd calls run in a variant which their probe did not compile."""
+    probed, missed = set(), []
 
-    def only_compile(program, *arguments, grid, warmup, **options):
-        binary = run(program, *arguments, grid=grid, warmup=True, **options)
+    def note(binary, _):
+        if threading.current_thread() is not threading.main_thread():  # the probe has its own
+            probed.add(binary.hash)
+        elif binary.hash not in probed:
+            missed.append(binary.name)
+
+    def odd_calls():
+        labels, weights = torch.zeros(1027, dtype=torch.int64)[1:], torch.ones(4)[1:]
+        for scores in (torch.zeros(2, 3, 513), torch.zeros(1027, 3)[1:]):
+            target = Target(labels, None, -100, 0.0, weights, True)
+            kernel = ConvFY().kernel(3, "float32", "cuda").on_device(scores, target, weights[0])
+            saved = kernel.forward(scores, target, "none", True)[1]
+            kernel.backward(scores, target, saved, torch.ones(1027)[1:], True)
+
+    # Nothing runs, so there are no results for the probe to compare.
+    with mock.patch.object(torch.testing, "assert_close"):
+        only_compile(capability, odd_calls, note)
+    assert probed
+    return missed
+
+
+def resources_used(capability, calls):
+    """Return the registers and the bytes of stack of each program that `calls` launches."""
+    found = []
+
+    def note(binary, arguments):
         with tempfile.NamedTemporaryFile() as file:
             file.write(binary.asm["cubin"])
             file.flush()
@@ -87,11 +106,30 @@ def compile_all(capability, calls):
         spilled = numbers["STACK"] + numbers["LOCAL"]
         found.append([binary.name, list(arguments[0].shape), numbers["REG"], spilled])
 
-    triton.runtime.driver.set_active(driver)
-    with mock.patch.object(triton.JITFunction, "run", only_compile):
-        calls()
+    only_compile(capability, calls, note)
     return found
 
 
+def only_compile(capability, calls, note):
+    """Make `calls`, and hand `note` each binary and its arguments in place of running it."""
+    target = GPUTarget("cuda", capability, 32)
+    driver = SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: capability,
+        get_current_stream=lambda _: 0,
+    )
+    run = triton.JITFunction.run
+
+    def compile_and_note(program, *arguments, grid, warmup, **options):
+        note(run(program, *arguments, grid=grid, warmup=True, **options), arguments)
+
+    triton.runtime.driver.set_active(driver)
+    with mock.patch.object(triton.JITFunction, "run", compile_and_note):
+        calls()
+
+
 if __name__ == "__main__":
-    print(json.dumps(compile_all(int(sys.argv[1]), every_program)))
+    capability = int(sys.argv[1])
+    programs = resources_used(capability, every_program)
+    missed = binaries_that_the_probe_missed(capability) if capability == 90 else []
+    print(json.dumps([programs, missed]))

@@ -156,6 +156,30 @@ def test_the_linear_loss(dtype):
         assert (ours - theirs).norm() < max(1e-5, 2 * torch.finfo(dtype).eps) * theirs.norm()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("rows", "loss_scale"), [(3, 2.0**18), (3001, 1.0), (3001, 2.0**16)])
+def test_the_linear_loss_scales_its_mean_in_float32(dtype, rows, loss_scale):
+    features = torch.randn(rows, 64, device="cuda").to(dtype).requires_grad_()
+    weight = (torch.randn(500, 64, device="cuda") / 32).to(dtype)
+    labels, wide = torch.randint(500, (rows,), device="cuda"), features.detach().double()
+    exact = conv_fy_loss(F.linear(wide.requires_grad_(), weight.double()), labels)
+    (expected,) = torch.autograd.grad(loss_scale * exact, wide)
+    value = linear_conv_fy_loss(features, weight, labels)
+    (found,) = torch.autograd.grad(loss_scale * value, features)
+    # A rounded scale is wrong alike in every entry, where other roundings average out.
+    assert abs((found * expected).sum() / expected.square().sum() - 1) < 5e-4
+
+
+@each_task
+def test_calls_that_triton_tells_apart_do_not_share_a_binary(task):
+    criterion, on_cpu = ConvFYLoss(task, reduction="sum"), ConvFYLoss(task, reduction="sum")
+    scores, labels = draw(task, torch.bfloat16)
+    for part in (slice(None), slice(1, None), slice(1), slice(3, 19), slice(None, None, 2)):
+        inputs = scores.detach()[part].requires_grad_(), labels[part]
+        expected = step(on_cpu, inputs[0].detach().cpu().requires_grad_(), inputs[1].cpu())
+        assert_close(step(criterion, *inputs), expected, check_device=False, rtol=1e-2, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     "shape", [(2**16 + 8, 2**15), (1, 2**8 + 1, 2**23)], ids=["rows", "planes"]
 )

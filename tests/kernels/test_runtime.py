@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -177,6 +178,15 @@ def test_it_runs_where_no_cache_can_be_written(tmp_path):
     folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocker / "x"))
     code = f"work(); assert convfy.__file__.startswith({str(tmp_path)!r})"
     run(code, PYTHONPATH=str(tmp_path), **folders)
+
+
+def test_the_kernels_run_from_a_zip(tmp_path):
+    source = Path(convfy.__file__).parents[1]
+    with zipfile.ZipFile(archive := tmp_path / "packages.zip", "w") as packages:
+        for module in (source / "convfy").rglob("*.py"):
+            packages.write(module, module.relative_to(source))
+    code = "work(); assert '.zip' in convfy.__file__"
+    run(code, PYTHONPATH=str(archive), PYTHONWARNINGS="error", XDG_CACHE_HOME=str(tmp_path))
 
 
 def test_a_second_process_loads_the_cache():

@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -18,8 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from convfy import ConvFY, tasks
 from convfy._core.backends.torch import TORCH
-from convfy._kernels import table
-from convfy._kernels.compile_errors import GPU_KERNELS
+from convfy._kernels import compile_errors, table
 from convfy.torch import ConvFYLayer, ConvFYLoss, conv_fy_loss
 from convfy.torch import kernels as torch_kernels
 
@@ -350,7 +350,8 @@ def as_on_cuda(monkeypatch):
     from convfy._kernels.triton import probe
 
     monkeypatch.setattr(TORCH, "kernel_device", lambda _: "cuda")
-    monkeypatch.setattr(GPU_KERNELS, "has_failed", False)
+    monkeypatch.setattr(compile_errors, "_failed_kernels", set())
+    monkeypatch.setattr(compile_errors, "_reported_causes", set())
     monkeypatch.setattr(probe, "_verdicts", {})
     yield probe._verdicts
     table.kernel_for.cache_clear()
@@ -398,17 +399,22 @@ def test_a_kernel_that_fails_its_probe_warns_once_and_is_not_used(fault, as_on_c
 
     monkeypatch.setattr(top_k, "stages_for", stages_for)
     scores, labels = torch.randn(4, 7, device=DEVICE), torch.arange(4, device=DEVICE)
-    with pytest.warns(RuntimeWarning) as caught:
-        found = [trained(scores, labels, tasks.TopK(2), label_smoothing=it) for it in (0, 0, 0.1)]
-    assert sum("could not compile or confirm" in str(it.message) for it in caught) == 1
-    assert_close(found[1], trained(scores, labels, tasks.TopK(2), kernel="array"))
+    with pytest.warns(RuntimeWarning, match="could not compile or confirm"):
+        trained(scores, labels, tasks.TopK(2), strength=3)
+    with warnings.catch_warnings(action="error"):
+        found = trained(scores, labels, tasks.TopK(2))
+    assert_close(found, trained(scores, labels, tasks.TopK(2), kernel="array"))
+    assert not any(as_on_cuda.values())
+    trained(scores, labels)
+    assert any(as_on_cuda.values())  # other kernels stay on
 
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_programs_compile_for_real_gpus_and_spill_no_registers(capability):
     command = [sys.executable, Path(__file__).with_name("compile_triton.py"), str(capability)]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    programs = json.loads(subprocess.check_output(command, env=environment))
+    programs, unprobed = json.loads(subprocess.check_output(command, env=environment))
     names = {"summarize", "add_up", "expand", "write_logits", "choose", "solve", "_normalize"}
     assert {name for name, *_ in programs} == names
     assert [program for program in programs if program[-1]] == []
+    assert unprobed == []

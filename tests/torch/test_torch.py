@@ -277,9 +277,7 @@ def test_one_array_of_the_scores_size_is_made_and_becomes_the_gradient(task, red
     large = [tensor.data_ptr() for tensor in saved if tensor.numel() > 64]
     assert len(large) == 2
     assert large[0] == scores.data_ptr()
-    # A cost matrix is solved in float32, so its gradient must be copied to become bfloat16.
-    is_copied = dtype == torch.bfloat16 and isinstance(task, convfy.tasks.CostMatrix)
-    assert (large[1] == scores.grad.data_ptr()) != is_copied
+    assert large[1] == scores.grad.data_ptr()
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

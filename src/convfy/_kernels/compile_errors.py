@@ -1,36 +1,33 @@
-"""Falling back to the array code, with one warning, where a kernel does not work."""
+"""Falling back to the array code, with a warning, where a kernel does not work."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 Result = TypeVar("Result")
 
+_failed_kernels: set[Hashable] = set()
+_reported_causes: set[str] = set()
 
-@dataclass
-class Fallback:
-    """One kind of kernel. After a failure no more of that kind are tried."""
 
-    failure: str
-    has_failed: bool = False
+def unless_it_fails(kernel: Hashable, prepare: Callable[[], Result]) -> Result | None:
+    """Return what `prepare` does, or None if it raises now or once did for this `kernel`.
 
-    def unless_it_fails(self, prepare: Callable[[], Result]) -> Result | None:
-        """Return what `prepare` does, or None if this or any earlier call has failed."""
-        if self.has_failed:
-            return None
-        try:
-            return prepare()
-        except Exception as error:  # compilers have errors of many kinds
-            self.has_failed, cause = True, f"{type(error).__name__}: {error!s:.1500}"
+    Other kernels are still tried. Those that fail for the same cause share one warning.
+    """
+    if kernel in _failed_kernels:
+        return None
+    try:
+        return prepare()
+    except Exception as error:  # compilers have errors of many kinds
+        _failed_kernels.add(kernel)
+        cause = f"{type(error).__name__}: {error!s:.1500}"
+    if cause not in _reported_causes:
+        _reported_causes.add(cause)
         warnings.warn(
-            f"convfy {self.failure}, and runs slower array code with the same results. "
-            f"The cause was {cause}",
+            "convfy could not compile or confirm a kernel, and runs slower array code in its "
+            f"place. The cause was {cause}",
             RuntimeWarning,
             stacklevel=2,
         )
-        return None
-
-
-CPU_KERNELS = Fallback("could not compile its CPU kernels")
-GPU_KERNELS = Fallback("could not compile or confirm its GPU kernels")
+    return None

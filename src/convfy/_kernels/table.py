@@ -11,7 +11,7 @@ from convfy import tasks
 from convfy._core.backends.base import Device
 from convfy._core.problem import Problem
 from convfy._kernels.array import ArrayKernel
-from convfy._kernels.compile_errors import CPU_KERNELS, GPU_KERNELS
+from convfy._kernels.compile_errors import unless_it_fails
 from convfy._solvers import hierarchy
 from convfy._solvers.active_set.solver import GeneralSolver
 from convfy._solvers.base import Solver
@@ -73,9 +73,11 @@ def kernel_for(problem: Problem, device: Device, dtype: str) -> ArrayKernel:
         check_triton(problem.task, problem.entropy)
         kernel = _triton_kernel(solver, row, probes=False)
     elif device == "cuda" and dtype != "float64" and _has_triton(problem.task, problem.entropy):
-        kernel = GPU_KERNELS.unless_it_fails(partial(_triton_kernel, solver, row, probes=True))
+        build = partial(_triton_kernel, solver, row, probes=True)
+        kernel = unless_it_fails((device, row, problem.size), build)
     elif device == "cpu" and row.cpu:
-        kernel = CPU_KERNELS.unless_it_fails(partial(_cpu_kernel, solver, row.cpu, dtype))
+        build = partial(_cpu_kernel, solver, row.cpu, dtype)
+        kernel = unless_it_fails((device, row, problem.size), build)
     return kernel or ArrayKernel(solver)
 
 

@@ -22,6 +22,7 @@ from convfy._kernels.cpu.tile import (
     ROW_VECTORS,
     SOLVED,
     STATUS,
+    UNWRITTEN,
     WEIGHT,
     Tile,
     largest,
@@ -123,7 +124,10 @@ def run(
                 call(stage, (tile,))
         if values:
             store(skip(pointer_at(values, scratch), first), count, row[LOSS] + row[POISON])
-        if result:
+        if result == scores and bits(row[STATUS] > SOLVED):
+            # An open row needs its scores again, and a tile is written whole or not at all.
+            row[STATUS] = where(row[STATUS] > SOLVED, row[STATUS], UNWRITTEN)
+        elif result:
             factor = row[FACTOR] * scale + row[POISON]
             call(plan.write, (result, tile.mean, plan.result_width, *place, factor))
         for index in range(count if bits(row[STATUS] > SOLVED) else 0):

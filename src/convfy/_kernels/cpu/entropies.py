@@ -27,9 +27,13 @@ from convfy._kernels.cpu.thresholds import sparsemax_threshold
 from convfy._kernels.cpu.tile import (
     CONJUGATE,
     FACTOR,
+    SOLVED,
+    STATUS,
     TERMS_IN_A_SUM,
     TOP_PROBABILITY,
+    UNSOLVED,
     Tile,
+    compensated_add,
     largest,
     row_sum,
 )
@@ -40,6 +44,8 @@ from convfy.tasks.row_costs import RowCosts
 
 SHANNON, SQUARED, TSALLIS = range(3)
 ENTROPY_NUMBERS = {Shannon: SHANNON, Squared: SQUARED, Tsallis: TSALLIS}
+# Probabilities in float32 sum to within 1e-5 of 1.
+_MASS_TOLERANCE = 8e-6
 
 
 # The stages for one simplex take the scores min(score - top, 0). They write the mean over its
@@ -47,39 +53,54 @@ ENTROPY_NUMBERS = {Shannon: SHANNON, Squared: SQUARED, Tsallis: TSALLIS}
 
 
 def shannon_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, row: Any) -> None:
-    total = full(scores, 0.0)
-    for index in range(length):
-        mean[index] = odds = exp(minimum(scores[index] - top, 0.0))
-        total += odds
+    total = error = full(scores, 0.0)
+    for start in range(0, length, TERMS_IN_A_SUM):
+        part = full(scores, 0.0)
+        for index in range(start, min(start + TERMS_IN_A_SUM, length)):
+            mean[index] = odds = exp(minimum(scores[index] - top, 0.0))
+            part += odds
+        total, error = compensated_add(total, error, part)
     total = row_sum(total, wide)
     row[CONJUGATE], row[FACTOR] = log(total), 1.0 / total
     row[TOP_PROBABILITY] = row[FACTOR]
 
 
 def squared_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, row: Any) -> None:
-    zero = squares = full(scores, 0.0)
+    zero = total = squares = full(scores, 0.0)
     for index in range(length):
         mean[index] = minimum(scores[index] - top, 0.0)
     threshold = sparsemax_threshold(mean, length, wide, zero + 1.0, zero, zero - 1.0, False)
     for index in range(length):
         mean[index] = maximum(mean[index] - threshold, 0.0)
-        squares = fma(mean[index], mean[index], squares)
+        total, squares = total + mean[index], fma(mean[index], mean[index], squares)
     row[CONJUGATE], row[FACTOR] = threshold + 0.5 * (row_sum(squares, wide) + 1.0), zero + 1.0
     row[TOP_PROBABILITY] = -threshold
+    _check_mass(row, row_sum(total, wide))
 
 
 def tsallis_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, row: Any) -> None:
-    zero = squares = cubes = full(scores, 0.0)
+    zero = squares = error = cubes = full(scores, 0.0)
     for index in range(length):
         mean[index] = minimum(scores[index] - top, 0.0)
     threshold = _tsallis_threshold(mean, length, wide, zero + 1.0, zero)
-    for index in range(length):
-        lead = maximum(mean[index] - threshold, 0.0)
-        mean[index] = lead * lead
-        squares, cubes = squares + mean[index], fma(mean[index], lead, cubes)
+    for start in range(0, length, TERMS_IN_A_SUM):
+        part = zero
+        for index in range(start, min(start + TERMS_IN_A_SUM, length)):
+            lead = maximum(mean[index] - threshold, 0.0)
+            mean[index] = lead * lead
+            part, cubes = part + mean[index], fma(mean[index], lead, cubes)
+        squares, error = compensated_add(squares, error, part)
     row[CONJUGATE] = threshold + row_sum(cubes, wide) * (1 / 12) + 4 / 3
     row[FACTOR] = 1.0 / row_sum(squares, wide)
     row[TOP_PROBABILITY] = threshold * threshold * row[FACTOR]
+    _check_mass(row, 0.25 / row[FACTOR])
+
+
+@inlined
+def _check_mass(row: Any, mass: Any) -> None:
+    """Leave a row open if its threshold's rounding, which every class shares, has added up."""
+    is_off = (absolute(mass - 1.0) > _MASS_TOLERANCE) & (row[STATUS] == SOLVED)
+    row[STATUS] = where(is_off, UNSOLVED, row[STATUS])
 
 
 SIMPLEX_STAGES = {SHANNON: shannon_simplex, SQUARED: squared_simplex, TSALLIS: tsallis_simplex}
@@ -113,9 +134,12 @@ def threshold_of(tile: Tile, mass: Any, top: Any) -> Any:
         return sparsemax_threshold(scores, length, wide, mass, top, top - mass, True)
     if tile.plan.entropy == TSALLIS:
         return _tsallis_threshold(scores, length, wide, mass, top)
-    total = full(scores, 0.0)
-    for index in range(length):
-        total += where(scores[index] <= top, exp(minimum(scores[index] - top, 0.0)), 0.0)
+    total = error = full(scores, 0.0)
+    for start in range(0, length, TERMS_IN_A_SUM):
+        part = full(scores, 0.0)
+        for index in range(start, min(start + TERMS_IN_A_SUM, length)):
+            part += where(scores[index] <= top, exp(minimum(scores[index] - top, 0.0)), 0.0)
+        total, error = compensated_add(total, error, part)
     return top + log(row_sum(total, wide) / mass)
 
 

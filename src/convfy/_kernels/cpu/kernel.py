@@ -8,7 +8,10 @@ import numpy as np
 from convfy._core.arrays import cast, fill_rows
 from convfy._core.backends import Array, Backend, backend_of
 from convfy._kernels.array import ArrayKernel, centre
-from convfy._kernels.cpu.compiled_task import BFLOAT16, CompiledTask
+from convfy._kernels.cpu import open_rows
+from convfy._kernels.cpu.compiled_task import CompiledTask
+from convfy._kernels.cpu.reductions import scaled_sum
+from convfy._kernels.cpu.request import BFLOAT16, FLOAT32, FLOAT64, Output, Request
 from convfy._kernels.cpu.task_stages import StagesFor
 from convfy._kernels.interface import Reduction, Target, laid_out_like, rows_of
 from convfy._solvers.base import Solver
@@ -27,12 +30,9 @@ class CpuKernel(ArrayKernel):
     @classmethod
     def build(cls, solver: Solver, stages_for: StagesFor, dtype: str) -> Self | None:
         """Return the kernel for scores of the type named `dtype`, if it serves the problem."""
-        compiled = CompiledTask.build(
-            solver, stages_for, np.dtype("f8" if dtype == "float64" else "f4")
-        )
-        if compiled is None:
-            return None
-        return cls(solver, compiled, dtype == "bfloat16" and compiled.takes_bfloat16)
+        results = FLOAT64 if dtype == "float64" else FLOAT32
+        compiled = CompiledTask.build(solver, stages_for, results)
+        return None if compiled is None else cls(solver, compiled, dtype == "bfloat16")
 
     def forward(
         self,
@@ -52,16 +52,18 @@ class CpuKernel(ArrayKernel):
             return loss, laid_out_like(scores, grads) if with_grad else None
         if costs is not None or weights is not None:
             costs, weights = _on_host(backend, costs), _on_host(backend, weights)
-        on_host = backend.to_host(labels), costs, ignore_index, smoothing, weights, mixes
-        rows = self._scores_on_host(backend, scores)
-        found = self.compiled.losses(rows, on_host, reduction, with_grad, backend.threads, in_place)
-        if found is None:
+        on_host = Target(backend.to_host(labels), costs, ignore_index, smoothing, weights, mixes)
+        rows, averages = self._scores_on_host(backend, scores), reduction == "mean"
+        request = Request("loss", rows, on_host, backend.threads, with_grad, averages, in_place)
+        solved = open_rows.solve(self.compiled, request)
+        if solved is None:
             return super().forward(scores, target, reduction, with_grad)
-        loss, grads = found
+        results, _, scale = solved
+        loss = results[0] if reduction == "none" else scaled_sum(results[0], scale)
         if not with_grad:
             return backend.from_host(loss), None
-        convert = backend.bits_from_host if grads.dtype is BFLOAT16 else backend.from_host
-        return backend.from_host(loss), convert(grads)
+        convert = backend.bits_from_host if results[1].dtype is BFLOAT16 else backend.from_host
+        return backend.from_host(loss), convert(results[1])
 
     def backward(
         self, scores: Array, target: Target, saved: Array, upstream: Array, may_overwrite: bool
@@ -73,22 +75,20 @@ class CpuKernel(ArrayKernel):
     def losses_and_gradients(
         self, scores: Array, target: Target, may_overwrite: bool
     ) -> tuple[Array, Array]:
-        # The active-set method may need the scores of some rows a second time.
-        in_place = may_overwrite and not self.compiled.stages.slots
-        return self.forward(scores, target, "none", True, in_place)
+        # A bad label leaves the whole call to the array code. For a class index that only raises,
+        # but for a row of labels it may go on to read the scores.
+        return self.forward(scores, target, "none", True, may_overwrite and target.labels.ndim == 1)
 
     def probabilities(self, scores: Array, costs: Array = None) -> Array:
-        backend, output = backend_of(scores), "probabilities" if self.problem.strength else "mean"
-        if not backend.is_differentiated(scores) and (
-            found := self._results(output, scores, costs)
-        ):
-            return found[1]
-        return super().probabilities(scores, costs)
+        output: Output = "probabilities" if self.problem.strength else "mean"
+        is_plain = not backend_of(scores).is_differentiated(scores)
+        found = is_plain and self._results(output, scores, costs)
+        return found[-1] if found else super().probabilities(scores, costs)
 
     def logits(self, scores: Array, costs: Array = None) -> Array:
         backend = backend_of(scores)
         found = not backend.is_differentiated(scores) and self._results("logits", scores, costs)
-        return found[1] if found else super().logits(scores, costs)
+        return found[-1] if found else super().logits(scores, costs)
 
     def decide(self, scores: Array, costs: Array = None) -> Array:
         backend, stages = backend_of(scores), self.compiled.stages
@@ -101,34 +101,42 @@ class CpuKernel(ArrayKernel):
             decisions = self.problem.task.best_decision_by_scores(mean, rows)
             return fill_rows(backend.xp.isnan(conjugate), NO_DECISION, decisions)
         found = self._results("decision", scores, costs)
-        return found[1] if found else super().decide(scores, costs)
+        return found[-1] if found else super().decide(scores, costs)
 
     def _exact_mean(self, scores: Array, table: Array) -> tuple[Array, ...]:
         def on_host(table: Array, scores: Array) -> tuple[Array, ...]:
-            found = self._results("mean", scores, self.compiled.costs_in(table))
-            return found or ArrayKernel._exact_mean(self, scores, table)
+            found = self._results("mean", scores, self._costs_in(table))
+            return tuple(found or ArrayKernel._exact_mean(self, scores, table))
 
         return tuple(backend_of(scores).opaque(on_host, table, scores))
 
     def _search(self, scores: Array, table: Array) -> tuple[Array, ...]:
         def on_host(table: Array, scores: Array) -> tuple[Array, ...]:
             backend, (scores, invalid) = backend_of(scores), centre(self.solver, scores)
-            arrays = backend.to_host(scores), backend.to_host(table)
-            found = self.compiled.search(*arrays, backend.threads)
+            found = open_rows.results_of(
+                self.compiled, self._request("mixture", scores, self._costs_in(table))
+            )
             return scores, invalid, *map(backend.asarray, found)
 
         if self.compiled.stages.report_mixture and self.problem.strength:
             return tuple(backend_of(scores).opaque(on_host, table, scores))
         return super()._search(scores, table)
 
-    def _results(self, output: Any, scores: Array, costs: Array) -> tuple[Array, Array] | None:
+    def _results(self, output: Output, scores: Array, costs: Array) -> list[Array] | None:
         if scores.ndim == 3 and scores.shape[2] < _LEAST_INNER:
             found = self._results(output, rows_of(scores), costs)
-            return found and (found[0], laid_out_like(scores, found[1]))
+            return found and [laid_out_like(scores, result) for result in found]
+        solved = open_rows.solve(self.compiled, self._request(output, scores, costs))
+        return None if solved is None else list(map(backend_of(scores).from_host, solved.results))
+
+    def _request(self, output: Output, scores: Array, costs: Array) -> Request:
         backend = backend_of(scores)
-        arrays = self._scores_on_host(backend, scores), _on_host(backend, costs)
-        found = self.compiled.results(output, *arrays, backend.threads)
-        return found and (backend.from_host(found[0]), backend.from_host(found[1]))
+        target = Target(None, _on_host(backend, costs))
+        return Request(output, self._scores_on_host(backend, scores), target, backend.threads)
+
+    def _costs_in(self, table: Array) -> RowCosts | None:
+        """Return the costs per row that have this table, each with the weight 1."""
+        return RowCosts(table, table[:, 0, 0] * 0 + 1) if self.compiled.stages.cost_width else None
 
     def _scores_on_host(self, backend: Backend, scores: Array) -> np.ndarray:
         if self.reads_bfloat16 and scores.dtype.itemsize == 2:

@@ -28,6 +28,7 @@ from convfy._kernels.cpu.tile import (
     add_to_entry,
     by_class,
     classes_at,
+    compensated_add,
     entry,
     row_sum,
 )
@@ -99,7 +100,7 @@ def _class_weight(tile: Tile, label: Any) -> Any:
 def mix_classes(tile: Tile) -> None:
     """Encode a class index or a row of probabilities, with any smoothing and class weights."""
     row, shares, has_probabilities = tile.row, tile.labels, tile.plan.read_labels != 0
-    negative = present = total = full(row, 0.0)
+    negative = present = total = error = full(row, 0.0)
     for index in range(tile.length if has_probabilities else 0):
         negative = where(shares[index] >= 0.0, negative, 1.0)
     if has_probabilities:
@@ -108,15 +109,18 @@ def mix_classes(tile: Tile) -> None:
         present += where(tile.scores[index] >= MASKED_BELOW, 1.0, 0.0)
     equal = tile.smoothing / row_sum(present, tile.wide) if tile.smoothing else present
     label, kept = row[LABEL], full(row, 1 - tile.smoothing)
-    for index in range(tile.length):
-        if has_probabilities:
-            share = shares[index] * kept
-        else:
-            share = where(classes_at(tile, index) == label, kept, 0.0)
-        share += where(tile.scores[index] >= MASKED_BELOW, equal, 0.0)
-        if tile.has_class_weights:
-            share *= by_class(tile, tile.class_weights, index)
-        shares[index], total = share, total + share
+    for start in range(0, tile.length, TERMS_IN_A_SUM):
+        part = full(row, 0.0)
+        for index in range(start, min(start + TERMS_IN_A_SUM, tile.length)):
+            if has_probabilities:
+                share = shares[index] * kept
+            else:
+                share = where(classes_at(tile, index) == label, kept, 0.0)
+            share += where(tile.scores[index] >= MASKED_BELOW, equal, 0.0)
+            if tile.has_class_weights:
+                share *= by_class(tile, tile.class_weights, index)
+            shares[index], part = share, part + share
+        total, error = compensated_add(total, error, part)
     row[TOTAL], row[CONSTANT] = row_sum(total, tile.wide), full(row, 0.0)
 
 

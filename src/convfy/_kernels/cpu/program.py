@@ -1,6 +1,6 @@
 """A task's stages, put together for one kind of call on NumPy arrays."""
 
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numba import from_dtype, types
@@ -9,13 +9,12 @@ from convfy._core.problem import Problem
 from convfy._core.threads import Threads
 from convfy._kernels.cpu import entropies, label_step, logits, transfer
 from convfy._kernels.cpu.driver import driver_for
+from convfy._kernels.cpu.request import Output
 from convfy._kernels.cpu.runtime.simd import VECTOR_BYTES
 from convfy._kernels.cpu.runtime.stages import Stage, stage_address
 from convfy._kernels.cpu.task_stages import TaskStages
 from convfy._kernels.cpu.tile import PLAN, ROW_VECTORS, numba_types
 from convfy.domains import Product, Simplex
-
-Output: TypeAlias = Literal["loss", "mean", "probabilities", "logits", "decision", "mixture"]
 
 
 class Call(NamedTuple):

@@ -14,7 +14,7 @@ from convfy._kernels.cpu.runtime.simd import (
     minimum,
     where,
 )
-from convfy._kernels.cpu.tile import row_sum
+from convfy._kernels.cpu.tile import TERMS_IN_A_SUM, compensated_add, row_sum
 
 PEAKS, PEAKS_IN_LANES = 64, 16
 """How many group maxima stand for a long row. Few rows have more scores near their top."""
@@ -32,21 +32,24 @@ def sparsemax_threshold(
     """
     zero = full(scores, 0.0)
     while True:
-        total = count = other_total = other_count = zero
-        # Two sums in turn, so that no addition waits for the one before.
-        for index in range(0, length - 1, 2):
-            score, other = scores[index], scores[index + 1]
-            counts, other_counts = score >= threshold, other >= threshold
-            if has_ceiling:
-                counts, other_counts = counts & (score <= top), other_counts & (other <= top)
-            total, count = total + where(counts, score, 0.0), count + where(counts, 1.0, 0.0)
-            other_total += where(other_counts, other, 0.0)
-            other_count += where(other_counts, 1.0, 0.0)
+        total = error = count = other_count = zero
+        for start in range(0, length - 1, 2 * TERMS_IN_A_SUM):
+            # Two sums in turn, so that no addition waits for the one before.
+            part = other_part = zero
+            for index in range(start, min(start + 2 * TERMS_IN_A_SUM, length - 1), 2):
+                score, other = scores[index], scores[index + 1]
+                counts, other_counts = score >= threshold, other >= threshold
+                if has_ceiling:
+                    counts, other_counts = counts & (score <= top), other_counts & (other <= top)
+                part, count = part + where(counts, score, 0.0), count + where(counts, 1.0, 0.0)
+                other_part += where(other_counts, other, 0.0)
+                other_count += where(other_counts, 1.0, 0.0)
+            total, error = compensated_add(total, error, part + other_part)
         if length % 2:
             score = scores[length - 1]
             counts = (score >= threshold) & (score <= top)
             total, count = total + where(counts, score, 0.0), count + where(counts, 1.0, 0.0)
-        total, count = row_sum(total + other_total, wide), row_sum(count + other_count, wide)
+        total, count = row_sum(total, wide), row_sum(count + other_count, wide)
         raised = minimum((total - mass) / count, top)
         if not bits(raised > threshold):
             return threshold

@@ -5,7 +5,7 @@ from typing import Any
 
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.simd import fma, full, maximum, minimum, sqrt, where
-from convfy._kernels.cpu.tile import FACTOR, Tile, row_sum
+from convfy._kernels.cpu.tile import FACTOR, TERMS_IN_A_SUM, Tile, compensated_add, row_sum
 
 
 @inlined
@@ -21,10 +21,13 @@ def moved(mean: Any, change: Any) -> Any:
 @inlined
 def tilt(tile: Tile, favour: Any, length: int, nudge: float) -> None:
     """Scale the first `length` vectors of the mean, a simplex, and set `FACTOR` to normalise it."""
-    total = full(favour, 0.0)
-    for index in range(length):
-        tile.mean[index] = fma(tile.mean[index], nudge * favour[index], tile.mean[index])
-        total += tile.mean[index]
+    total = error = full(favour, 0.0)
+    for start in range(0, length, TERMS_IN_A_SUM):
+        part = full(favour, 0.0)
+        for index in range(start, min(start + TERMS_IN_A_SUM, length)):
+            tile.mean[index] = fma(tile.mean[index], nudge * favour[index], tile.mean[index])
+            part += tile.mean[index]
+        total, error = compensated_add(total, error, part)
     tile.row[FACTOR] = 1.0 / row_sum(total, tile.wide)
 
 

@@ -57,9 +57,10 @@ CONJUGATE, FACTOR, TOP_PROBABILITY, LOSS, WEIGHT, LABEL, TOTAL, CONSTANT, POISON
 without a solution, and else 0. From `OWN` on, a task's stages may pass each other four vectors."""
 ROW_VECTORS = OWN + 4
 
-SOLVED, BAD_LABEL, UNSOLVED, CROWDED, TIED = range(5)
+SOLVED, BAD_LABEL, UNSOLVED, CROWDED, TIED, UNWRITTEN = range(6)
 """A row's `STATUS`. A crowded row needs more slots than the active-set method was given, and a tied
-one's mean is not yet clear of every rival."""
+one's mean is not yet clear of every rival. An unwritten one is solved, but its result was to
+replace its scores, in a tile that has an open row."""
 
 
 class Tile(NamedTuple):
@@ -100,6 +101,14 @@ def numba_types(dtype: np.dtype) -> tuple[Any, Any]:
 def row_sum(vector: Any, wide: bool) -> Any:
     """Finish a sum over classes."""
     return sum_of_lanes(vector) if wide else vector
+
+
+@inlined
+def compensated_add(total: Any, error: Any, part: Any) -> tuple[Any, Any]:
+    """Take a step of Kahan's summation, for finite numbers. Return the new total and its error."""
+    part = part - error
+    new_total = total + part
+    return new_total, (new_total - total) - part
 
 
 @inlined

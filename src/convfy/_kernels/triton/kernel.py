@@ -13,7 +13,7 @@ from convfy._core.problem import Problem
 from convfy._kernels.array import ArrayKernel, centre
 from convfy._kernels.interface import Reduction, Target, laid_out_like, rows_of
 from convfy._kernels.triton.compiled_task import NO_TARGET, CompiledTask
-from convfy._kernels.triton.launch import LEAST_INNER
+from convfy._kernels.triton.launch import ALIGNMENT, LEAST_INNER
 from convfy._kernels.triton.probe import Call, Output, Probe
 from convfy._kernels.triton.stages import Stages
 from convfy._solvers.base import Solver
@@ -108,7 +108,7 @@ class TritonKernel(ArrayKernel):
         def solve(table: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
             if not self._serves("mean", scores, target := _costs_in(table)):
                 return ArrayKernel(self.solver)._exact_mean(scores, table)
-            scores, compiled = scores.contiguous(), self.compiled
+            scores, compiled = _readable(scores), self.compiled
             conjugate, saved = compiled.summarize(scores, target, "none")
             mean = compiled.expand(scores, target, saved, None, torch.empty_like(scores))
             if compiled.stages.regrets:  # they leave out the least cost of all
@@ -161,8 +161,8 @@ class TritonKernel(ArrayKernel):
             return False
         if self.probe is None:
             return True
-        is_scheduled = self.compiled.schedule is not None
-        return self.probe.passes(Call.of(output, scores, _stays(scores), target, is_scheduled))
+        inner = scores.shape[2] if _stays(scores) else None
+        return self.probe.passes(Call.of(output, scores, inner, target, self.compiled.schedule))
 
 
 def _stays(array: Tensor) -> bool:
@@ -171,8 +171,9 @@ def _stays(array: Tensor) -> bool:
 
 
 def _readable(array: Tensor) -> Tensor:
-    readable: Tensor = array if array.ndim < 3 or _stays(array) else rows_of(array)
-    return readable.contiguous()
+    """Return contiguous rows or planes at an aligned address, as the probe's are."""
+    readable: Tensor = (array if array.ndim < 3 or _stays(array) else rows_of(array)).contiguous()
+    return readable.clone() if readable.data_ptr() % ALIGNMENT else readable
 
 
 def _readable_target(target: Target) -> Target:

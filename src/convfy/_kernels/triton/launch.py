@@ -13,6 +13,9 @@ from torch import Tensor
 LEAST_INNER = 16
 """Planes with fewer rows side by side are copied to rows."""
 
+ALIGNMENT = 16
+"""Triton compiles a variant for the addresses and integers that are multiples of this."""
+
 
 class Shape(NamedTuple):
     height: int

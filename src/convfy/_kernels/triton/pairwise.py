@@ -17,6 +17,7 @@ from convfy._kernels.triton.tile import (
     INF,
     RECORD,
     TOP,
+    UNSPECIALIZED,
     Rows,
     any_row,
     fetch,
@@ -50,7 +51,7 @@ class Listed(NamedTuple):
     """0, 1, ... for the slots, as (1, slots)."""
 
 
-@triton.jit(do_not_specialize=["count", "ignore_index"])
+@triton.jit(do_not_specialize=UNSPECIALIZED)
 def solve(
     scores: tl.tensor,
     labels: tl.tensor,
@@ -63,7 +64,7 @@ def solve(
     all_decisions: tl.constexpr,
     slots: tl.constexpr,
     is_per_row: tl.constexpr,
-    count: tl.tensor,
+    count: tl.int64,
     inner: tl.tensor,
     table: tl.tensor,
     saved: tl.tensor,

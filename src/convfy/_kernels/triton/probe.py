@@ -13,9 +13,9 @@ from torch import Tensor
 
 from convfy._core.backends.torch import aside
 from convfy._kernels.array import ArrayKernel
-from convfy._kernels.compile_errors import GPU_KERNELS
+from convfy._kernels.compile_errors import unless_it_fails
 from convfy._kernels.interface import Kernel, Target, laid_out_like
-from convfy._kernels.triton.launch import LEAST_INNER
+from convfy._kernels.triton.launch import ALIGNMENT
 from convfy.tasks import SingleLabelTask
 from convfy.tasks.row_costs import RowTables
 
@@ -33,24 +33,31 @@ class Call(NamedTuple):
     output: Output
     device: torch.device
     dtype: torch.dtype
-    is_planes: bool
+    inner: int | None
+    """The width of planes that compile to the same binary as the call's, or None for rows."""
     labels: torch.dtype | None
     costs: torch.dtype | None
     class_weight: torch.dtype | None
+    schedule: torch.dtype | None
     has_indices: bool
     ignores: bool
     smooths: bool
-    is_scheduled: bool
 
     @classmethod
     def of(
-        cls, output: Output, scores: Tensor, is_planes: bool, target: Target, is_scheduled: bool
+        cls,
+        output: Output,
+        scores: Tensor,
+        inner: int | None,
+        target: Target,
+        schedule: Tensor | None,
     ) -> Self:
         labels, costs, ignore_index, smoothing, class_weight, _ = target
-        types = [None if it is None else it.dtype for it in (labels, costs, class_weight)]
+        types = [None if it is None else it.dtype for it in (labels, costs, class_weight, schedule)]
         options = labels is not None and labels.ndim == 1, ignore_index is not None, smoothing > 0
-        place = scores.device, scores.dtype, is_planes
-        return cls._make((output, *place, *types, *options, is_scheduled))
+        if inner is not None:
+            inner = ALIGNMENT if inner % ALIGNMENT == 0 else ALIGNMENT + 1
+        return cls._make((output, scores.device, scores.dtype, inner, *types, *options))
 
 
 @dataclass(frozen=True)
@@ -63,22 +70,20 @@ class Probe:
         task, size = self.tried.problem.task, self.tried.problem.size
         key = type(task), size, task.count_decisions(size), call
         if key not in _verdicts:
-            check = partial(GPU_KERNELS.unless_it_fails, partial(self._compare, call))
+            check = partial(unless_it_fails, key, partial(self._compare, call))
             _verdicts[key] = bool(aside(check, call.device))
         return _verdicts[key]
 
     def _compare(self, call: Call) -> bool:
         scores, target = self._example(call)
         expected = _results(ArrayKernel(self.tried.solver), call.output, scores.double(), target)
-        scores, kernel = scores.to(call.device), self.tried
+        scores = scores.to(call.device)
+        kernel: Kernel = self.tried
         target = Target._make(it.to(call.device) if isinstance(it, Tensor) else it for it in target)
-        if call.is_scheduled:
-            strength = torch.tensor(PROBE_STRENGTH, dtype=torch.float64, device=call.device)
-            found = _results(
-                kernel.on_device(scores, target, strength) or kernel, call.output, scores, target
-            )
-        else:
-            found = _results(kernel, call.output, scores, target)
+        if call.schedule:
+            strength = torch.tensor(PROBE_STRENGTH, dtype=call.schedule, device=call.device)
+            kernel = kernel.on_device(scores, target, strength) or kernel
+        found = _results(kernel, call.output, scores, target)
         for ours, theirs in zip(found, expected, strict=True):
             # Wide enough for the gap of a cost matrix in float32, and for a gradient's last bit.
             rtol = max(1e-3, 2 * torch.finfo(ours.dtype).eps) if ours.is_floating_point() else 0
@@ -88,7 +93,7 @@ class Probe:
     def _example(self, call: Call) -> tuple[Tensor, Target]:
         """Return a few rows, with a masked class and an ignored row, and on the CPU."""
         task, size = self.tried.problem.task, self.tried.problem.size
-        generator, rows = torch.Generator().manual_seed(0), LEAST_INNER if call.is_planes else 5
+        generator, rows = torch.Generator().manual_seed(0), call.inner or 5
         uniform = partial(torch.rand, generator=generator, dtype=torch.float32, device="cpu")
         scores = 3 * torch.special.ndtri(uniform(rows, size).clamp(min=1e-6))
         scores[1, 0] = -1e4
@@ -102,7 +107,7 @@ class Probe:
             labels[2] = ignore_index
             if not isinstance(task, SingleLabelTask):
                 labels[3, 0] = ignore_index
-        if call.is_planes:
+        if call.inner:
             planes = torch.empty(1, 0, rows, device="cpu")
             scores, labels = laid_out_like(planes, scores), laid_out_like(planes, labels)
         costs = 99 * uniform(rows, size, task.n_decisions) if isinstance(task, RowTables) else None

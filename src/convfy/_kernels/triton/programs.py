@@ -15,6 +15,7 @@ from convfy._kernels.triton.tile import (
     IGNORED,
     INF,
     TOP,
+    UNSPECIALIZED,
     WEIGHT,
     Tile,
     fetch,
@@ -29,7 +30,7 @@ from convfy._kernels.triton.tile import (
 _SUMS_AT_ONCE = tl.constexpr(2048)
 
 
-@triton.jit(do_not_specialize=["count", "ignore_index", "reduces"])
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "reduces"])
 def summarize(
     scores: tl.tensor,
     values: tl.tensor,
@@ -44,7 +45,7 @@ def summarize(
     shifted: tl.constexpr,
     form: tl.constexpr,
     mixes: tl.constexpr,
-    count: tl.tensor,
+    count: tl.int64,
     inner: tl.tensor,
     table: tl.tensor,
     saved: tl.tensor,
@@ -133,7 +134,7 @@ def add_up(
     sums: tl.tensor,
     loss: tl.tensor,
     saved: tl.tensor,
-    scale_at: tl.tensor,
+    scale_at: tl.int64,
     programs: tl.tensor,
     averages: tl.tensor,
 ) -> None:
@@ -152,7 +153,7 @@ def add_up(
     tl.store(saved + scale_at, 1 / divisor)
 
 
-@triton.jit(do_not_specialize=["count", "upstream_step", "is_reduced", "ignore_index"])
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "upstream", "upstream_step", "is_reduced"])
 def expand(
     scores: tl.tensor,
     out: tl.tensor,
@@ -166,7 +167,7 @@ def expand(
     shifted: tl.constexpr,
     form: tl.constexpr,
     mixes: tl.constexpr,
-    count: tl.tensor,
+    count: tl.int64,
     inner: tl.tensor,
     table: tl.tensor,
     saved: tl.tensor,
@@ -188,7 +189,7 @@ def expand(
     if upstream is not None:
         weight *= tl.load(upstream + rows.indices * upstream_step, live, 0).to(weight.dtype)
     if is_reduced == 1:
-        weight *= tl.load(saved + count.to(tl.int64) * record)
+        weight *= tl.load(saved + count * record)
     for start in range(0, size, block):
         columns = start + rows.lanes
         centred = fetch(rows, scores, columns, -INF) - top
@@ -205,7 +206,7 @@ def expand(
         put(rows, out, columns, result)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=UNSPECIALIZED)
 def write_logits(
     scores: tl.tensor,
     out: tl.tensor,
@@ -213,7 +214,7 @@ def write_logits(
     search: tl.constexpr,
     shifted: tl.constexpr,
     favour: tl.constexpr,
-    count: tl.tensor,
+    count: tl.int64,
     inner: tl.tensor,
     table: tl.tensor,
     saved: tl.tensor,
@@ -236,13 +237,13 @@ def write_logits(
         put(rows, out, columns, shifted(rows, centred, columns, found) + (tilt - conjugate))
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=UNSPECIALIZED)
 def choose(
     scores: tl.tensor,
     decisions: tl.tensor,
     decide: tl.constexpr,
     form: tl.constexpr,
-    count: tl.tensor,
+    count: tl.int64,
     inner: tl.tensor,
     table: tl.tensor,
     saved: tl.tensor,

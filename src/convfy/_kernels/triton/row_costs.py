@@ -64,13 +64,13 @@ def _block(
     return tl.load(costs[:, :, None] + offsets[None, :, :])
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["costs", "count"])
 def _normalize(
     costs: tl.tensor,
     regrets: tl.tensor,
     least: tl.tensor,
     stakes: tl.tensor,
-    count: tl.tensor,
+    count: tl.int64,
     size: tl.constexpr,
     n_decisions: tl.constexpr,
     height: tl.constexpr,

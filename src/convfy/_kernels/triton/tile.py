@@ -14,6 +14,9 @@ INF = tl.constexpr(float("inf"))
 # The record that the forward pass saves for each row. FOUND has room for three numbers.
 TOP, FOUND, FACTOR, EQUAL, WEIGHT, IGNORED, RECORD = map(tl.constexpr, (0, 1, 4, 5, 6, 7, 8))
 
+UNSPECIALIZED = ("count", "ignore_index", "class_weight", "schedule")
+"""Arguments for which Triton must not compile variants, by their value or their alignment."""
+
 
 class Rows(NamedTuple):
     """Where a program's rows lie, and what their task is given."""

@@ -6,7 +6,8 @@ import pickle
 import threading
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
+from importlib import resources
+from importlib.resources.abc import Traversable
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -79,7 +80,12 @@ def _through_cache(kernel: Any, arguments: tuple[Any, ...]) -> Any:
 @cache
 def _sources() -> bytes:
     """Return the source of the CPU kernels, and of the constants that they compile in."""
-    package = Path(__file__).parents[3]
-    constants = package / "_solvers" / "active_set" / "limits.py", package / "_core" / "masks.py"
-    files = [*sorted((package / "_kernels" / "cpu").rglob("*.py")), *constants]
-    return b"".join(file.read_bytes() for file in files)
+    package = resources.files("convfy")
+    parts = "_kernels/cpu", "_solvers/active_set/limits.py", "_core/masks.py"
+    return b"".join(_modules_in(package / part) for part in parts)
+
+
+def _modules_in(place: Traversable) -> bytes:
+    if place.is_dir():
+        return b"".join(map(_modules_in, sorted(place.iterdir(), key=lambda it: it.name)))
+    return place.read_bytes() if place.name.endswith(".py") else b""

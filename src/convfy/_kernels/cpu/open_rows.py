@@ -1,0 +1,102 @@
+"""The one route of a request through a CPU kernel, until no row is left open.
+
+A row is open if the kernel cannot vouch for its result. Its status says what takes it next:
+
+    UNSOLVED    float64 tiles, and after those the array code
+    CROWDED     four times the slots, or for hundreds of decisions `LargeSupportSolver`
+    TIED        the array code's way to break ties, from the kernel's mixture
+    UNWRITTEN   the same kernel, with room of its own for the gradient
+
+Every stage starts from the caller's scores, as floats, and may leave rows open in its turn.
+"""
+
+import numpy as np
+
+from convfy._kernels.array import ArrayKernel, centre
+from convfy._kernels.cpu.compiled_task import Attempt, CompiledTask
+from convfy._kernels.cpu.request import FLOAT32, Request, with_mixture_rows, with_rows
+from convfy._kernels.cpu.tile import BAD_LABEL, CROWDED, SOLVED, TIED, UNWRITTEN
+from convfy._solvers.active_set.large_supports import LargeSupportSolver
+from convfy._solvers.active_set.solver import Mixture
+from convfy._solvers.base import Solver
+from convfy.tasks.row_costs import RowCosts, read_row_costs
+
+
+def solve(task: CompiledTask, request: Request) -> Attempt | None:
+    """Return the results for every row, or None to leave the whole request to the array code.
+
+    The array code serves where no program compiles, and names a bad label or cost.
+    """
+    if task.effort.dtype is FLOAT32 and _needs_float64(request):
+        task = task.in_float64()
+    attempt = task.attempt(request)
+    if attempt is None or attempt.status is None:
+        return attempt
+    results, statuses, scale = attempt.results, attempt.status, attempt.scale
+    if BAD_LABEL in statuses:
+        return None
+    put = with_mixture_rows if request.output == "mixture" else with_rows
+    for status in np.unique(statuses[statuses != SOLVED]):
+        rows = np.flatnonzero(statuses == status)
+        parts = _next_stage(task, status, request.for_rows(rows, task.dtype))
+        if request.with_gradient:
+            parts[1] = parts[1] * scale
+        results = [put(result, rows, part) for result, part in zip(results, parts, strict=True)]
+    return Attempt(results, None, scale)
+
+
+def results_of(task: CompiledTask, request: Request) -> list[np.ndarray]:
+    """Like `solve`, for a request of rows whose results the array code gives if no kernel does."""
+    solved = solve(task, request)
+    return solved.results if solved else _by_array_code(task.solver, request)
+
+
+def _needs_float64(request: Request) -> bool:
+    """Mixtures do, and so do costs per row that float32 would round: their differences count."""
+    costs = request.target.costs
+    table = costs.table if isinstance(costs, RowCosts) else costs
+    return request.output == "mixture" or (table is not None and table.dtype != FLOAT32)
+
+
+def _next_stage(task: CompiledTask, status: int, request: Request) -> list[np.ndarray]:
+    problem = task.solver.problem
+    if status == UNWRITTEN:
+        return results_of(task, request)
+    if status == TIED:
+        return _with_ties_broken(task, request)
+    if status == CROWDED and LargeSupportSolver.serves(problem, task.stages.slots):
+        to_float32 = task.dtype is FLOAT32 and request.output in ("loss", "mean")
+        return _by_array_code(LargeSupportSolver(problem, to_float32), request)
+    if status == CROWDED:
+        return results_of(task.in_float64(more_room=4), request)
+    if task.effort.dtype is FLOAT32:
+        return results_of(task.in_float64(), request)
+    return _by_array_code(task.solver, request)
+
+
+@np.errstate(all="ignore")
+def _with_ties_broken(task: CompiledTask, request: Request) -> list[np.ndarray]:
+    solver, scores = _solver_for(task.solver, request), centre(task.solver, request.scores)[0]
+    found = Mixture(*results_of(task, request._replace(output="mixture", scores=scores)))
+    if request.output == "logits":
+        return [solver.logits(scores, found)]
+    return [solver.break_ties(scores, found, solver.evaluate(scores, found)[1])]
+
+
+@np.errstate(all="ignore")
+def _by_array_code(solver: Solver, request: Request) -> list[np.ndarray]:
+    kernel, scores, target = ArrayKernel(solver), request.scores, request.target
+    if request.output == "loss":
+        values, gradient = kernel.forward(scores, target, "none", request.with_gradient)
+        return [values, gradient] if request.with_gradient else [values]
+    if request.output == "mean":
+        return list(kernel.mean(scores, target.costs))
+    if request.output == "mixture":
+        return list(_solver_for(solver, request).search(scores))
+    methods = {"probabilities": kernel.probabilities, "logits": kernel.logits}
+    return [methods.get(request.output, kernel.decide)(scores, target.costs)]
+
+
+def _solver_for(solver: Solver, request: Request) -> Solver:
+    costs = request.target.costs
+    return solver if costs is None else solver.for_rows(read_row_costs(costs).table)

@@ -1,0 +1,25 @@
+"""The CPU kernels against the array code, on seeded random calls at users' sizes and extremes.
+
+`make differential` runs 20,000 cases. A failure names its seed, for `--first-case` and `--cases=1`.
+"""
+
+import pytest
+from differential import draw_call
+from routes import counted_routes
+
+PARTS = 8
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_random_calls_equal_the_array_code(part, pytestconfig):
+    first, failures, rows = pytestconfig.getoption("first_case"), [], 0
+    with counted_routes() as routes:
+        for seed in range(first + part, first + pytestconfig.getoption("cases"), PARTS):
+            call = draw_call(seed)
+            rows += call.scores.numel() // call.scores.shape[1]
+            try:
+                call.check()
+            except Exception as error:
+                failures.append(f"seed {seed}: {error!r:.300} in {call}")
+    print(f"{rows} rows, each through every call; left open in all: {dict(routes)}")
+    assert not failures, "\n".join(failures)
