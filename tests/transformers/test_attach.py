@@ -251,6 +251,26 @@ def test_a_model_where_it_cannot_be_right_is_refused_by_name(name, config, task,
         restore(model)
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda record: record | {"task": None},
+        lambda record: record | {"task": {"kind": "Rejec", "value": {}}},
+        lambda record: record | {"task": {"kind": "Reject", "value": {"cots": 0.4}}},
+        lambda record: record | {"task": {"kind": "Reject", "value": None}},
+        lambda record: record | {"strength": None},
+        lambda record: record | {"format": "1"},
+        lambda record: {"format": 1},
+        lambda record: "Reject",
+    ],
+)
+def test_a_damaged_record_is_named(damage):
+    model = tiny("BertForSequenceClassification")
+    model.config.convfy = damage(attach(copy.deepcopy(model), TASK).config.convfy)
+    with pytest.raises(ValueError, match="'convfy' of the model's config is damaged"):
+        restore(model)
+
+
 def test_a_loss_that_passes_the_layer_by_is_refused_at_the_call():
     class Focal(hf.BertForSequenceClassification):
         def forward(self, input_ids, labels=None):

@@ -151,7 +151,7 @@ class CostMatrix(SingleLabelTask):
         return cast(backend.constant(self._useful_as_floats, mean)[best], best.dtype)
 
     def _identity(self) -> tuple[Any, ...]:
-        return self._digest, self.costs.shape, self.classes, self.decisions
+        return type(self), self._digest, self.costs.shape, self.classes, self.decisions
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, CostMatrix) and self._identity() == other._identity()

@@ -11,6 +11,32 @@ from convfy.tasks import CostMatrix, Task
 from convfy.torch import checkpoints
 from convfy.torch.kernels import Settings
 
+_KEY = "_extra_state"
+
+
+class _BuffersAndExtraState(dict[str, Any]):
+    """accelerate loads each key of a checkpoint into a module's buffers, and knows no extra state.
+
+    So that key can be read and set here, though it is not listed among the buffers.
+    """
+
+    def __init__(self, module: "SettingsModule") -> None:
+        self.module = module
+
+    def __contains__(self, name: object) -> bool:
+        return name == _KEY or super().__contains__(name)
+
+    def __missing__(self, name: str) -> Tensor:
+        if name != _KEY:
+            raise KeyError(name)
+        return self.module.get_extra_state()
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name == _KEY:
+            self.module.set_extra_state(value)
+        else:
+            super().__setitem__(name, value)
+
 
 class SettingsModule(torch.nn.Module):
     def __init__(
@@ -22,6 +48,7 @@ class SettingsModule(torch.nn.Module):
         kernel: str,
     ) -> None:
         super().__init__()
+        self._buffers = _BuffersAndExtraState(self)
         loss = Settings(task, strength, entropy, kernel).loss()
         if kernel == "triton":
             check_triton(loss.task, loss.entropy)
@@ -52,6 +79,11 @@ class SettingsModule(torch.nn.Module):
         else:
             self.strength = loss.strength
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `from_pretrained` assigns an uninitialised tensor to each key that a checkpoint lacks.
+        if name != _KEY:
+            super().__setattr__(name, value)
+
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         # Checkpoints of version 0.1 have no settings, and only a cost matrix has a key.
         task, key = self.task, prefix + "costs"
@@ -59,8 +91,8 @@ class SettingsModule(torch.nn.Module):
             costs = state.pop(key)  # `state` is torch's own copy
             if costs.shape != task.costs.shape:
                 raise ValueError(f"{key} has shape {tuple(costs.shape)}, not {task.costs.shape}")
-            self.task = CostMatrix(costs, task.classes, task.decisions)
-            state.setdefault(prefix + "_extra_state", self.get_extra_state())
+            self.task = checkpoints.with_costs(task, costs.tolist())
+            state.setdefault(prefix + _KEY, self.get_extra_state())
         elif not isinstance(task, CostMatrix):
-            state.setdefault(prefix + "_extra_state", self.get_extra_state())
+            state.setdefault(prefix + _KEY, self.get_extra_state())
         super()._load_from_state_dict(state, prefix, *rest)

@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from convfy._plain import from_plain, to_plain
+from convfy.loss import ConvFY
 from convfy.tasks import Hamming, Task
 from convfy.torch.layer import ConvFYLayer
 from convfy.torch.model_code import LAYER_NAME, unwrapped
@@ -63,9 +64,22 @@ def restore(model: Model) -> Model:
             f"the config of this {type(inner).__name__} records no layer. A PEFT adapter is saved "
             "without the config: call attach(model, task, strength=...) as in training"
         )
-    if record["format"] > _FORMAT_VERSION:
-        raise ValueError(f"the layer is recorded in format {record['format']}: upgrade convfy")
-    return attach(model, from_plain(record["task"]), strength=record["strength"])
+    return attach(model, **_read_record(record))
+
+
+def _read_record(record: Any) -> dict[str, Any]:
+    """Return the arguments of `attach` that a config's entry holds."""
+    try:
+        if record["format"] <= _FORMAT_VERSION:
+            task = from_plain(record["task"])
+            if not isinstance(task, Task):
+                raise TypeError(f"{task!r:.100} is no task")
+            return {"task": task, "strength": ConvFY(task, record["strength"]).strength}
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"the entry 'convfy' of the model's config is damaged ({error!r}): {record!r:.300}"
+        ) from error
+    raise ValueError(f"the layer is recorded in format {record['format']}: upgrade convfy")
 
 
 def _route_forward_through_layer(model: Any, head: Head) -> None:
