@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from cases import CASES, CLASS_CASES
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from convfy import tasks
-from convfy.torch import LinearConvFYLoss, conv_fy_loss, linear_conv_fy_loss
+from convfy.torch import LinearConvFYLoss, chunks, conv_fy_loss, linear_conv_fy_loss
 
 IN_FOURS = SimpleNamespace(batch_chunk_size=4)
 each_reduction = pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
@@ -131,6 +132,69 @@ def test_at_strength_0_the_module_is_torchs_and_takes_its_checkpoint():
     assert_close(ours.predict(features), scores.argmax(1))
 
 
+def test_the_modules_settings_are_live():
+    head, features, labels = LinearConvFYLoss(5, 6), torch.randn(9, 5), torch.randint(6, (9,))
+    settings = {"reduction": "sum", "ignore_index": 2, "label_smoothing": 0.1, "strength": 3.0}
+    settings |= {"weight": torch.rand(6), "task": tasks.TopK(2), "entropy": "squared"}
+    for name, value in settings.items():
+        setattr(head, name, value)
+        assert getattr(head, name) is value
+    assert_close(head(features, labels), conv_fy_loss(head.linear(features), labels, **settings))
+    assert (head.num_classes, head.out_features) == (6, ())
+
+
+@pytest.mark.parametrize("task", [None, tasks.TopK(2)], ids=repr)
+@pytest.mark.parametrize(("batch", "inner"), [((11,), ()), ((3, 5), ()), ((9,), (3,)), ((), ())])
+def test_the_module_predicts_in_chunks(task, batch, inner):
+    head = LinearConvFYLoss(5, 6, task, out_features=inner, bias=True, options=IN_FOURS)
+    features, sizes = torch.randn(*batch, 5), []
+    scores = head.linear(features).unflatten(-1, (6, *inner))
+    costs = None if task else torch.rand(*batch, *inner, 6, 4)
+    head.linear.register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].numel() // 5))
+    assert_close(head.predict(features, costs), head.criterion.predict(scores, costs))
+    with torch.no_grad():
+        found = head.predict_proba(features, costs)
+    assert_close(found, head.criterion.predict_proba(scores, costs))
+    assert max(sizes) <= 4
+    assert head.predict_proba(features, costs).requires_grad
+
+
+@pytest.mark.parametrize(
+    ("hip", "capability", "dtype", "expected"),
+    [
+        (None, (8, 0), torch.bfloat16, True),
+        (None, (7, 5), torch.bfloat16, False),
+        (None, (7, 5), torch.float16, True),
+        ("6.4", (9, 4), torch.bfloat16, False),
+    ],
+)
+def test_only_gpus_that_can_are_asked_to_multiply_into_float32(
+    hip, capability, dtype, expected, monkeypatch
+):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    half = SimpleNamespace(is_cuda=True, dtype=dtype, device="cuda")
+    assert chunks._multiplies_into_float32(half) == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_mean_and_a_loss_scaler_are_applied_in_float32(dtype):
+    products = []
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            if "mul" in operation.__name__:
+                products.append(arguments[0].dtype)
+            return operation(*arguments, **options or {})
+
+    # CUDA rounds a factor without axes to the other's type. The CPU does not, so types must tell.
+    layer, labels = draw(dtype=dtype)
+    loss = fused(*layer, labels)
+    with Products():
+        loss.backward(torch.tensor(2.0**16))
+    assert products == [torch.float32] * 3
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's record of the peak memory")
 def test_a_language_models_head_takes_under_an_eighth_of_its_scores():
     code = """
@@ -141,6 +205,7 @@ labels = torch.randint(50_000, (8192,))
 head(features[:4], labels[:4]).backward()
 before = int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
 head(features, labels).backward()
+head.predict(features)
 print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) - before)
 """
     extra = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True).stdout

@@ -42,6 +42,11 @@ class Linear(NamedTuple):
         return flat.unflatten(1, self.weight.shape[:-1])
 
 
+def rows_in_a_chunk(rows: int, width: int) -> int:
+    """Return how many of these rows to take at once, if each has `width` scores."""
+    return max(_LEAST_ROWS, _LEAST_SCORES // width, min(-(-rows // _CHUNKS), _MOST_ROWS))
+
+
 def new_gradients(linear: Linear, needs: Sequence[bool]) -> list[Tensor]:
     """Return zeros for each needed gradient. Sums over chunks are never in half precision."""
     types = linear.input.dtype, *[working_dtype(linear.input)] * 2
@@ -61,8 +66,7 @@ def losses_by_chunks(
 ) -> list[Tensor]:
     """Return each row's loss, and then `new_gradients` of their sum, weighted by any `upstream`."""
     rows, width = len(linear.input), math.prod(linear.weight.shape[:-1])
-    least = max(_LEAST_ROWS, _LEAST_SCORES // width)
-    chunk_rows = chunk_rows or max(least, min(-(-rows // _CHUNKS), _MOST_ROWS))
+    chunk_rows = chunk_rows or rows_in_a_chunk(rows, width)
     inner = width // len(linear.weight)
     _check_labels(target, len(linear.weight))
     values = linear.input.new_empty(rows * inner, dtype=working_dtype(linear.input))
@@ -112,12 +116,20 @@ def _add_gradients(chunk: Linear, slopes: Tensor, grads: Linear, needs: Sequence
         _add_product(grads.bias.view(-1, 1), slopes.T, slopes.new_ones(len(slopes), 1))
 
 
+def _multiplies_into_float32(half: Tensor) -> bool:
+    """Tell whether torch has such a product: on NVIDIA's GPUs, for bfloat16 from Ampere on."""
+    if not half.is_cuda or torch.version.hip:
+        return False
+    least = 8 if half.dtype == torch.bfloat16 else 7
+    return torch.cuda.get_device_capability(half.device)[0] >= least
+
+
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.dtype == left.dtype:
         total.addmm_(left, right)
-    elif total.is_cuda:
+    elif _multiplies_into_float32(left):
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:  # only CUDA multiplies halves into float32
+    else:
         right = right.float()
         for part, some in zip(*(it.split(_CLASSES_TO_WIDEN) for it in (total, left)), strict=True):
             part.addmm_(some.float(), right)

@@ -1,21 +1,26 @@
 """`linear_conv_fy_loss` and `LinearConvFYLoss`: a last layer and the loss in one step."""
 
 import math
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from convfy._core.backends.torch import TORCH
 from convfy._kernels.interface import Reduction
 from convfy.entropies import Entropy
 from convfy.tasks import SingleLabelTask, Task
-from convfy.torch.chunks import Linear
+from convfy.torch.chunks import Linear, rows_in_a_chunk
 from convfy.torch.functional import check_options, conv_fy_loss, read_target
 from convfy.torch.kernels import Layout, Settings
 from convfy.torch.linear_autograd import linear_loss_of
 from convfy.torch.module import ConvFYLoss
 from convfy.torch.shards import is_sharded
+
+_TORCH_SETTINGS = "weight", "reduction", "ignore_index", "label_smoothing"
+_CRITERION_SETTINGS = "task", "strength", "entropy", "kernel", *_TORCH_SETTINGS
 
 
 def linear_conv_fy_loss(
@@ -79,7 +84,8 @@ class LinearConvFYLoss(torch.nn.Module):
     """A replacement for `torch.nn.LinearCrossEntropyLoss`: a last layer with its `ConvFYLoss`.
 
     The layer is `linear`, under the same keys as in torch's checkpoints, and the loss is
-    `criterion`. The other arguments are those of `linear_conv_fy_loss`.
+    `criterion`, whose settings can be read and set here too. The other arguments are those of
+    `linear_conv_fy_loss`.
 
     >>> head = LinearConvFYLoss(16, 1000)
     >>> features = torch.randn(8, 16)
@@ -145,12 +151,60 @@ class LinearConvFYLoss(torch.nn.Module):
         )
 
     def predict(self, input: Tensor, costs: Tensor | None = None) -> Tensor:
-        """Return the decisions for these features. This builds their scores in full."""
-        return self.criterion.predict(self.linear(input).unflatten(-1, self.outputs), costs)
+        """Return the decisions for these features, a chunk of rows at a time."""
+        with torch.no_grad():
+            return self._by_chunks(self.criterion.predict, input, costs)
 
     def predict_proba(self, input: Tensor, costs: Tensor | None = None) -> Tensor:
         """Return the estimated probabilities for these features."""
-        return self.criterion.predict_proba(self.linear(input).unflatten(-1, self.outputs), costs)
+        return self._by_chunks(self.criterion.predict_proba, input, costs)
+
+    @property
+    def num_classes(self) -> int:
+        """The number of classes."""
+        return self.outputs[0]
+
+    @property
+    def out_features(self) -> tuple[int, ...]:
+        """The axes of the scores that follow the classes."""
+        return self.outputs[1:]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _CRITERION_SETTINGS:
+            return getattr(self.criterion, name)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _CRITERION_SETTINGS:
+            setattr(self.criterion, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _by_chunks(
+        self, predict: Callable[..., Tensor], input: Tensor, costs: Tensor | None
+    ) -> Tensor:
+        def whole(input: Tensor, costs: Tensor | None) -> Tensor:
+            return predict(self.linear(input).unflatten(-1, self.outputs), costs)
+
+        # A traced program cannot loop over its batch, and a derivative needs all the scores anyway.
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_sharded(input)
+        if is_traced or TORCH.is_differentiated(input, *self.parameters()):
+            return whole(input, costs)
+        batch, rows = input.shape[:-1], math.prod(input.shape[:-1])
+        chunk_rows = getattr(self.options, "batch_chunk_size", None)
+        chunk_rows = chunk_rows or rows_in_a_chunk(rows, math.prod(self.outputs))
+        # Costs of the wrong shape get their error from the call on the whole.
+        if rows <= chunk_rows or (costs is not None and costs.shape[: len(batch)] != batch):
+            return whole(input, costs)
+        input, result = input.reshape(rows, -1), None
+        costs = None if costs is None else costs.reshape(rows, *costs.shape[len(batch) :])
+        for start in range(0, rows, chunk_rows):
+            these = slice(start, start + chunk_rows)
+            part = whole(input[these], None if costs is None else costs[these])
+            result = part.new_empty((rows, *part.shape[1:])) if result is None else result
+            result[these] = part
+        assert result is not None
+        return result.unflatten(0, batch)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         if prefix + "weight" in state:  # where torch's module keeps the class weights

@@ -85,7 +85,9 @@ class _LinearLoss(torch.autograd.Function):
         by_row = upstream if upstream.ndim else None
         grads = ctx.grads or run(linear=linear, needs=ctx.needs, upstream=by_row)[1:]
         if by_row is None:
+            # CUDA would round the scale to half precision, in which a loss scaler's is infinite.
             scale = upstream / ctx.divisor
+            grads = [it.to(working_dtype(it)) for it in grads]
             grads = [it.mul_(scale) if ctx.scales_in_place else it * scale for it in grads]
         if ctx.scales_in_place:
             ctx.grads = None
