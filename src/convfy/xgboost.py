@@ -80,17 +80,20 @@ class BoostedClassifier(BaseBoostedClassifier):
     def _matrix_options(self, X: Any) -> dict[str, Any]:
         """Return the arguments of a DMatrix for these features."""
         kinds = ["c" if place in self._categories else "q" for place in range(self.n_features_in_)]
-        options = {"feature_types": kinds, "enable_categorical": True}
+        names = allowed_names(getattr(self, "feature_names_in_", ()), r"[\0-\x1f\[\]<]") or None
+        options = {
+            "feature_names": names,
+            "feature_types": kinds,
+            "enable_categorical": True,
+        }
         if self._zeros_are_missing:
             return options | {"data": X, "missing": 0.0}
         return options | {"data": zeros.with_zeros(X)}
 
     def _finished(self, booster: Any) -> Any:
-        """Return the booster with the names of its columns and categories."""
+        """Return the booster with the names of its categories."""
         if self._categories:
             xgboost_file.name_categories(booster, self._categories)
-        names = allowed_names(getattr(self, "feature_names_in_", ()), r"[\0-\x1f\[\]<]")
-        booster.feature_names = names or None
         return booster
 
     def _train(
@@ -142,7 +145,7 @@ class BoostedClassifier(BaseBoostedClassifier):
 
     def _raw_contributions(self, X: Any) -> np.ndarray:
         options = self._matrix_options(X) | ({"data": X} if self._zeros_are_missing is None else {})
-        data = xgboost.DMatrix(feature_names=self.booster_.feature_names, **options)
+        data = xgboost.DMatrix(**options | {"feature_names": self.booster_.feature_names})
         return np.asarray(self.booster_.predict(data, pred_contribs=True))
 
     def _gains(self) -> np.ndarray:

@@ -144,3 +144,41 @@ def test_a_batch_in_parts_keeps_decisions_and_probabilities_together():
     decisions, probabilities = map(np.asarray, found)
     assert_allclose(probabilities, loss.solve(scores).mean, atol=2e-5)
     assert_array_equal(task.decide(probabilities), decisions)
+
+
+def every_method(task, size):
+    loss = ConvFY(task, 2)
+
+    def results(scores, labels):
+        gradient = jax.grad(lambda it: conv_fy_loss(it, labels, task, strength=2).mean())(scores)
+        curved = jax.grad(lambda it: loss.predict_proba(it)[:, 0].sum())(scores)
+        decisions, mean = loss.predict(scores), loss.predict_proba(scores)
+        others = task.risk(decisions, mean), task.loss(decisions, labels, size), task.decide(mean)
+        return gradient, mean, decisions, curved, *others, loss.mixture(scores)
+
+    return results
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("own")])
+def test_every_task_traces_with_a_symbolic_batch_and_strict_rank_promotion(name):
+    case, (batch,) = CASES[name], jax.export.symbolic_shape("batch")
+    scores = jax.ShapeDtypeStruct((batch, case.size), float)
+    labels = jax.ShapeDtypeStruct((batch, *case.labels.shape[1:]), case.labels.dtype)
+    with jax.numpy_rank_promotion("raise"):
+        shapes = jax.eval_shape(every_method(case.task, case.size), scores, labels)
+    assert shapes[0].shape == shapes[1].shape == scores.shape
+
+
+def test_an_exported_cost_matrix_takes_any_batch():
+    def value_and_grad(scores, labels):
+        return jax.value_and_grad(lambda it: conv_fy_loss(it, labels, MATRIX).sum())(scores)
+
+    (batch,), rng = jax.export.symbolic_shape("batch"), rng_for("export")
+    shapes = jax.ShapeDtypeStruct((batch, 7), float), jax.ShapeDtypeStruct((batch,), int)
+    exported = jax.export.export(jax.jit(value_and_grad))(*shapes)
+    for rows in (1, 300):
+        scores, labels = rng.normal(size=(rows, 7)), rng.integers(7, size=rows)
+        values, gradient = ConvFY(MATRIX).value_and_grad(scores, labels)
+        found = exported.call(scores, labels)
+        assert_allclose(found[0], values.sum())
+        assert_allclose(found[1], gradient, atol=1e-9)

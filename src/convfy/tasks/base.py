@@ -133,6 +133,7 @@ class Task(ABC):
         """Return a decision of least risk, giving ties in `mean` to the higher score."""
         return self.best_decision(mean)
 
+    @keeps_sharding
     def risk(self, decisions: Array, mean: Array) -> Array:
         """Return the expected loss of each decision under `mean`, less the label offset."""
         size = mean.shape[-1]

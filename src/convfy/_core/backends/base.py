@@ -203,9 +203,9 @@ class Backend:
             state = step(state)
         return state
 
-    def rows_per_step(self, rows: int) -> int:
-        """Return how many rows `iterate` should step at once if many of them finish early."""
-        return rows
+    def rows_per_step(self, rows: int) -> int | None:
+        """Return how many rows `iterate` should step at once if many finish early; None for all."""
+        return None
 
     def iterate(
         self,

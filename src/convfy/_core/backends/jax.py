@@ -129,7 +129,8 @@ class JaxBackend(Backend):
         return jax.ops.segment_max(values.T, groups, groups[-1] + 1, indices_are_sorted=True).T
 
     def sharded_call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        return sharding.call_with_automatic_axes(function, arguments, options)
+        with _broadcasting():
+            return sharding.call_with_automatic_axes(function, arguments, options)
 
     def repeat(self, count: int, step: Callable[[State], State], state: State) -> State:
         result: State = jax.lax.fori_loop(0, count, lambda _, old: step(old), sharding.alike(state))
@@ -143,11 +144,11 @@ class JaxBackend(Backend):
     ) -> State:
         return jax.lax.while_loop(lambda old: jnp.any(goes_on(old)), step, sharding.alike(state))
 
-    def rows_per_step(self, rows: int) -> int:
+    def rows_per_step(self, rows: int) -> int | None:
         # A step costs the same however few of its rows are active. An accelerator takes a whole
         # batch about as fast as a part, but a CPU is best with parts that stay in its cache.
-        if jax.default_backend() != "cpu" or rows <= 128:
-            return rows
+        if jax.default_backend() != "cpu" or jax.export.is_symbolic_dim(rows) or rows <= 128:
+            return None
         return min(max(rows // 16, 64), 256)
 
     def iterate(
@@ -157,7 +158,8 @@ class JaxBackend(Backend):
         is_active: Callable[[State], Array],
         rows_at_once: int,
     ) -> State:
-        if state[0].shape[0] > rows_at_once:
+        count = state[0].shape[0]
+        if not jax.export.is_symbolic_dim(count) and count > rows_at_once:
             return sharding.iterate_in_parts(step, state, is_active, rows_at_once)
 
         def masked_step(old: State) -> Any:
@@ -173,11 +175,14 @@ class JaxBackend(Backend):
 
 JAX = JaxBackend()
 
+# The array code broadcasts as NumPy does, whatever a program has chosen for its own code.
+_broadcasting = partial(jax.numpy_rank_promotion, "allow")
+
 
 @partial(jax.jit, static_argnums=0)
 def _compiled(function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
     # A user's task may have products too, which accelerators round to 10 bits by default.
-    with jax.default_matmul_precision("highest"), rows.solving():
+    with jax.default_matmul_precision("highest"), _broadcasting(), rows.solving():
         return tuple(function(*arrays))
 
 
@@ -218,7 +223,8 @@ def _mean(hvp: HessianProduct, table: Array, scores: Array, mean: Array) -> Arra
 def _mean_jvp(hvp: HessianProduct, primals: Any, tangents: Any) -> tuple[Array, Array]:
     # The Jacobian is written in terms of this same function, which makes every order right.
     mean = _mean(hvp, *primals)
-    return mean, hvp(primals[0], primals[1], mean, tangents[1])
+    with _broadcasting():
+        return mean, hvp(primals[0], primals[1], mean, tangents[1])
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -18,7 +18,7 @@ def capacities(problem: Problem, like: Array) -> list[int]:
     slots, growth, smaller = 4, 2, []
     if backend.static_shapes:
         # Each capacity is one more loop to compile, which only a batch of many parts repays.
-        slots, growth = 4 if most < 32 and backend.rows_per_step(rows) < rows else 16, 8
+        slots, growth = 4 if most < 32 and backend.rows_per_step(rows) else 16, 8
     while 2 * slots <= most:
         smaller.append(slots)
         slots *= growth
@@ -27,7 +27,8 @@ def capacities(problem: Problem, like: Array) -> list[int]:
 
 def rows_per_step(problem: Problem, slots: int, like: Array) -> int:
     """Like `rows_at_once`, for a loop that many rows of `like` leave early."""
-    return max(1, min(rows_at_once(problem, slots), backend_of(like).rows_per_step(like.shape[0])))
+    most = rows_at_once(problem, slots)
+    return min(most, backend_of(like).rows_per_step(like.shape[0]) or most)
 
 
 def rows_at_once(problem: Problem, slots: int) -> int:
