@@ -161,9 +161,9 @@ def test_the_probabilities_of_200_000_classes_sum_to_1(back_off):
 
 def test_a_row_does_not_depend_on_its_batch():
     task = Hierarchy(HARD_TREES["uneven"]())
-    scores, labels = np.tile(rows_of_each_scale(task.size), (2, 1))[3:], np.zeros(13, int)
-    alone = [ConvFY(task, 4).grad(row, 0) for row in scores]
-    assert_array_equal(ConvFY(task, 4).grad(scores, labels), alone)
+    scores = 4 * np.random.default_rng(0).standard_normal((32, task.size), np.float32)
+    alone = [ConvFY(task, 16).grad(row, 0) for row in scores]
+    assert_array_equal(ConvFY(task, 16).grad(scores, np.zeros(32, int)), alone)
 
 
 def test_jax_solves_a_thousand_tied_classes():

@@ -54,12 +54,17 @@ _MASS_TOLERANCE = 8e-6
 
 def shannon_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, row: Any) -> None:
     total = error = full(scores, 0.0)
-    for start in range(0, length, TERMS_IN_A_SUM):
+    for start in range(0, length - 1, 4 * TERMS_IN_A_SUM):
+        # Two at a time, so that their long chains of operations overlap.
         part = full(scores, 0.0)
-        for index in range(start, min(start + TERMS_IN_A_SUM, length)):
-            mean[index] = odds = exp(minimum(scores[index] - top, 0.0))
-            part += odds
+        for index in range(start, min(start + 4 * TERMS_IN_A_SUM, length - 1), 2):
+            odds = exp(minimum(scores[index] - top, 0.0))
+            other = exp(minimum(scores[index + 1] - top, 0.0))
+            mean[index], mean[index + 1], part = odds, other, part + (odds + other)
         total, error = compensated_add(total, error, part)
+    if length % 2:
+        mean[length - 1] = odds = exp(minimum(scores[length - 1] - top, 0.0))
+        total += odds
     total = row_sum(total, wide)
     row[CONJUGATE], row[FACTOR] = log(total), 1.0 / total
     row[TOP_PROBABILITY] = row[FACTOR]
