@@ -51,7 +51,7 @@ gpu-setup:
 # The pure-Python packages that `make gpu` needs. Run this where there is a network.
 wheels:
 	$(PYTHON) -m pip download --quiet --no-deps --dest $(WHEELS) \
-		array-api-compat optax absl-py pytest pytest-xdist execnet iniconfig pluggy pygments
+		array-api-compat liger-kernel optax absl-py pytest pytest-xdist execnet iniconfig pluggy pygments
 
 $(DEMO_VENV)/demo-ready: pyproject.toml
 	$(PYTHON) -m venv $(DEMO_VENV)

@@ -35,7 +35,7 @@ def torch_steps(task, shape, scale, dtype, device, compiles):
         labels, peer = torch.rand_like(scores).round(), F.binary_cross_entropy_with_logits
     losses = {"convfy": ConvFYLoss(task), "eager": peer}
     if compiles:
-        losses["compiled"] = torch.compile(peer)
+        losses["compiled"] = torch.compile(peer, dynamic=False)
     return {name: training_step(loss, scores, labels) for name, loss in losses.items()}
 
 
@@ -47,6 +47,10 @@ def linear_steps(shape, features, device):
         "convfy": lambda: linear_conv_fy_loss(*layer, labels),
         "eager": lambda: F.cross_entropy(F.linear(*layer), labels),
     }
+    if device == "cuda":
+        from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
+
+        losses["Liger"] = lambda: LigerFusedLinearCrossEntropyFunction.apply(*layer, labels)[0]
     return {name: lambda f=f: torch.autograd.grad(f(), layer) for name, f in losses.items()}
 
 
@@ -66,10 +70,17 @@ def cases(device, fraction):
     def cut(rows, size):
         return max(2, int(rows * fraction)), size
 
+    for rows, size in [(16384, 32768), (8192, 50257), (4096, 128256)]:
+        for scale in (0.1, 1, 3):
+            shape = cut(rows, size)
+            steps = torch_steps(CLOSED_FORMS[0], shape, scale, torch.bfloat16, device, True)
+            yield ("torch", "ZeroOne", shape, scale), steps, {"eager": 0.5, "compiled": 1.0}
     for scale in SCALES:
-        shape = cut(16384, 32768)
-        steps = torch_steps(CLOSED_FORMS[0], shape, scale, torch.bfloat16, device, True)
-        yield ("torch", "ZeroOne", shape, scale), steps, {"eager": 0.5, "compiled": 1.0}
+        for task in CLOSED_FORMS[1:]:
+            steps = torch_steps(
+                task, shape := cut(12000, 21843), scale, torch.bfloat16, device, False
+            )
+            yield ("torch", type(task).__name__, shape, scale), steps, {"eager": 0.5}
         for task, shape, goals in [
             *((it, cut(256, 1000), {"eager": 1.5}) for it in CLOSED_FORMS),
             *((it, cut(65536, 10), {"eager": 1.5}) for it in CLOSED_FORMS),
@@ -78,8 +89,14 @@ def cases(device, fraction):
         ]:
             steps = torch_steps(task, shape, scale, torch.float32, device, False)
             yield ("torch", type(task).__name__, shape, scale), steps, goals
-    shape = cut(8192, 50000)
-    yield ("torch", "linear, 1024 features", shape, 0.5), linear_steps(shape, 1024, device), {}
+    for size, features in [(50000, 1024), (50257, 768), (128256, 4096)]:
+        steps = linear_steps(shape := cut(8192, size), features, device)
+        goals = {"Liger": 1.0} if "Liger" in steps else {}
+        yield (
+            ("torch", f"linear, {features} features", shape, round(features**0.5 / 64, 2)),
+            steps,
+            goals,
+        )
     for task, shape in [
         *((it, cut(4096, 1000)) for it in CLOSED_FORMS[:4]),
         (CLOSED_FORMS[0], cut(65536, 10)),

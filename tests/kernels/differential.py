@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from cases import spine_paths, uneven_paths
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map_only
 
 from convfy import ConvFY, tasks
 from convfy._kernels.interface import Target, laid_out_like, rows_of
@@ -16,6 +17,20 @@ DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
 KINDS = ["zero-one", "reject", "top-k", "ordinal", "tree", "tree", "back-off", "defer", "hamming"]
 KINDS += ["precision", "ndcg", "f-beta", "matrix", "matrix", "row-costs"]
 SEARCHED = tasks.CostMatrix, tasks.FBeta, tasks.Hierarchy
+
+
+@dataclass
+class OnTheGpu:
+    """A kernel that is given its tensors on the GPU, and whose results come back."""
+
+    kernel: object
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            results = found(*tree_map_only(torch.Tensor, torch.Tensor.cuda, arguments))
+            return tree_map_only(torch.Tensor, torch.Tensor.cpu, results)
+
+        return call if callable(found := getattr(self.kernel, name)) else found
 
 
 @dataclass
@@ -63,8 +78,9 @@ class Call:
         unit = 1e-8 if self.scores.dtype == torch.float64 else 1e-5
         return unit * (2 + self.loss.strength / 4)
 
-    def check(self, is_repeatable=True):
-        kernel = self.kernel("cpu", self.scores.dtype)
+    def check(self, is_repeatable=True, device="cpu"):
+        kernel = self.kernel(device, self.scores.dtype)
+        kernel = OnTheGpu(kernel) if device == "cuda" else kernel
         before = self.scores.clone()
         with np.errstate(all="ignore"):
             self._check_training(kernel, is_repeatable)
@@ -96,10 +112,12 @@ class Call:
         if is_repeatable:
             found, first = (alone, *in_place), (values, values, gradient)
             assert_close(found, first, rtol=0, atol=0, equal_nan=True)
-        mean, scaled = kernel.forward(scores, target, "mean", True)
+        mean, saved = kernel.forward(scores, target, "mean", True)
+        # A loss scaler keeps the gradient of a mean clear of float16's underflow.
+        scaled = kernel.backward(scores, target, saved, torch.tensor(64.0).to(mean), False)
         count = float(target.count(exact_values)) or 1
         _assert_near("mean", count * mean.double(), exact_values.sum(), allowed.sum())
-        check_gradient("gradient of the mean", scaled, count)
+        check_gradient("gradient of the mean", scaled, count / 64)
 
     def _check_predictions(self, kernel):
         scores, costs, mean = self.scores, self.target.costs, self.exact[2]

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import CASES, ENTROPIES, ROWS, Runner, draw_scores, kernels_only, rng_for
+from differential import Call, draw_rows, draw_target
 from torch.testing import assert_close
 
 from convfy import tasks
@@ -168,6 +169,19 @@ def test_the_linear_loss_scales_its_mean_in_float32(dtype, rows, loss_scale):
     (found,) = torch.autograd.grad(loss_scale * value, features)
     # A rounded scale is wrong alike in every entry, where other roundings average out.
     assert abs((found * expected).sum() / expected.square().sum() - 1) < 5e-4
+
+
+@pytest.mark.parametrize(
+    ("task", "size"),
+    [(MATRIX, 100), *((task, size) for task in TASKS[:-1] for size in (12, 1000, 50257))],
+    ids=lambda it: type(it).__name__ if isinstance(it, tasks.Task) else it,
+)
+def test_random_rows_at_the_extremes_equal_the_array_code(task, size):
+    rng = rng_for(size)
+    for strength in (0.01, 1, 16, 64):
+        scores = torch.tensor(draw_rows(rng, 24 if size > 1000 else 96, size)).bfloat16()
+        target = draw_target(np.random.default_rng(1), task, scores)  # one kind, so one binary
+        Call(ConvFY(task, strength), scores, target).check(device="cuda")
 
 
 @each_task

@@ -17,6 +17,8 @@ from convfy.torch.kernels import Settings, kernel_for, kernel_on_device
 # Each chunk reads the weight and rewrites its gradient, which takes longer than the products for
 # fewer rows. More rows than the most gain nothing, and a chunk of few scores is not worth cutting.
 _LEAST_ROWS, _MOST_ROWS, _LEAST_SCORES = 128, 4096, 2**22
+# On an H100, chunks of 512 rows take half as long again as these, and of 4,096 hardly less.
+_LEAST_ROWS_ON_CUDA = 2048
 _CHUNKS = 16
 _CLASSES_TO_WIDEN = 4096
 
@@ -42,9 +44,10 @@ class Linear(NamedTuple):
         return flat.unflatten(1, self.weight.shape[:-1])
 
 
-def rows_in_a_chunk(rows: int, width: int) -> int:
+def rows_in_a_chunk(rows: int, width: int, is_cuda: bool) -> int:
     """Return how many of these rows to take at once, if each has `width` scores."""
-    return max(_LEAST_ROWS, _LEAST_SCORES // width, min(-(-rows // _CHUNKS), _MOST_ROWS))
+    least = _LEAST_ROWS_ON_CUDA if is_cuda else _LEAST_ROWS
+    return max(least, _LEAST_SCORES // width, min(-(-rows // _CHUNKS), _MOST_ROWS))
 
 
 def new_gradients(linear: Linear, needs: Sequence[bool]) -> list[Tensor]:
@@ -66,7 +69,7 @@ def losses_by_chunks(
 ) -> list[Tensor]:
     """Return each row's loss, and then `new_gradients` of their sum, weighted by any `upstream`."""
     rows, width = len(linear.input), math.prod(linear.weight.shape[:-1])
-    chunk_rows = chunk_rows or rows_in_a_chunk(rows, width)
+    chunk_rows = chunk_rows or rows_in_a_chunk(rows, width, linear.input.is_cuda)
     inner = width // len(linear.weight)
     _check_labels(target, len(linear.weight))
     values = linear.input.new_empty(rows * inner, dtype=working_dtype(linear.input))

@@ -192,7 +192,7 @@ class LinearConvFYLoss(torch.nn.Module):
             return whole(input, costs)
         batch, rows = input.shape[:-1], math.prod(input.shape[:-1])
         chunk_rows = getattr(self.options, "batch_chunk_size", None)
-        chunk_rows = chunk_rows or rows_in_a_chunk(rows, math.prod(self.outputs))
+        chunk_rows = chunk_rows or rows_in_a_chunk(rows, math.prod(self.outputs), input.is_cuda)
         # Costs of the wrong shape get their error from the call on the whole.
         if rows <= chunk_rows or (costs is not None and costs.shape[: len(batch)] != batch):
             return whole(input, costs)

@@ -43,8 +43,9 @@ class CompiledTask(NamedTuple):
         shape = self._tile(scores)
         tiles, reduces = count_programs(scores, shape.height), int(reduction != "none")
         values = saved.new_empty(2 * tiles if reduces else len(saved) - 1)
-        own = values, stakes, target.ignore_index, stages.search, stages.constant, reduces
-        self._run(programs.summarize, scores, (*own, *self._labels(target)), table, saved, shape)
+        task = stages.search, stages.has_level, stages.constant
+        own = values, stakes, target.ignore_index, *task, reduces, *self._labels(target)
+        self._run(programs.summarize, scores, own, table, saved, shape)
         if not reduces:
             return values, saved
         loss, scale_at = saved.new_empty(()), saved.numel() - saved.shape[1]
@@ -78,7 +79,7 @@ class CompiledTask(NamedTuple):
     def logits(self, scores: Tensor) -> Tensor:
         """Return the logits of a task that has `Stages.favour`."""
         stages, out = self.stages, torch.empty_like(scores, dtype=working_dtype(scores))
-        own = out, nudge_for(out), stages.search, stages.shifted, stages.favour
+        own = out, nudge_for(out), stages.search, stages.has_level, stages.shifted, stages.favour
         table, records = self._table(scores), self._new_records(scores)
         self._run(programs.write_logits, scores, own, table, records, self._tile(scores))
         return out

@@ -1,7 +1,7 @@
 """The shapes of tiles, and starting a Triton program on the device of its tensors.
 
-No shape has been tuned on a GPU. They give a thread 8 to 16 numbers of a block, which keeps every
-program within its registers.
+The shapes for long rows and for listed decisions were the fastest of about ten on an H100. The
+others give a thread 8 numbers of a block, which keeps every program within its registers.
 """
 
 from functools import cache
@@ -15,6 +15,8 @@ LEAST_INNER = 16
 
 ALIGNMENT = 16
 """Triton compiles a variant for the addresses and integers that are multiples of this."""
+
+_binaries: dict[tuple[Any, ...], Any] = {}
 
 
 class Shape(NamedTuple):
@@ -34,23 +36,23 @@ def tile_shape(size: int, is_planes: bool, is_heavy: bool) -> Shape:
     if is_planes:
         block = min(rounded_up(size), 32)
         return Shape(min(1024 // block, 256), block, 4)
-    # Rows that are not aligned are read one number at a time, which takes more registers. Wide
-    # blocks leave so few rows in flight that a second pass finds them in the cache.
-    widest, numbers_per_warp = (2048, 256) if is_heavy or size % 16 else (8192, 512)
-    block = min(rounded_up(size), widest)
-    return Shape(min(max(1, 1024 // block), 256), block, max(4, block // numbers_per_warp))
+    if is_heavy or size <= 256:
+        block = min(rounded_up(size), 2048)
+        return Shape(min(max(1, 1024 // block), 256), block, max(4, block // 256))
+    # A search works on one block's worth of peaks, so a small block makes it cheap, and lets other
+    # programs load meanwhile. Too small a block hides more of the top scores behind the peaks.
+    block = min(max(rounded_up(size) // 8, 256), 2048)
+    return Shape(1, block, max(1, block // 512))
 
 
 @cache
 def slots_shape(size: int, n_decisions: int, itemsize: int) -> tuple[int, Shape]:
     """Return the number of slots and the tile for `pairwise`."""
-    slots, block = (
-        min(rounded_up(n_decisions), 32),
-        min(rounded_up(size), 128 if itemsize == 4 else 32),
-    )
+    slots = min(rounded_up(n_decisions), 32)
+    block = min(rounded_up(size), 256 if itemsize == 4 else 32)
     # A tile's rows wait for its slowest, so it stays low.
     height = min(max(1, 4096 // (slots * block * itemsize)), 32)
-    is_small = slots * block * itemsize <= 4096 and n_decisions <= 1024
+    is_small = (itemsize == 4 or slots * block <= 512) and n_decisions <= 1024
     return slots, Shape(height, block, 4 if is_small else 8)
 
 
@@ -61,19 +63,47 @@ def count_programs(scores: Tensor, height: int) -> int:
     return scores.shape[0] * -(-scores.shape[2] // height)
 
 
-def launch(program: Any, programs: int, warps: int, first: Tensor, *arguments: Any) -> None:
-    """Start a program. Triton takes the current device, wherever the tensors are."""
-    if first.is_cuda and first.get_device() != torch.cuda.current_device():
-        with torch.cuda.device(first.device):
-            return launch(program, programs, warps, first, *arguments)
-    program[(programs,)](first, *arguments, **_options(warps))
-    return None
+def launch(program: Any, programs: int, warps: int, *arguments: Any) -> None:
+    """Start a program on the device of its first argument.
+
+    Triton's own dispatch takes longer than most of these programs run. So a call that is like an
+    earlier one starts that call's binary directly.
+    """
+    device = arguments[0].get_device()
+    if device < 0 or torch.version.hip:  # the interpreter has no binaries, and AMD more variants
+        with torch.cuda.device(device):
+            program[(programs,)](*arguments, **_options(warps))
+    elif device != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            launch(program, programs, warps, *arguments)
+    elif binary := _binaries.get(key := (program, warps, device, *_variant(program, arguments))):
+        binary[programs, 1, 1](*arguments)
+    else:
+        _binaries[key] = program[(programs,)](*arguments, **_options(warps))
+
+
+def _variant(program: Any, arguments: tuple[Any, ...]) -> list[Any]:
+    """Return all that Triton's choice of a binary can depend on."""
+    variant = list(arguments)
+    for place in _run_time_arguments(program):
+        argument = arguments[place]
+        if type(argument) is int:
+            variant[place] = argument == 1, argument % ALIGNMENT == 0, -(2**31) <= argument < 2**31
+        elif isinstance(argument, Tensor):
+            variant[place] = argument.dtype, argument.data_ptr() % ALIGNMENT == 0
+        else:
+            variant[place] = type(argument)
+    return variant
+
+
+@cache
+def _run_time_arguments(program: Any) -> list[int]:
+    return [it.num for it in program.params if not it.is_constexpr]
 
 
 @cache
 def _options(warps: int) -> dict[str, int]:
     # The blocks of a row are read once each, so staging them in shared memory gains nothing.
     options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": True}
-    # Unless it is told the true limit, NVIDIA's assembler spills to stay under a lower one. With
-    # 16 warps its thrift is wanted, as it fits two programs on a multiprocessor.
-    return options if torch.version.hip or warps == 16 else options | {"maxnreg": 255}
+    # Unless it is told the true limit, NVIDIA's assembler spills to stay under a lower one.
+    return options if torch.version.hip else options | {"maxnreg": 255}

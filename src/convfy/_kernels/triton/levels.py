@@ -16,7 +16,7 @@ def _between(scores: tl.tensor, level: tl.tensor) -> tuple[tl.tensor, tl.tensor]
 def sum_and_count(tile: Tile, anchor: tl.tensor, level: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Add up the scores from `level` up to `anchor`. Both they and the level are relative to it."""
     total, count = tl.zeros_like(level), tl.zeros_like(level)
-    if _hides(tile, anchor, level):
+    if hides(tile, anchor, level):
         for start in range(0, tile.rows.size, tile.peaks.shape[1]):
             more, others = _between(read(tile, start) - anchor, level)
             total, count = total + more, count + others
@@ -26,7 +26,7 @@ def sum_and_count(tile: Tile, anchor: tl.tensor, level: tl.tensor) -> tuple[tl.t
 
 
 @triton.jit
-def _hides(tile: Tile, anchor: tl.tensor, level: tl.tensor) -> tl.tensor:
+def hides(tile: Tile, anchor: tl.tensor, level: tl.tensor) -> tl.tensor:
     """Tell whether a score that is not among the peaks may reach the level."""
     return (tile.rows.size > tile.peaks.shape[1]) & any_row(tile.hidden - anchor >= level)
 
@@ -45,7 +45,7 @@ def level_of_excess(
     while goes_on:
         total, count = _between(tile.peaks - anchor, level)
         level, goes_on = _raised(level, total, count, excess)
-    goes_on = _hides(tile, anchor, level)
+    goes_on = hides(tile, anchor, level)
     while goes_on:
         total, count = sum_and_count(tile, anchor, level)
         level, goes_on = _raised(level, total, count, excess)

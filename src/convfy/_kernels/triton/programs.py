@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from convfy._kernels.triton.label_step import LABEL_SETS, label_terms, shares_at
+from convfy._kernels.triton.levels import hides
 from convfy._kernels.triton.tile import (
     EQUAL,
     FACTOR,
@@ -37,6 +38,7 @@ def summarize(
     stakes: tl.tensor,
     ignore_index: tl.tensor,
     search: tl.constexpr,
+    has_level: tl.constexpr,
     constant: tl.constexpr,
     reduces: tl.tensor,
     labels: tl.tensor,
@@ -66,7 +68,7 @@ def summarize(
     else:
         tile = open_tile(rows, scores, (), form == LABEL_SETS)
     found, offset = search(tile)
-    value, factor = _conjugate(tile, found, shifted, form == LABEL_SETS)
+    value, factor = _conjugate(tile, found, shifted, has_level, form == LABEL_SETS)
     value, weight = value + offset, tl.zeros_like(value) + 1
     counts = tl.zeros_like(value)
     if labels is not None:
@@ -101,14 +103,23 @@ def summarize(
 
 @triton.jit
 def _conjugate(
-    tile: Tile, found: tl.tuple, shifted: tl.constexpr, is_cube: tl.constexpr
+    tile: Tile,
+    found: tl.tuple,
+    shifted: tl.constexpr,
+    has_level: tl.constexpr,
+    is_cube: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return Shannon's conjugate of the shifted scores, and what turns `_odds` into the mean."""
-    sums = tl.zeros_like(tile.peaks)
-    for start in range(0, tile.rows.size, tile.peaks.shape[1]):
-        scores = shifted(tile.rows, read(tile, start), start + tile.rows.lanes, found)
-        sums += _softplus(scores) if is_cube else tl.exp(scores)
-    total = row_sum(sums)
+    rows = tile.rows
+    if has_level and not hides(tile, 0.0, found[0]):
+        total = row_sum(tl.exp(shifted(rows, tile.peaks, None, found)))
+        total += tile.hidden_odds * tl.exp(shifted(rows, tile.hidden, None, found))
+    else:
+        sums = tl.zeros_like(tile.peaks)
+        for start in range(0, rows.size, tile.peaks.shape[1]):
+            scores = shifted(rows, read(tile, start), start + rows.lanes, found)
+            sums += _softplus(scores) if is_cube else tl.exp(scores)
+        total = row_sum(sums)
     if is_cube:
         conjugate, factor = total, tl.zeros_like(total) + 1
     else:
@@ -212,6 +223,7 @@ def write_logits(
     out: tl.tensor,
     nudge: tl.constexpr,
     search: tl.constexpr,
+    has_level: tl.constexpr,
     shifted: tl.constexpr,
     favour: tl.constexpr,
     count: tl.int64,
@@ -229,7 +241,7 @@ def write_logits(
     rows = locate(count, inner, table, saved, strength, schedule, size, height, block, record)
     tile = open_tile(rows, scores, (), False)
     found, _ = search(tile)
-    conjugate, top_probability = _conjugate(tile, found, shifted, False)
+    conjugate, top_probability = _conjugate(tile, found, shifted, has_level, False)
     conjugate = or_nan(tile.top == tile.top, conjugate)
     for start in range(0, size, block):
         centred, columns = read(tile, start), start + rows.lanes

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from convfy._core.problem import Problem
-from convfy._kernels.triton.levels import best_class, level_of_excess, sum_and_count
+from convfy._kernels.triton.levels import best_class, hides, level_of_excess, sum_and_count
 from convfy._kernels.triton.stages import Stages
 from convfy._kernels.triton.tile import INF, Tile, any_row, raised_peak, read, row_sum
 from convfy._kernels.triton.zero_one import shifted
@@ -22,7 +22,7 @@ def stages_for(problem: Problem) -> Stages:
     def solution(scores: Tensor, level: Tensor, unspent: Tensor, _: Tensor) -> CappedLevel:
         return CappedLevel(level, unspent / problem.strength, unspent > 0)
 
-    return Stages(search, shifted, solution, decide, _table(problem.task))
+    return Stages(search, shifted, solution, decide, _table(problem.task), has_level=True)
 
 
 @lru_cache(maxsize=32)
@@ -46,18 +46,31 @@ def _level_at_cap(tile: Tile, cap: tl.tensor) -> tl.tensor:
     """Do what `RejectSolver._level_at_cap` does, but stop below the reach of the strength."""
     level, goes_on = tl.zeros_like(tile.top), tile.top == tile.top
     while any_row(goes_on):
-        held, odds, runner_up = tl.zeros_like(level), tl.zeros_like(level), level - INF
-        for start in range(0, tile.rows.size, tile.peaks.shape[1]):
-            scores = read(tile, start)
-            runner_up, factor, more = raised_peak(runner_up, tl.where(scores < level, scores, -INF))
-            held += row_sum((scores >= level).to(level.dtype))
-            odds = odds * factor + row_sum(more)
+        held = tl.zeros_like(level)
+        if hides(tile, 0.0, level):
+            runner_up, odds = held - INF, held
+            for start in range(0, tile.rows.size, tile.peaks.shape[1]):
+                held, runner_up, odds = _add_block(read(tile, start), level, held, runner_up, odds)
+        else:
+            held, runner_up, odds = _add_block(
+                tile.peaks, level, held, tile.hidden, tile.hidden_odds
+            )
         mass = 1 - cap * held
         lower = runner_up + tl.log(odds * cap / mass)
         fell = goes_on & (mass > 0) & (lower < level)
         level = tl.where(fell, lower, level)
         goes_on = fell & (level < runner_up) & (level >= -tile.rows.strength)
     return level
+
+
+@triton.jit
+def _add_block(
+    scores: tl.tensor, level: tl.tensor, held: tl.tensor, runner_up: tl.tensor, odds: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Update the count of scores that reach the level, the best other one, and the others' odds."""
+    runner_up, factor, more = raised_peak(runner_up, tl.where(scores < level, scores, -INF))
+    held += row_sum((scores >= level).to(level.dtype))
+    return held, runner_up, odds * factor + row_sum(more)
 
 
 @triton.jit

@@ -50,6 +50,9 @@ class Stages(NamedTuple):
     """`(rows, scores, found, top probability) -> block`, for logits in one launch: each class's
     favour in `_solvers.ties.tilt`, less the mean favour."""
     decision_shape: tuple[int, ...] = ()
+    has_level: bool = False
+    """Whether the first number found is a level, below which all scores are shifted alike. The
+    sums of `Tile` then spare a second pass over a wide row."""
     is_heavy: bool = False
     """Whether the stages need too many registers for the widest block."""
     regrets: Callable[..., Regrets] | None = None

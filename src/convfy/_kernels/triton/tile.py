@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 
 INF = tl.constexpr(float("inf"))
+# A running maximum starts here and not at -INF, whose distance from a masked score is NaN.
+_VERY_LOW = tl.constexpr(-3e38)
 
 # The record that the forward pass saves for each row. FOUND has room for three numbers.
 TOP, FOUND, FACTOR, EQUAL, WEIGHT, IGNORED, RECORD = map(tl.constexpr, (0, 1, 4, 5, 6, 7, 8))
@@ -52,6 +54,8 @@ class Tile(NamedTuple):
     """The best score in each lane. For a row of one block these are all its scores."""
     hidden: tl.tensor
     """The best score that is not among the peaks."""
+    hidden_odds: tl.tensor
+    """The sum of the odds of all scores that are not among the peaks, relative to `hidden`."""
 
 
 @triton.jit
@@ -120,17 +124,25 @@ def fetch_scores(rows: Rows, scores: tl.tensor, gaps: tl.tuple, columns: tl.tens
 def open_tile(rows: Rows, scores: tl.tensor, gaps: tl.tuple, is_cube: tl.constexpr) -> Tile:
     """Take the first pass over the scores."""
     peaks = fetch_scores(rows, scores, gaps, rows.lanes)
-    seconds = tl.full(peaks.shape, -INF, peaks.dtype)
+    seconds, odds = tl.full(peaks.shape, _VERY_LOW, peaks.dtype), tl.zeros_like(peaks)
     for start in range(rows.lanes.shape[1], rows.size, rows.lanes.shape[1]):
         block = fetch_scores(rows, scores, gaps, start + rows.lanes)
-        seconds = tl.maximum(seconds, tl.minimum(peaks, block))
+        # An online softmax of what the peaks leave over, relative to each lane's second best.
+        lower = tl.minimum(peaks, block)
+        ratio = tl.exp(-tl.abs(lower - seconds))
+        odds = tl.where(lower > seconds, odds * ratio + 1, odds + ratio)
+        seconds = tl.maximum(seconds, lower)
         peaks = tl.maximum(peaks, block, propagate_nan=tl.PropagateNan.ALL)
     top = row_max(tl.where(peaks < INF, peaks, INF))
     if is_cube:
         top = tl.where(top < INF, 0.0, top)
     strength = tl.zeros_like(top) + rows.strength  # one on the device has not been checked
     top = or_nan(rows.live & (tl.abs(top) < INF) & (strength >= 0) & (strength < INF), top)
-    return Tile(rows, scores, gaps, top, peaks - top, row_max(seconds) - top)
+    hidden, hidden_odds = tl.zeros_like(top) - INF, tl.zeros_like(top)
+    if rows.size > rows.lanes.shape[1]:
+        hidden = row_max(seconds)
+        hidden_odds = row_sum(odds * tl.exp(seconds - hidden))
+    return Tile(rows, scores, gaps, top, peaks - top, hidden - top, hidden_odds)
 
 
 @triton.jit

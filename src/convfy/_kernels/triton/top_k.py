@@ -20,11 +20,12 @@ def stages_for(problem: Problem) -> Stages:
     task = problem.task
     assert isinstance(task, TopK)
 
-    def solution(scores: Tensor, anchor: Tensor, offset: Tensor, _: Tensor) -> AnchoredLevel:
+    def solution(scores: Tensor, level: Tensor, anchor: Tensor, offset: Tensor) -> AnchoredLevel:
         too_few = offset < -problem.strength
         return AnchoredLevel(anchor.masked_fill(too_few, -math.inf), offset.masked_fill(too_few, 0))
 
-    return Stages(search, shifted, solution, decide, _table(task), decision_shape=(task.k,))
+    table, shape = _table(task), (task.k,)
+    return Stages(search, shifted, solution, decide, table, decision_shape=shape, has_level=True)
 
 
 @lru_cache(maxsize=32)
@@ -34,7 +35,7 @@ def _table(task: TopK) -> np.ndarray:
 
 @triton.jit
 def search(tile: Tile) -> tuple[tl.tuple, tl.tensor]:
-    """Find the level as an anchor and an offset, and the largest lowered score.
+    """Find the level, and the same more precisely as an anchor and an offset.
 
     The scores above the anchor have full shares, and the others share what is left as for 0-1
     loss. Where that would give some more than a full share, the anchor moves below them.
@@ -51,8 +52,8 @@ def search(tile: Tile) -> tuple[tl.tuple, tl.tensor]:
         lower = level_of_excess(tile, anchor, strength * tl.maximum(k - full, 0.0), zeros - INF)
         offset = tl.where(goes_on, lower, offset)
         goes_on &= offset < -strength
-    peak = tl.maximum(anchor + offset, -strength)
-    return (anchor, offset, peak), peak + strength
+    level = anchor + offset
+    return (level, anchor, offset), tl.maximum(level, -strength) + strength
 
 
 @triton.jit
@@ -71,7 +72,7 @@ def _past_full_shares(
 
 @triton.jit
 def shifted(rows: Rows, scores: tl.tensor, columns: tl.tensor, found: tl.tuple) -> tl.tensor:
-    level, peak = found[0] + found[1], found[2]
+    level, peak = found[0], tl.maximum(found[0], -rows.strength)
     # In this order a large strength does not round the scores away.
     return tl.maximum(scores - (rows.strength + peak), tl.minimum(scores, level) - peak)
 

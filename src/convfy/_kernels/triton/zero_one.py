@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from convfy._core.problem import Problem
 from convfy._kernels.triton.levels import best_class, level_of_excess
@@ -11,7 +12,10 @@ from convfy._solvers.zero_one import Level
 
 
 def stages_for(problem: Problem) -> Stages:
-    return Stages(search, shifted, lambda scores, level, *_: Level(level), decide, favour=favour)
+    def solution(scores: Tensor, level: Tensor, *_: Tensor) -> Level:
+        return Level(level)
+
+    return Stages(search, shifted, solution, decide, favour=favour, has_level=True)
 
 
 @triton.jit
