@@ -135,7 +135,8 @@ class TorchBackend(Backend):
         # NumPy has no bfloat16.
         array = array.float() if array.dtype is torch.bfloat16 else array
         # Forcing is slow, and only needed to leave a graph or a device.
-        view: np.ndarray = array.numpy(force=torch.is_grad_enabled() or not array.is_cpu)
+        is_plain = array.is_cpu and not torch.is_grad_enabled()
+        view: np.ndarray = array.numpy() if is_plain else array.numpy(force=True)
         return view
 
     def from_host(self, array: np.ndarray) -> Array:

@@ -1,7 +1,7 @@
 """One attempt at a request: a task's programs at one effort, on NumPy arrays."""
 
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -19,13 +19,10 @@ from convfy.tasks.row_costs import RowCosts, read_row_costs
 _MOST_SCORES = 2**24
 
 
-class Attempt(NamedTuple):
-    results: list[np.ndarray]
-    """See `Output`. What they hold for a row that is not solved means nothing."""
-    status: np.ndarray | None
-    """Each row's `STATUS`, or None if all are solved."""
-    scale: float = 1.0
-    """The factor that turns the sum of the losses into their mean. The gradient has it."""
+Attempt: TypeAlias = tuple[list[np.ndarray], np.ndarray | None, float]
+"""The results (see `Output`), which mean nothing for an open row; each row's `STATUS`, or None if
+all are solved; and the factor that turns the sum of the losses into their mean, which the gradient
+has. It is a plain tuple because a small batch notices each microsecond."""
 
 
 class CompiledTask:
@@ -58,6 +55,8 @@ class CompiledTask:
     def in_float64(self, more_room: int = 1) -> "CompiledTask":
         """Return the same task with float64 tiles, and this many times the slots."""
         effort = Effort(FLOAT64, more_room * self.effort.room)
+        if effort == self.effort:
+            return self
         if effort not in self._others:
             stages = self._stages_for(self.solver.problem, effort)
             assert stages is not None
@@ -70,7 +69,7 @@ class CompiledTask:
         scores, tiles = request.scores, self.effort.dtype
         if not scores.size:
             return None
-        if scores.dtype is BFLOAT16 and tiles is FLOAT32:
+        if scores.dtype is tiles or (scores.dtype is BFLOAT16 and tiles is FLOAT32):
             scores = np.ascontiguousarray(scores)
         else:
             scores = as_floats(scores, tiles)
@@ -98,7 +97,7 @@ class CompiledTask:
         results = [values, gradient] if request.with_gradient else [values]
         if self.effort.dtype is not self.dtype:
             results = [result.astype(self.dtype) for result in results]
-        return Attempt(results, status, scale)
+        return results, status, scale
 
     def _without_labels(self, request: Request, scores: np.ndarray) -> Attempt | None:
         output, costs, stages = request.output, request.target.costs, self.stages
@@ -112,14 +111,14 @@ class CompiledTask:
         options = tables, None, None, 1.0, 0.0, np.nan
         values, result, status = program.run(scores, None, options, True, request.threads)
         if output == "decision":
-            return Attempt([self._decisions(result)], status)
+            return [self._decisions(result)], status, 1.0
         if output == "mixture":
-            return Attempt(self._mixture(result), status)
+            return self._mixture(result), status, 1.0
         results = [result]
         if output == "mean":
             row_costs = None if costs is None else read_row_costs(costs)
             results = [values + conjugate_left_out(self.solver.problem, row_costs), result]
-        return Attempt([result.astype(self.dtype, copy=False) for result in results], status)
+        return [result.astype(self.dtype, copy=False) for result in results], status, 1.0
 
     def _decisions(self, codes: np.ndarray) -> np.ndarray:
         if self.stages.decision_shape:

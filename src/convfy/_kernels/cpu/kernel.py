@@ -113,9 +113,8 @@ class CpuKernel(ArrayKernel):
     def _search(self, scores: Array, table: Array) -> tuple[Array, ...]:
         def on_host(table: Array, scores: Array) -> tuple[Array, ...]:
             backend, (scores, invalid) = backend_of(scores), centre(self.solver, scores)
-            found = open_rows.results_of(
-                self.compiled, self._request("mixture", scores, self._costs_in(table))
-            )
+            request = self._request("mixture", scores, self._costs_in(table))
+            found = open_rows.mixtures(self.compiled, request)
             return scores, invalid, *map(backend.asarray, found)
 
         if self.compiled.stages.report_mixture and self.problem.strength:
@@ -127,7 +126,7 @@ class CpuKernel(ArrayKernel):
             found = self._results(output, rows_of(scores), costs)
             return found and [laid_out_like(scores, result) for result in found]
         solved = open_rows.solve(self.compiled, self._request(output, scores, costs))
-        return None if solved is None else list(map(backend_of(scores).from_host, solved.results))
+        return None if solved is None else list(map(backend_of(scores).from_host, solved[0]))
 
     def _request(self, output: Output, scores: Array, costs: Array) -> Request:
         backend = backend_of(scores)

@@ -27,12 +27,13 @@ def solve(task: CompiledTask, request: Request) -> Attempt | None:
 
     The array code serves where no program compiles, and names a bad label or cost.
     """
-    if task.effort.dtype is FLOAT32 and _needs_float64(request):
+    if (costs := request.target.costs) is not None and _would_round(costs):
         task = task.in_float64()
-    attempt = task.attempt(request)
-    if attempt is None or attempt.status is None:
+    if (attempt := task.attempt(request)) is None:
+        return None
+    results, statuses, scale = attempt
+    if statuses is None:
         return attempt
-    results, statuses, scale = attempt.results, attempt.status, attempt.scale
     if BAD_LABEL in statuses:
         return None
     put = with_mixture_rows if request.output == "mixture" else with_rows
@@ -42,20 +43,23 @@ def solve(task: CompiledTask, request: Request) -> Attempt | None:
         if request.with_gradient:
             parts[1] = parts[1] * scale
         results = [put(result, rows, part) for result, part in zip(results, parts, strict=True)]
-    return Attempt(results, None, scale)
+    return results, None, scale
 
 
 def results_of(task: CompiledTask, request: Request) -> list[np.ndarray]:
     """Like `solve`, for a request of rows whose results the array code gives if no kernel does."""
     solved = solve(task, request)
-    return solved.results if solved else _by_array_code(task.solver, request)
+    return solved[0] if solved else _by_array_code(task.solver, request)
 
 
-def _needs_float64(request: Request) -> bool:
-    """Mixtures do, and so do costs per row that float32 would round: their differences count."""
-    costs = request.target.costs
-    table = costs.table if isinstance(costs, RowCosts) else costs
-    return request.output == "mixture" or (table is not None and table.dtype != FLOAT32)
+def mixtures(task: CompiledTask, request: Request) -> list[np.ndarray]:
+    """Return the decisions and the weights for centred scores. Float32 could not tell a tie."""
+    return results_of(task.in_float64(), request._replace(output="mixture"))
+
+
+def _would_round(costs: RowCosts | np.ndarray) -> bool:
+    """Tell whether float32 would change these costs per row, whose differences count."""
+    return bool((costs.table if isinstance(costs, RowCosts) else costs).dtype != FLOAT32)
 
 
 def _next_stage(task: CompiledTask, status: int, request: Request) -> list[np.ndarray]:
@@ -77,7 +81,7 @@ def _next_stage(task: CompiledTask, status: int, request: Request) -> list[np.nd
 @np.errstate(all="ignore")
 def _with_ties_broken(task: CompiledTask, request: Request) -> list[np.ndarray]:
     solver, scores = _solver_for(task.solver, request), centre(task.solver, request.scores)[0]
-    found = Mixture(*results_of(task, request._replace(output="mixture", scores=scores)))
+    found = Mixture(*mixtures(task, request._replace(scores=scores)))
     if request.output == "logits":
         return [solver.logits(scores, found)]
     return [solver.break_ties(scores, found, solver.evaluate(scores, found)[1])]

@@ -14,10 +14,13 @@ from convfy._kernels.cpu.runtime.simd import (
     minimum,
     where,
 )
-from convfy._kernels.cpu.tile import TERMS_IN_A_SUM, compensated_add, row_sum
+from convfy._kernels.cpu.tile import compensated_add, row_sum
 
 PEAKS, PEAKS_IN_LANES = 64, 16
 """How many group maxima stand for a long row. Few rows have more scores near their top."""
+
+# A plain sum of more equal scores drifts, and a threshold that is too high never comes back.
+_MOST_PLAIN_TERMS = 512
 
 
 @inlined
@@ -32,28 +35,37 @@ def sparsemax_threshold(
     """
     zero = full(scores, 0.0)
     while True:
-        total = error = count = other_count = zero
-        for start in range(0, length - 1, 2 * TERMS_IN_A_SUM):
-            # Two sums in turn, so that no addition waits for the one before.
-            part = other_part = zero
-            for index in range(start, min(start + 2 * TERMS_IN_A_SUM, length - 1), 2):
-                score, other = scores[index], scores[index + 1]
-                counts, other_counts = score >= threshold, other >= threshold
-                if has_ceiling:
-                    counts, other_counts = counts & (score <= top), other_counts & (other <= top)
-                part, count = part + where(counts, score, 0.0), count + where(counts, 1.0, 0.0)
-                other_part += where(other_counts, other, 0.0)
-                other_count += where(other_counts, 1.0, 0.0)
-            total, error = compensated_add(total, error, part + other_part)
+        total = count = other_total = other_count = zero
+        # Two sums in turn, so that no addition waits for the one before.
+        for index in range(0, length - 1, 2):
+            score, other = scores[index], scores[index + 1]
+            counts, other_counts = score >= threshold, other >= threshold
+            if has_ceiling:
+                counts, other_counts = counts & (score <= top), other_counts & (other <= top)
+            total, count = total + where(counts, score, 0.0), count + where(counts, 1.0, 0.0)
+            other_total += where(other_counts, other, 0.0)
+            other_count += where(other_counts, 1.0, 0.0)
         if length % 2:
             score = scores[length - 1]
             counts = (score >= threshold) & (score <= top)
             total, count = total + where(counts, score, 0.0), count + where(counts, 1.0, 0.0)
-        total, count = row_sum(total, wide), row_sum(count + other_count, wide)
+        total, count = row_sum(total + other_total, wide), row_sum(count + other_count, wide)
+        is_many = count > _MOST_PLAIN_TERMS
+        if bits(is_many):
+            total = where(is_many, _sum_between(scores, length, wide, threshold, top), total)
         raised = minimum((total - mass) / count, top)
         if not bits(raised > threshold):
             return threshold
         threshold = maximum(raised, threshold)
+
+
+@inlined
+def _sum_between(scores: Any, length: int, wide: bool, low: Any, high: Any) -> Any:
+    total = error = full(scores, 0.0)
+    for index in range(length):
+        counts = (scores[index] >= low) & (scores[index] <= high)
+        total, error = compensated_add(total, error, where(counts, scores[index], 0.0))
+    return row_sum(total, wide)
 
 
 @inlined

@@ -60,25 +60,25 @@ def solve(tile: Tile) -> None:
     call(tile.plan.normalize, (tile, tile.scores))
     value = gap = full(tile.row, math.inf)
     damping, tolerance = full(gap, _FIRST_DAMPING), tile.settings[GAP]
-    # The first step starts from no weight at all, and is always taken.
-    _eliminate(tile, damping)
     is_on_trial = in_all_lanes(gap, False)
-    _fill_in(tile, is_on_trial, damping)
-    for _ in range(int(tile.settings[MOST_STEPS])):
-        evaluate(tile)
+    for step in range(int(tile.settings[MOST_STEPS])):
         new_gap = _eliminate(tile, damping)
         # Near the solution, rounding hides the fall of a long sum, but not that of the gap.
         is_better = (tile.row[CONJUGATE] <= value + 8 * tolerance) | (new_gap < 0.5 * gap)
         has_failed = is_on_trial & ~is_better
-        value, gap = where(has_failed, value, tile.row[CONJUGATE]), where(has_failed, gap, new_gap)
+        if step > 0:  # the first starts from no weight at all, which is no mixture
+            value = where(has_failed, value, tile.row[CONJUGATE])
+            gap = where(has_failed, gap, new_gap)
         if not bits(~(gap <= tolerance)):
             return
         if bits(has_failed):
             _take_back(tile, ~has_failed)
         stays = has_failed | (gap <= tolerance)
         _fill_in(tile, stays, damping)
+        evaluate(tile)
         lighter = where(is_on_trial, maximum(damping / _DAMPING_FALL, _LEAST_DAMPING), damping)
-        damping, is_on_trial = where(has_failed, damping * _DAMPING_RISE, lighter), ~stays
+        damping = where(has_failed, damping * _DAMPING_RISE, lighter)
+        is_on_trial = ~stays & in_all_lanes(gap, step > 0)
     tile.row[STATUS] = where(gap <= tolerance, SOLVED, full(gap, UNSOLVED))
 
 

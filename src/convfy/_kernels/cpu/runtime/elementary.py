@@ -41,6 +41,16 @@ class _Emitter:
         return value
 
 
+def _exp_coefficients(bits: int) -> list[float]:
+    """Return a polynomial within half a unit of exp from -log(2) / 2 to log(2) / 2, and 1 at 0."""
+    if bits == 64:
+        return [1 / math.factorial(n) for n in range(14)]
+    # Interpolating at Chebyshev's points takes one degree less than Taylor's series.
+    ends = -math.log(2) / 2, math.log(2) / 2
+    slope = np.polynomial.Chebyshev.interpolate(lambda x: np.expm1(x) / x, 5, ends)
+    return [1.0, *map(float, slope.convert(kind=np.polynomial.Polynomial).coef)]
+
+
 @intrinsic
 def exp(_: Any, vector: Any) -> Any:
     """The exponential of lanes that are at most 0. Results too small to be normal are 0."""
@@ -54,9 +64,7 @@ def exp(_: Any, vector: Any) -> Any:
         exponent = builder.fsub(rounded, rounder)
         rest = code.fma(exponent, code.real(-_LOG2_HEAD), power)
         rest = code.fma(exponent, code.real(-_LOG2_TAIL), rest)
-        # |rest| <= log(2) / 2, where the first Taylor term left out is under half a unit.
-        degree = 7 if limits.bits == 32 else 13
-        series = code.polynomial(rest, [1 / math.factorial(n) for n in range(degree + 1)])
+        series = code.polynomial(rest, _exp_coefficients(limits.bits))
         scale = builder.shl(builder.bitcast(rounded, code.integers), code.whole(limits.nmant))
         result = builder.fmul(series, builder.bitcast(scale, code.floats))
         vanishes = builder.fcmp_ordered("<", power, code.real(math.log(limits.tiny) + 1))
