@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from convfy._core.arrays import at_least, at_most, cast, row_sum
+from convfy._core.arrays import at_least, at_most, cast, row_sum, widen
 from convfy._core.backends import Array, backend_of, namespace
 from convfy._core.levels import level_of_excess, rise
 from convfy._core.roots import bisect, half_the_bits
@@ -138,6 +138,11 @@ class Squared(Entropy):
 
     def threshold(self, scores: Array, mass: Array) -> Array:
         return level_of_excess(scores, mass)
+
+    def normalize(self, scores: Array) -> tuple[Array, Array]:
+        # Each class of the support gets the threshold's rounding in full, and thousands add up.
+        value, mean = super().normalize(widen(scores))
+        return cast(value, scores.dtype), cast(mean, scores.dtype)
 
     # On the cube this is half the squared norm too, which gives clipping.
 

@@ -166,13 +166,17 @@ def test_a_cost_matrix_equals_the_array_code(shape, dtype):
     "task", [None, tasks.Reject(0.2), tasks.TopK(3), tasks.Ordinal()], ids=repr
 )
 @pytest.mark.parametrize("entropy", ["shannon", "squared", "tsallis"])
-def test_sums_of_many_equal_terms_do_not_drift(task, entropy):
-    scores = np.zeros((3, 200_000), np.float32)
+@pytest.mark.parametrize("kernels", [True, False])
+def test_sums_of_many_equal_terms_do_not_drift(task, entropy, kernels):
+    scores, loss = np.zeros((3, 200_000), np.float32), ConvFY(task, 1, entropy, kernels=kernels)
     scores[1, 0], scores[2, ::3] = 0.7, 1e-5
-    probabilities = ConvFY(task, 1, entropy).predict_proba(scores)
+    probabilities = loss.predict_proba(scores)
     assert_allclose(probabilities.sum(axis=1, dtype=float), 1, atol=1e-5)
-    gradient = ConvFY(task, 1, entropy).grad(scores, [0, 0, 0])
+    gradient = loss.grad(scores, [0, 0, 0])
     assert_allclose(gradient.sum(axis=1, dtype=float), 0, atol=1e-5)
+    assert_allclose(
+        gradient, ConvFY(task, 1, entropy).grad(scores.astype(float), [0] * 3), atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int16, np.uint8, np.int64, np.float16])

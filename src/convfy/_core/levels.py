@@ -16,6 +16,7 @@ from convfy._core.arrays import (
     positions,
     row_max,
     sum_and_count,
+    widen,
 )
 from convfy._core.backends import Array, backend_of
 
@@ -65,6 +66,7 @@ def level_of_excess(scores: Array, excess: Array, floor: Array = None) -> Array:
 
     if backend.sorts_slowly:
         return rise(next_level, scores, lowest)
-    totals = xp.cumulative_sum(largest(scores, scores.shape[-1]), axis=-1)
-    counts = cast(positions(scores.shape[-1], scores) + 1, scores.dtype)
-    return xp.maximum(row_max(bound(totals, counts)), lowest)
+    # A running sum of thousands of equal scores would drift in float32.
+    totals = xp.cumulative_sum(widen(largest(scores, scores.shape[-1])), axis=-1)
+    counts = cast(positions(scores.shape[-1], scores) + 1, totals.dtype)
+    return xp.maximum(cast(row_max(bound(totals, counts)), scores.dtype), lowest)
