@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import dataclass
 from functools import cached_property
+from unittest import mock
 
 import numpy as np
 import torch
@@ -11,10 +12,11 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 from convfy import ConvFY, tasks
+from convfy._kernels.array import ArrayKernel
 from convfy._kernels.interface import Target, laid_out_like, rows_of
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
-KINDS = ["zero-one", "reject", "top-k", "ordinal", "tree", "tree", "back-off", "defer", "hamming"]
+KINDS = ["zero-one", "reject", "top-k", "ordinal", "tree", "back-off", "defer", "hamming"]
 KINDS += ["precision", "ndcg", "f-beta", "matrix", "matrix", "row-costs"]
 SEARCHED = tasks.CostMatrix, tasks.FBeta, tasks.Hierarchy
 
@@ -66,9 +68,11 @@ class Call:
         parts = self.target._replace(labels=rows_of(self.target.labels))
         target = Target._make(it.numpy() if torch.is_tensor(it) else it for it in parts)
         with np.errstate(all="ignore"):
-            values, gradient = kernel.forward(scores, target, "none", True)
-            _, mean, _, gap = kernel.solution(scores, target.costs)
-            logits = kernel.logits(scores, target.costs) if self.has_logits else mean
+            found = kernel._search(*kernel._inputs(scores, target.costs))
+            with mock.patch.object(ArrayKernel, "_search", lambda *_: found):  # it is slow
+                values, gradient = kernel.forward(scores, target, "none", True)
+                _, mean, _, gap = kernel.solution(scores, target.costs)
+                logits = kernel.logits(scores, target.costs) if self.has_logits else mean
         assert not (gap > 1e-8 * kernel.problem.spread).any()
         return [torch.tensor(it) for it in (values, gradient, mean, logits)]
 
