@@ -77,10 +77,26 @@ class BoostedClassifier(BaseBoostedClassifier):
     def _main_name(name: str) -> str:
         return _MAIN_NAMES.get(name, name)
 
+    def _column_names(self) -> dict[str, str]:
+        """Return, for each column of a table, the name by which XGBoost knows it."""
+        names = getattr(self, "feature_names_in_", ())
+        return dict(zip(names, allowed_names(names, r"[\0-\x1f\[\]<]"), strict=True))
+
+    def _named_params(self, settings: Settings) -> dict[str, Any]:
+        """Return the parameters, with XGBoost's names for the columns that constraints name."""
+        params, names = dict(settings.params), self._column_names()
+        if isinstance(signs := params.get("monotone_constraints"), dict):
+            params["monotone_constraints"] = {names.get(it, it): signs[it] for it in signs}
+        if not isinstance(groups := params.get("interaction_constraints", ""), str):
+            params["interaction_constraints"] = [
+                [names.get(it, it) for it in one] for one in groups
+            ]
+        return params
+
     def _matrix_options(self, X: Any) -> dict[str, Any]:
         """Return the arguments of a DMatrix for these features."""
         kinds = ["c" if place in self._categories else "q" for place in range(self.n_features_in_)]
-        names = allowed_names(getattr(self, "feature_names_in_", ()), r"[\0-\x1f\[\]<]") or None
+        names = list(self._column_names().values()) or None
         options = {
             "feature_names": names,
             "feature_types": kinds,
@@ -109,7 +125,7 @@ class BoostedClassifier(BaseBoostedClassifier):
             objective.attach(sets[-1], targets)
         stopping = EarlyStopping(objective, sets[1:], settings.patience)
         booster = xgboost.train(
-            settings.params,
+            self._named_params(settings),
             sets[0],
             settings.rounds,
             evals=[(data, str(index)) for index, data in enumerate(sets[1:])],
@@ -129,7 +145,9 @@ class BoostedClassifier(BaseBoostedClassifier):
 
         client, self._zeros_are_missing = default_client(), zeros.must_stay_sparse(X)
         data = dask.DaskDMatrix(client, label=labels, weight=weights, **self._matrix_options(X))
-        trained = dask.train(client, settings.params, data, settings.rounds, obj=objective)
+        trained = dask.train(
+            client, self._named_params(settings), data, settings.rounds, obj=objective
+        )
         return self._finished(trained["booster"])
 
     def _raw(self, X: Any) -> np.ndarray:

@@ -179,13 +179,13 @@ def tuned_with(**fixed):
 @pytest.mark.parametrize("kind", [xgboost.BoostedClassifier, tuned_with])
 def test_xgboosts_constraints_name_the_columns(kind):
     rng = np.random.default_rng(0)
-    frame = pd.DataFrame(rng.normal(size=(400, 3)), columns=["b", "a", "c"])
-    labels = np.sin(3 * frame.a) + frame.a + frame.b * frame.c > 0
-    named = {"monotone_constraints": {"a": 1}, "interaction_constraints": [["a"], ["b", "c"]]}
+    frame = pd.DataFrame(rng.normal(size=(400, 3)), columns=["b", "a", "c<"])
+    labels = np.sin(3 * frame.a) + frame.a + frame.b * frame["c<"] > 0
+    named = {"monotone_constraints": {"a": 1}, "interaction_constraints": [["a"], ["b", "c<"]]}
     placed = {"monotone_constraints": "(0,1,0)", "interaction_constraints": "[[1], [0, 2]]"}
     by_name, by_place = (kind(random_state=0, **it).fit(frame, labels) for it in (named, placed))
     assert_array_equal(by_name.predict_proba(frame), by_place.predict_proba(frame))
-    rising = by_name.predict_proba(frame.assign(a=np.linspace(-3, 3, 400), b=0.1, c=0.1))[:, 1]
+    rising = by_name.predict_proba((0 * frame).assign(a=np.linspace(-3, 3, 400)))[:, 1]
     assert np.diff(rising).min() >= 0 < np.ptp(rising)
     with pytest.raises(ValueError, match="not a subset of training data feature names"):
         kind(monotone_constraints={"d": 1}).fit(frame, labels)

@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 from convfy import ConvFY, tasks
 from convfy._kernels.interface import Target
+from convfy._kernels.triton import launch
 
 
 def random_costs(size):
@@ -124,7 +125,10 @@ def only_compile(capability, calls, note):
         note(run(program, *arguments, grid=grid, warmup=True, **options), arguments)
 
     triton.runtime.driver.set_active(driver)
-    with mock.patch.object(triton.JITFunction, "run", compile_and_note):
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_and_note),
+        mock.patch.object(launch, "_capability", return_value=capability // 10),
+    ):
         calls()
 
 

@@ -69,7 +69,7 @@ class Call:
         target = Target._make(it.numpy() if torch.is_tensor(it) else it for it in parts)
         with np.errstate(all="ignore"):
             found = kernel._search(*kernel._inputs(scores, target.costs))
-            with mock.patch.object(ArrayKernel, "_search", lambda *_: found):  # it is slow
+            with mock.patch.object(ArrayKernel, "_search", return_value=found):  # it is slow
                 values, gradient = kernel.forward(scores, target, "none", True)
                 _, mean, _, gap = kernel.solution(scores, target.costs)
                 logits = kernel.logits(scores, target.costs) if self.has_logits else mean

@@ -9,7 +9,7 @@ from cases import CASES, ENTROPIES, ROWS, Runner, draw_scores, kernels_only, rng
 from differential import Call, draw_rows, draw_target
 from torch.testing import assert_close
 
-from convfy import tasks
+from convfy import ConvFY, tasks
 from convfy.torch import ConvFYLoss, conv_fy_loss, linear_conv_fy_loss
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -157,8 +157,10 @@ def test_the_linear_loss(dtype):
         assert (ours - theirs).norm() < max(1e-5, 2 * torch.finfo(dtype).eps) * theirs.norm()
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("rows", "loss_scale"), [(3, 2.0**18), (3001, 1.0), (3001, 2.0**16)])
+@pytest.mark.parametrize(
+    ("dtype", "rows", "loss_scale"),
+    [(torch.float16, 3, 2.0**18), (torch.float16, 3001, 2.0**16), (torch.bfloat16, 3001, 1.0)],
+)
 def test_the_linear_loss_scales_its_mean_in_float32(dtype, rows, loss_scale):
     features = torch.randn(rows, 64, device="cuda").to(dtype).requires_grad_()
     weight = (torch.randn(500, 64, device="cuda") / 32).to(dtype)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from cases import Runner, distances, kernels_only, spine_paths, uneven_paths
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import make_blobs
@@ -157,6 +158,14 @@ def test_the_probabilities_of_200_000_classes_sum_to_1(back_off):
     scores = np.zeros((2, task.size), np.float32)
     scores[1, 0] = 0.7
     assert_allclose(ConvFY(task).predict_proba(scores).sum(axis=1, dtype=float), 1, atol=1e-5)
+
+
+def test_probabilities_are_the_same_with_a_gradient():
+    # At this strength some classes are too unlikely for a search to tell their weights apart.
+    task = Hierarchy(uneven_paths(30, np.random.default_rng(0), 2))
+    scores = 3 * torch.randn(300, 30, generator=torch.Generator().manual_seed(0))
+    loss = ConvFY(task, 64)
+    assert torch.equal(loss.predict_proba(scores), loss.predict_proba(scores.requires_grad_()))
 
 
 def test_a_row_does_not_depend_on_its_batch():

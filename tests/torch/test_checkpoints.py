@@ -4,6 +4,7 @@ import io
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
+from functools import partial
 
 import accelerate
 import numpy as np
@@ -82,6 +83,8 @@ DIFFERENT = {
     "decimal": (Priced(Decimal(1)), Priced(Decimal(9))),
     "set": (Priced(frozenset("ab")), Priced(frozenset("ac"))),
     "task": (Priced(Reject(0.1)), Priced(Reject(0.2))),
+    "matrix": (Priced(FRAUD), Priced(CostMatrix(FRAUD.costs.T, FRAUD.classes))),
+    "partial": (Priced(partial(round, ndigits=1)), Priced(partial(round, ndigits=2))),
     "function": (Priced(model_with), Priced(reopened)),
     "attribute": (PlainlyPriced(1), PlainlyPriced(9)),
     "array": (PlainlyPriced(np.arange(2000)), PlainlyPriced(np.arange(2000) % 1999)),
@@ -115,8 +118,7 @@ def test_a_subclass_keeps_its_class_and_takes_the_costs():
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_matrix_without_names_goes_by_position(tmp_path):
     unnamed = CostMatrix(FRAUD.costs)
-    # A distributed checkpoint needs tensors of one size, with names or without.
-    for name, saved, loading in [("old", unnamed, FRAUD), ("new", FRAUD, unnamed)]:
+    for name, saved, loading in [("unnamed", unnamed, FRAUD), ("named", FRAUD, unnamed)]:
         distributed.save(model_with(saved, strength=3).state_dict(), checkpoint_id=tmp_path / name)
         state = (fresh := model_with(loading)).state_dict()
         distributed.load(state, checkpoint_id=tmp_path / name)
@@ -127,7 +129,10 @@ def test_a_matrix_without_names_goes_by_position(tmp_path):
 @pytest.mark.parametrize("task", [Reject(0.1), FRAUD], ids=["reject", "matrix"])
 def test_a_cut_or_damaged_state_is_named(task):
     whole = ConvFYLoss(task).state_dict()["_extra_state"]
-    for state in [*(whole[:end] for end in range(len(whole))), whole.repeat(2), 255 - whole, None]:
+    cut = [whole[:end] for end in range(len(whole))]
+    flipped = whole ^ torch.eye(len(whole), dtype=torch.uint8)
+    averaged = (whole + ConvFYLoss(task, strength=4).state_dict()["_extra_state"].float()) / 2
+    for state in [*cut, *flipped, averaged, whole.repeat(2), 255 - whole, None]:
         with pytest.raises(ValueError, match="_extra_state"):
             ConvFYLoss(task).load_state_dict({"_extra_state": state})
 
@@ -164,6 +169,13 @@ def test_the_stored_form_stays_readable():
     stored = torch.tensor([*line, 0, 0, 0, 0, 0, 0, 16, 64], dtype=torch.uint8)
     criterion.load_state_dict({"_extra_state": stored})
     assert criterion.strength == 4
+    # A distributed checkpoint loads only into a tensor of its own size.
+    assert criterion.state_dict()["_extra_state"].shape == stored.shape
+    line = b'{"task": ["CostMatrix", {"shape": [2, 2]}], "entropy": ["Shannon", {}]}\n'
+    stored = torch.tensor([*line, *np.array([4, 0, 1, 9, 0], "<f8").tobytes()], dtype=torch.uint8)
+    (criterion := ConvFYLoss(FRAUD)).load_state_dict({"_extra_state": stored})
+    assert criterion.task == CostMatrix([[0, 1], [9, 0]], FRAUD.classes)
+    assert criterion.state_dict()["_extra_state"].shape == stored.shape
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -5,7 +5,7 @@
 A tip's amount is its weight times twice the scale. Each step takes Newton's direction, with the
 tips' slacks as estimates of the multipliers, and then an exact line search. The barrier never
 rises, and falls only as far as the last step got, so every step descends on a convex function. Any
-number of tips can join or leave the support in one step: rows take 10 to 40 steps, at any depth.
+number of tips can join or leave the support in one step: most rows take 10 to 40 steps.
 """
 
 from functools import partial
@@ -39,8 +39,10 @@ class _Iterate(NamedTuple):
     """The lowest that the next step may take."""
     result: Array
     """The amounts before the last step, with 0 for each tip that was not among the best."""
+    is_solved: Array
+    """Whether `result` is within the tolerance."""
     gap: Array
-    """The duality gap before the last step, in edges, or 0 once `result` is a solution."""
+    """The duality gap before the last step, in edges, for the error message."""
     steps: Array
 
 
@@ -50,22 +52,31 @@ def optimal_weights(problem: Problem, tree: Tree, scores: Array) -> Array:
     xp, zeros = backend.xp, backend.xp.zeros_like(scores[:, :1])
     amounts = xp.zeros_like(scores) + 2 * problem.scale / tree.n_tips
     shifted = scores + problem.scale * tree.distances(amounts / row_sum(amounts))
-    start = _Iterate(shifted, amounts, zeros + xp.inf, zeros, amounts, zeros[:, 0] + 1, zeros[:, 0])
+    start = _Iterate(
+        shifted,
+        amounts,
+        barrier=zeros + xp.inf,
+        least_barrier=zeros,
+        result=amounts,
+        is_solved=zeros[:, 0] > 0,
+        gap=zeros[:, 0],
+        steps=zeros[:, 0],
+    )
     end = backend.iterate(
         partial(_step, problem, tree),
         start,
-        lambda state: (state.gap > 0) & (state.steps < _MOST_STEPS + problem.strength),
+        lambda state: ~state.is_solved & (state.steps < _MOST_STEPS + problem.strength),
         rows_per_step(problem, 8, scores),
     )
-    failed = end.gap != 0
+    failed = ~end.is_solved
     if not backend.static_shapes and xp.any(failed):
         worst = float(xp.max(end.gap[failed])) / problem.spread
         raise limits.not_converged(int(xp.sum(failed)), worst, problem.strength)
     return fill_rows(failed, xp.nan, end.result / row_sum(end.result))
 
 
-def _goal(problem: Problem, steps: Array, total_curvature: Array) -> Array:
-    """Return the slack up to which a tip counts as one of the best."""
+def _slack_tolerance(problem: Problem, steps: Array, total_curvature: Array) -> Array:
+    """Return the most slack that a tip of the solution may have."""
     xp, gap = namespace(steps), tolerances(problem, steps).gap
     # A sparse mean passes on the rounding of each of its scores in full.
     rounding = float(xp.finfo(steps.dtype).eps) * (1 + problem.strength) * total_curvature
@@ -80,43 +91,61 @@ def _step(problem: Problem, tree: Tree, old: _Iterate) -> _Iterate:
     xp, amounts, shifted = namespace(old.shifted), old.amounts, old.shifted - row_max(old.shifted)
     mean = problem.conjugate(shifted)[1]
     slack, curvature = slacks(tree, mean), problem.entropy.curvature(mean)
+    tolerance = _slack_tolerance(problem, old.steps[:, None], row_sum(curvature))
 
-    goal = _goal(problem, old.steps[:, None], row_sum(curvature))
-    result = xp.where(slack <= goal / 2, amounts, 0.0)
-    # This bounds how far the slacks move when the other tips lose their amounts.
+    # Half of the tolerance goes to the slacks that are kept, and half to a bound on how far those
+    # move when the other tips lose their amounts.
+    result = xp.where(slack <= tolerance / 2, amounts, 0.0)
     disturbance = row_sum(amounts - result) * problem.spread**2 * row_sum(curvature)
-    gap = xp.where(disturbance <= goal / 2, 0.0, 2 * row_sum(amounts * slack) / row_sum(amounts))
 
-    # Slacks within the tolerance may be rounding, which must not hold the barrier up.
-    barrier = _CENTRING * row_sum(amounts * at_least(slack - goal / 4, 0.0)) / tree.n_tips
+    # Half of a kept slack may be rounding. That must not hold the barrier up, move the tips that
+    # have almost no probability (hence the ridge), or stop a step that only light tips need.
+    noise = tolerance / 4
+    barrier = _CENTRING * row_sum(amounts * at_least(slack - noise, 0.0)) / tree.n_tips
     barrier = xp.maximum(xp.minimum(barrier, old.barrier), old.least_barrier)
-    push, zeros = barrier / amounts, xp.zeros_like(mean)
-    # The ridge keeps rounding from moving tips that have almost no probability.
-    ridge = 0.1 * goal / (1 + problem.scale)
-    tips = Response(zeros, push - slack, curvature, zeros, (slack + push) / amounts + ridge)
+    gradient = slack - barrier / amounts
+    diagonal = (slack + barrier / amounts) / amounts + 0.4 * noise / (1 + problem.scale)
+    zeros = xp.zeros_like(mean)
+    tips = Response(
+        mass=zeros, gain=-gradient, by_fall=curvature, coupling=zeros, curvature=diagonal
+    )
     change = solve_system(tree, tips)[0]
-    change = change - amounts * (row_sum(change) / row_sum(amounts))
-
+    change = change - amounts * (row_sum(change) / row_sum(amounts))  # rounding moves their sum
     reach = _TO_BOUNDARY / at_least(row_max(-change / amounts), _TO_BOUNDARY)
     change = reach * change
+
     # Shifting the scores anew would round them by more than a late step moves them.
     move = -tree.shared_lengths(change)
-    # Rounding in the slacks of heavy tips must not stop a step that only light ones need.
-    first_slope = row_sum(change * (slack - push) - goal / 4 * xp.abs(change))
-
-    def slope_and_curvature(length: Array) -> tuple[Array, Array]:
-        moved = problem.conjugate(shifted + length * move)[1]
-        growth = change / (amounts + length * change)
-        slope = first_slope + row_sum((moved - mean) * move + length * push * change * growth)
-        return slope, row_sum(move * problem.base_hvp(moved, move) + barrier * growth * growth)
-
-    length = newton(slope_and_curvature, _LINE_TOLERANCE / at_least(row_max(xp.abs(move)), 1.0))
+    first_slope = row_sum(change * gradient - noise * xp.abs(change))
+    length = _line_search(problem, shifted, mean, move, first_slope, barrier, change / amounts)
     return _Iterate(
         shifted + length * move,
         amounts + length * change,
-        barrier,
-        barrier * (1 - reach * length),
-        result,
-        gap[:, 0],
-        old.steps + 1,
+        barrier=barrier,
+        least_barrier=barrier * (1 - reach * length),
+        result=result,
+        is_solved=(disturbance <= tolerance / 2)[:, 0],
+        gap=(2 * row_sum(amounts * slack) / row_sum(amounts))[:, 0],
+        steps=old.steps + 1,
     )
+
+
+def _line_search(
+    problem: Problem,
+    shifted: Array,
+    mean: Array,
+    move: Array,
+    first_slope: Array,
+    barrier: Array,
+    growth: Array,
+) -> Array:
+    """Return the best share of a step that shifts by `move`, and grows amounts by `growth`."""
+
+    def slope_and_curvature(length: Array) -> tuple[Array, Array]:
+        moved = problem.conjugate(shifted + length * move)[1]
+        rate = growth / (1 + length * growth)
+        slope = first_slope + row_sum((moved - mean) * move + length * barrier * growth * rate)
+        return slope, row_sum(move * problem.base_hvp(moved, move) + barrier * rate * rate)
+
+    largest_move = at_least(row_max(namespace(move).abs(move)), 1.0)
+    return newton(slope_and_curvature, _LINE_TOLERANCE / largest_move)

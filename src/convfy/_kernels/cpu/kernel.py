@@ -80,10 +80,18 @@ class CpuKernel(ArrayKernel):
         return self.forward(scores, target, "none", True, may_overwrite and target.labels.ndim == 1)
 
     def probabilities(self, scores: Array, costs: Array = None) -> Array:
+        backend = backend_of(scores)
         output: Output = "probabilities" if self.problem.strength else "mean"
-        is_plain = not backend_of(scores).is_differentiated(scores)
-        found = is_plain and self._results(output, scores, costs)
-        return found[-1] if found else super().probabilities(scores, costs)
+        is_followed = backend.is_differentiated(scores)
+        plain = backend.detach(scores) if is_followed else scores
+        found = not backend.is_differentiated(plain) and self._results(output, plain, costs)
+        if not found:
+            return super().probabilities(scores, costs)
+        if not is_followed:
+            return found[-1]
+        # The same ties are broken as in `decide`, and the derivatives are the exact mean's.
+        mean = laid_out_like(scores, self.mean(scores, costs)[1])
+        return found[-1] + (mean - backend.detach(mean))
 
     def logits(self, scores: Array, costs: Array = None) -> Array:
         backend = backend_of(scores)

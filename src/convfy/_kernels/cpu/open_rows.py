@@ -3,11 +3,12 @@
 A row is open if the kernel cannot vouch for its result. Its status says what takes it next:
 
     UNSOLVED    float64 tiles, and after those the array code
-    CROWDED     four times the slots, or for hundreds of decisions `LargeSupportSolver`
+    CROWDED     four times the slots, until every decision has one; or `LargeSupportSolver`
     TIED        the array code's way to break ties, from the kernel's mixture
     UNWRITTEN   the same kernel, with room of its own for the gradient
 
-Every stage starts from the caller's scores, as floats, and may leave rows open in its turn.
+Every stage starts from the caller's scores, as floats, and may leave rows open in its turn. A
+task's `dtype` is that of its results, and stays; that of its `effort` is the tiles', and rises.
 """
 
 import numpy as np
@@ -97,8 +98,12 @@ def _by_array_code(solver: Solver, request: Request) -> list[np.ndarray]:
         return list(kernel.mean(scores, target.costs))
     if request.output == "mixture":
         return list(_solver_for(solver, request).search(scores))
-    methods = {"probabilities": kernel.probabilities, "logits": kernel.logits}
-    return [methods.get(request.output, kernel.decide)(scores, target.costs)]
+    methods = {
+        "probabilities": kernel.probabilities,
+        "logits": kernel.logits,
+        "decision": kernel.decide,
+    }
+    return [methods[request.output](scores, target.costs)]
 
 
 def _solver_for(solver: Solver, request: Request) -> Solver:

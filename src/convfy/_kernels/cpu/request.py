@@ -22,7 +22,7 @@ otherwise the one array."""
 class Request(NamedTuple):
     output: Output
     scores: np.ndarray
-    """Rows or planes, of a float type or `BFLOAT16`."""
+    """(N, C) rows or (N, C, L) planes, of a float type or `BFLOAT16`."""
     target: Target
     threads: Threads
     with_gradient: bool = False
@@ -32,7 +32,10 @@ class Request(NamedTuple):
     """Whether the gradient of a solved row may overwrite its scores."""
 
     def for_rows(self, rows: np.ndarray, dtype: np.dtype) -> "Request":
-        """Return the request for some of the rows, with their scores in `dtype`."""
+        """Return the request for some of the rows, with their scores in `dtype`.
+
+        Its gradient is that of their sum, in an array of its own.
+        """
         labels, costs = self.target.labels, self.target.costs
         if isinstance(costs, RowCosts):
             costs = RowCosts(*(part[rows] for part in costs))
@@ -63,7 +66,7 @@ def with_rows(result: np.ndarray, rows: np.ndarray, part: np.ndarray) -> np.ndar
 
 
 def with_mixture_rows(result: np.ndarray, rows: np.ndarray, part: np.ndarray) -> np.ndarray:
-    """Do the same for a mixture's decisions or weights, where `part` may have more slots."""
+    """Return a copy of a mixture's decisions or weights with these rows, and room for them."""
     slots = max(result.shape[1], part.shape[1])
     widened: np.ndarray = pad_slots(result, slots)
     widened[rows] = pad_slots(part, slots)

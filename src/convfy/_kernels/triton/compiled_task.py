@@ -97,7 +97,7 @@ class CompiledTask(NamedTuple):
 
     def _solve(self, scores: Tensor, target: Target, regrets: Regrets, saved: Tensor) -> Tensor:
         n_decisions, size = regrets.table.shape[-2:]
-        slots, shape = slots_shape(size, n_decisions, saved.itemsize)
+        slots, shape = slots_shape(size, n_decisions, saved.itemsize, saved.device)
         scratch = saved.new_empty((len(saved) - 1, 2 * n_decisions + size))
         has_indices = target.ignore_index is not None and target.labels.ndim == 1
         ignoring = (target.labels, target.ignore_index) if has_indices else (None, None)

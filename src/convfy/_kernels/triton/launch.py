@@ -46,14 +46,21 @@ def tile_shape(size: int, is_planes: bool, is_heavy: bool) -> Shape:
 
 
 @cache
-def slots_shape(size: int, n_decisions: int, itemsize: int) -> tuple[int, Shape]:
+def slots_shape(
+    size: int, n_decisions: int, itemsize: int, device: torch.device
+) -> tuple[int, Shape]:
     """Return the number of slots and the tile for `pairwise`."""
     slots = min(rounded_up(n_decisions), 32)
     block = min(rounded_up(size), 256 if itemsize == 4 else 32)
     # A tile's rows wait for its slowest, so it stays low.
     height = min(max(1, 4096 // (slots * block * itemsize)), 32)
-    is_small = (itemsize == 4 or slots * block <= 512) and n_decisions <= 1024
-    return slots, Shape(height, block, 4 if is_small else 8)
+    # Four warps are faster where they do not spill registers, which depends on the GPU's age.
+    fits = slots * block * itemsize <= 4096 or (itemsize == 4 and _capability(device) >= 9)
+    return slots, Shape(height, block, 4 if fits and n_decisions <= 1024 else 8)
+
+
+def _capability(device: torch.device) -> int:
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
 
 
 def count_programs(scores: Tensor, height: int) -> int:

@@ -4,8 +4,8 @@ The system is that of `_solvers.tree_step`. But each fork divides its amount by 
 algorithm, so that no child gets less than 0, and any number of tips can join or leave in a step.
 The damping adds curvature in proportion to how far a child's gain is behind its best sibling's.
 
-This takes a third of the interior-point method's steps, but can zigzag on a tree of uneven depth.
-It then leaves the row open.
+Most rows take fewer steps than with the interior-point method. But these can zigzag on a tree of
+uneven depth, and the row is then left open.
 """
 
 import math
