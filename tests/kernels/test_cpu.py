@@ -179,6 +179,20 @@ def test_sums_of_many_equal_terms_do_not_drift(task, entropy, kernels):
     )
 
 
+def test_a_newton_step_that_overflows_is_no_solution():
+    distances = abs(np.arange(55)[:, None] - np.arange(55))
+    task, scores = tasks.CostMatrix(distances**0.5), np.zeros((1, 55), np.float32)
+    kernel, array = (ConvFY(task, 18.36245454021706, "squared", kernels=k) for k in (True, False))
+    assert_allclose(kernel.grad(scores, [36]), array.grad(scores, [36]), atol=1e-5)
+
+
+def test_squared_ordinal_error_between_two_equal_peaks():
+    scores = np.zeros((21, 21))
+    scores[:, 11] = scores[np.arange(21), np.arange(21)] = 400
+    kernel, array = (ConvFY(tasks.Ordinal("squared"), 64, kernels=k) for k in (True, False))
+    assert_allclose(kernel.predict_proba(scores), array.predict_proba(scores), atol=1e-8)
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.int16, np.uint8, np.int64, np.float16])
 def test_scores_of_other_types_are_read_as_numbers(dtype):
     scores, labels = rng_for().integers(9, size=(20, 5)), np.zeros(20, int)

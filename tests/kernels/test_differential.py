@@ -21,5 +21,9 @@ def test_random_calls_equal_the_array_code(part, pytestconfig):
                 call.check()
             except Exception as error:
                 failures.append(f"seed {seed}: {error!r:.300} in {call}")
-    print(f"{rows} rows, each through every call; left open in all: {dict(routes)}")
+    print(f"{rows} rows; stages taken over all of their calls: {dict(routes)}")
     assert not failures, "\n".join(failures)
+
+
+def test_a_tree_whose_step_loses_its_weights():
+    draw_call(9047).check()

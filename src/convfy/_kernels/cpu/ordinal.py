@@ -37,8 +37,8 @@ from convfy.tasks import Ordinal
 _LOWER, _UPPER_WEIGHT = OWN, OWN + 1
 # Two factors of up to exp(strength) are multiplied. Float32 ends near exp(88), float64 exp(709).
 _MOST_STRENGTH_IN_FLOAT32, _MOST_STRENGTH = 30, 300
-# Bisection alone would be down to the last bit of a float64 by then.
-_MOST_NEWTON_STEPS = 64
+# The steps halve at least every other time, and are down to the last bit of a float64 by then.
+_MOST_NEWTON_STEPS = 128
 
 
 def stages_for(problem: Problem, effort: Effort) -> TaskStages:
@@ -133,6 +133,7 @@ def _match_mean(
     """
     low, high = ends
     x, done = 0.5 * (low + high), low > high
+    last_move = earlier_move = full(x, math.inf)
     # The error after a step is about the strength times the step's square.
     small = (3e-5 if 4 * lanes(shifted) == VECTOR_BYTES else 1e-9) / (1 + strength)
     for _ in range(_MOST_NEWTON_STEPS):
@@ -151,18 +152,16 @@ def _match_mean(
         moved = minimum(maximum(x + step, ends[0]), ends[1])
         low, high = where(excess > 0.0, x, low), where(excess > 0.0, high, x)
         inside = ((moved > low) | (low == ends[0])) & ((moved < high) | (high == ends[1]))
-        settled = maximum(moved - x, x - moved) <= small
-        moved = where(settled | (inside & ~_bounces(x, moved, ends)), moved, 0.5 * (low + high))
+        # Between two peaks Newton's steps can swing back and forth, and hardly shrink.
+        move = absolute(moved - x)
+        shrinks = (move < ends[1] - ends[0]) & (2.0 * move <= earlier_move)
+        settled = move <= small
+        moved = where(settled | (inside & shrinks), moved, 0.5 * (low + high))
+        last_move, earlier_move = absolute(moved - x), last_move
         x, done = where(done, x, moved), done | settled
         if not bits(~done & (excess == excess)):
             break
     return x
-
-
-@inlined
-def _bounces(x: Any, moved: Any, ends: Any) -> Any:
-    """Tell whether a step goes from one end to the other."""
-    return maximum(moved - x, x - moved) >= ends[1] - ends[0]
 
 
 def solve_squared(tile: Tile) -> None:

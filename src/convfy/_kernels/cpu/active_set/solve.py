@@ -25,7 +25,16 @@ from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.memory import skip
 from convfy._kernels.cpu.runtime.simd import absolute, bits, full, maximum, minimum, sqrt, where
 from convfy._kernels.cpu.runtime.stages import call
-from convfy._kernels.cpu.tile import CROWDED, POISON, SOLVED, STATUS, UNSOLVED, Tile, in_all_lanes
+from convfy._kernels.cpu.tile import (
+    CONJUGATE,
+    CROWDED,
+    POISON,
+    SOLVED,
+    STATUS,
+    UNSOLVED,
+    Tile,
+    in_all_lanes,
+)
 from convfy._solvers.active_set import limits
 
 
@@ -67,6 +76,9 @@ def solve(tile: Tile) -> None:
                 gap <= settings[GAP]
             )
             is_doubtful = is_doubtful | ((count > 1.0) & (softest <= settings[PIVOT]))
+        # A step that overflows leaves no weights, whose gap is -inf, or no finite conjugate.
+        is_lost = (count == 0.0) | ~(absolute(tile.row[CONJUGATE]) < math.inf)
+        is_doubtful = is_doubtful | is_lost
         # The first offers were made before the first shift, so they do not show the gap.
         is_closed = is_open & (gap <= tolerance) & in_all_lanes(zero, step > 0)
         is_crowded = is_open & (count * settings[MAY_GROW] >= settings[SLOTS])

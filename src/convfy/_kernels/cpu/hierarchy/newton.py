@@ -65,7 +65,7 @@ def solve(tile: Tile) -> None:
         new_gap = _eliminate(tile, damping)
         # Near the solution, rounding hides the fall of a long sum, but not that of the gap.
         is_better = (tile.row[CONJUGATE] <= value + 8 * tolerance) | (new_gap < 0.5 * gap)
-        has_failed = is_on_trial & ~is_better
+        has_failed = is_on_trial & ~(is_better & (new_gap < math.inf))
         if step > 0:  # the first starts from no weight at all, which is no mixture
             value = where(has_failed, value, tile.row[CONJUGATE])
             gap = where(has_failed, gap, new_gap)
@@ -138,6 +138,8 @@ def _eliminate(tile: Tile, damping: Any) -> Any:
                 lost += below[COUPLING] * (ease * (below[_LIMIT] - level) - below[AMOUNT])
             shares = at[AMOUNT] > 0.0
             top, mass = where(shares, best_gain + level, top), where(shares, mass - lost, mass)
+            # A step that overflows leaves a fork's amount to none of its children: no mixture.
+            worst = where(shares & ~(worst < math.inf), -math.inf, worst)
             curvature = where(shares, 1.0 / total, curvature)
             coupling = where(shares, coupled * curvature, coupling)
             by_fall = where(shares, by_fall + (coupled * coupling - squares), by_fall)
