@@ -116,7 +116,7 @@ class Solver(ABC, Generic[Found]):
 
 
 def with_value(mean: Array, exact: Array) -> Array:
-    """Return the mean that a face was made for, with the derivatives of the given `mean`."""
+    """Return the value of `exact`, with the derivatives of `mean`."""
     return exact + cast(mean - backend_of(mean).detach(mean), exact.dtype)
 
 

@@ -22,7 +22,7 @@ from convfy._solvers.active_set.slots import rows_per_step
 from convfy._solvers.tree_step import Response, slacks, solve_system
 
 # The barrier aims at this share of the duality gap, and a step goes this share of the way to the
-# boundary. Bolder values save a step or two on easy rows, and cost more than that on deep trees.
+# boundary. Shares from 0.01 to 0.05, and from 0.99 to 0.999, take about as many steps.
 _CENTRING, _TO_BOUNDARY = 0.02, 0.995
 # The line search ends once a step of its own changes no shifted score by more than this.
 _LINE_TOLERANCE = 1e-3

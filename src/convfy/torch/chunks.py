@@ -17,7 +17,7 @@ from convfy.torch.kernels import Settings, kernel_for, kernel_on_device
 # Each chunk reads the weight and rewrites its gradient, which takes longer than the products for
 # fewer rows. More rows than the most gain nothing, and a chunk of few scores is not worth cutting.
 _LEAST_ROWS, _MOST_ROWS, _LEAST_SCORES = 128, 4096, 2**22
-# On an H100, chunks of 512 rows take half as long again as these, and of 4,096 hardly less.
+# On an H100, chunks of 512 rows take up to half as long again, and of 4,096 hardly less.
 _LEAST_ROWS_ON_CUDA = 2048
 _CHUNKS = 16
 _CLASSES_TO_WIDEN = 4096

@@ -187,8 +187,8 @@ class LinearConvFYLoss(torch.nn.Module):
             return predict(self.linear(input).unflatten(-1, self.outputs), costs)
 
         # A traced program cannot loop over its batch, and a derivative needs all the scores anyway.
-        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_sharded(input)
-        if is_traced or TORCH.is_differentiated(input, *self.parameters()):
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if is_traced or is_sharded(input) or TORCH.is_differentiated(input, *self.parameters()):
             return whole(input, costs)
         batch, rows = input.shape[:-1], math.prod(input.shape[:-1])
         chunk_rows = getattr(self.options, "batch_chunk_size", None)

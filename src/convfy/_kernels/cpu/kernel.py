@@ -14,7 +14,7 @@ from convfy._kernels.cpu.reductions import scaled_sum
 from convfy._kernels.cpu.request import BFLOAT16, FLOAT32, FLOAT64, Output, Request
 from convfy._kernels.cpu.task_stages import StagesFor
 from convfy._kernels.interface import Reduction, Target, laid_out_like, rows_of
-from convfy._solvers.base import Solver
+from convfy._solvers.base import Solver, with_value
 from convfy.tasks import NO_DECISION
 from convfy.tasks.row_costs import RowCosts
 
@@ -90,8 +90,7 @@ class CpuKernel(ArrayKernel):
         if not is_followed:
             return found[-1]
         # The same ties are broken as in `decide`, and the derivatives are the exact mean's.
-        mean = laid_out_like(scores, self.mean(scores, costs)[1])
-        return found[-1] + (mean - backend.detach(mean))
+        return with_value(laid_out_like(scores, self.mean(scores, costs)[1]), found[-1])
 
     def logits(self, scores: Array, costs: Array = None) -> Array:
         backend = backend_of(scores)

@@ -1,6 +1,6 @@
 """The shapes of tiles, and starting a Triton program on the device of its tensors.
 
-The shapes for long rows and for listed decisions were the fastest of about ten on an H100. The
+The shapes for long rows and for listed decisions were chosen by timings on an H100. The
 others give a thread 8 numbers of a block, which keeps every program within its registers.
 """
 
