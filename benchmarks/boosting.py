@@ -20,11 +20,11 @@ LIBRARIES = {
 }
 # Each takes (objective, mean, gradients, number of classes).
 BOUNDS = {
-    "the library's `p(1-p)`": lambda self, p, g, size: self.damping(size) * p * (1 - p),
-    "twice that": lambda self, p, g, size: 2 * self.damping(size) * p * (1 - p),
+    "the library's `p(1-p)`": lambda self, p, g, size: self._damping(size) * p * (1 - p),
+    "twice that": lambda self, p, g, size: 2 * self._damping(size) * p * (1 - p),
     "`abs(p-q)`": lambda self, p, g, size: np.abs(g),
     "the larger of those two": lambda self, p, g, size: np.maximum(
-        2 * self.damping(size) * p * (1 - p), np.abs(g)
+        2 * self._damping(size) * p * (1 - p), np.abs(g)
     ),
     "1": lambda self, p, g, size: np.ones_like(p),
 }
@@ -56,7 +56,7 @@ def curvature(folder):
         for entropy in ("shannon", "squared"):
             cells = []
             for bound in BOUNDS.values():
-                objective = type("Objective", (module.Objective,), {"curvature_bound": bound})
+                objective = type("Objective", (module.Objective,), {"_curvature_bound": bound})
                 kind = type("Boosted", (module.BoostedClassifier,), {"_objective_type": objective})
                 errors = [
                     1 - kind(entropy=entropy).fit(X, y).score(X_test, y_test)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from convfy import ConvFY, tasks
-from convfy._core.problem import Problem
+from convfy._problem import Problem
 from convfy.jax import conv_fy_loss as jax_loss
 from convfy.torch import ConvFYLoss
 

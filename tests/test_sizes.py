@@ -71,7 +71,7 @@ def test_both_sides_of_the_size_at_which_rows_are_split(backend, rows, monkeypat
     scores, labels = draw(task, rows, 5)
     exact = ConvFY(task, 2.5)
     expected = exact.grad(scores, labels), exact.predict_proba(scores), exact.hvp(scores, scores)
-    monkeypatch.setattr("convfy._solvers.active_set.slots._ELEMENTS_AT_ONCE", 10 * 5 * 6)
+    monkeypatch.setattr("convfy._solvers.slots._ELEMENTS_AT_ONCE", 10 * 5 * 6)
     loss = Runner(backend, task, 2.5)
     found = loss.grad(scores, labels), loss.predict_proba(scores), loss.hvp(scores, scores)
     assert_allclose(found, expected, atol=1e-9)

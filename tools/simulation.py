@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse, special
 
-from convfy.plots.canvas import panels
+from convfy.plots._canvas import panels
 from convfy.sklearn import ConvFYClassifier
 
 CLASSES, CELLS, FEATURES = 3, 30, 10

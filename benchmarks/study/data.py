@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from convfy import tasks
+from convfy._estimators.tuning import make_folds
 from convfy.compare import make_preprocessor
-from convfy.sklearn.folds import make_folds
 
 REJECT_COST = 0.2
 NOISY_SHARE = 0.3

@@ -13,8 +13,8 @@ from benchmarks.study.cells import ARGMAX, BAYES, BLEND_AT_0, CONVFY, CONVFY_ALO
 from benchmarks.study.data import load
 from benchmarks.study.specialists import specialist_for
 from benchmarks.study.tuners import TUNERS, inner_folds
-from convfy.compare.contest import argmax_decision
-from convfy.labels import bind
+from convfy._labels import bind
+from convfy.compare._contest import argmax_decision
 
 _BINS = 15
 

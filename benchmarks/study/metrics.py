@@ -26,9 +26,9 @@ from benchmarks.study.data import load
 from benchmarks.study.embeddings import CACHE
 from benchmarks.study.report import markdown_table
 from convfy import metrics
+from convfy._estimators.tuning import make_folds
 from convfy.lightgbm import BoostedClassifier
 from convfy.sklearn import ConvFYClassifier, DecisionClassifier
-from convfy.sklearn.folds import make_folds
 
 PUBLISHED = Path(__file__).with_name("metrics.json")
 ORDERED = ["german_credit", "bank_marketing_costs", "car", "winequality-red", "wine_quality_white"]

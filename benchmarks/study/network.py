@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from convfy import ConvFY
+from convfy._estimators.training import TrainingLabels
 from convfy.blending import blend_weights
-from convfy.sklearn.training import TrainingLabels
 from convfy.torch import ConvFYLoss
 
 HIDDEN, BATCH, STEPS = 128, 256, 2000
@@ -15,7 +15,7 @@ GRID = [{"lr": lr, "weight_decay": decay} for lr in (0.01, 0.03) for decay in (0
 # Small tables overfit within a few dozen steps, so the early checkpoints are close together.
 CHECKPOINTS = np.geomspace(5, STEPS, 24).round().astype(int)
 # A run ends once it is past this step, and four times as long as at its best checkpoint.
-LEAST_STEPS = 200
+MIN_STEPS = 200
 
 
 class Network:
@@ -64,7 +64,7 @@ def _validate(loss, train, targets, folds, seed):
         ]
         history.append(np.concatenate(parts))
         best = int(np.mean(history, axis=1).argmin())
-        if step > max(LEAST_STEPS, 4 * CHECKPOINTS[best]):
+        if step > max(MIN_STEPS, 4 * CHECKPOINTS[best]):
             break
     return history[best], best + 1
 

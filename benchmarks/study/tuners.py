@@ -4,10 +4,10 @@ Each tuner returns its blend, and the best of its candidates alone.
 """
 
 from benchmarks.study.network import tune_network
+from convfy._estimators.tuning import make_folds
 from convfy.lightgbm import BoostedClassifierCV
 from convfy.sklearn import ConvFYClassifier, ConvFYClassifierCV
-from convfy.sklearn.folds import make_folds
-from convfy.sklearn.tuned import default_strengths
+from convfy.sklearn._tuned import default_strengths
 from convfy.torch import ConvFYLoss
 
 # From this many training rows, trees and networks are validated on the first fold alone.

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from convfy._core.weights import mean_weight, read_weights
+from convfy._checks import mean_weight, read_weights
 
 __all__ = ["blend_weights"]
 
 # Keeping the models beyond this distance gains next to nothing, and each one costs a fit.
-_MOST_STANDARD_ERRORS = 2
+_MAX_STANDARD_ERRORS = 2
 
 
 def losses_tie(one: float, other: float) -> bool:
@@ -53,6 +53,6 @@ def blend_weights(losses: Any, sample_weight: Any = None) -> np.ndarray:
     with np.errstate(divide="ignore"):
         distances = np.divide(totals, errors, out=np.zeros_like(totals), where=totals > 0)
     # Counts of mistakes can land exactly on the limit, where rounding must not decide.
-    is_close = distances <= _MOST_STANDARD_ERRORS + 1e-9
+    is_close = distances <= _MAX_STANDARD_ERRORS + 1e-9
     weights = np.where(is_close, np.exp(-(distances**2) / 2), 0.0)
     return np.asarray(weights / weights.sum())

@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         if options.command == "demo":
-            import_module("convfy.demo").demo()
+            import_module("convfy._demo").demo()
         else:
             _compare(options)
     except ModuleNotFoundError as error:
@@ -83,16 +83,16 @@ def _parser() -> argparse.ArgumentParser:
 def _compare(options: argparse.Namespace) -> None:
     import pandas as pd
 
+    from convfy._labels import bind
     from convfy.compare import read_hierarchy, read_table
-    from convfy.compare.contest import compare_tidy
-    from convfy.compare.splitting import Splitting
-    from convfy.labels import bind
+    from convfy.compare._contest import compare_tidy
+    from convfy.compare._splitting import Splitting
 
     # What can fail without the data fails before the work.
     if options.model != "linear":
         import_module(f"convfy.{options.model}")
     if options.plot:
-        import_module("convfy.plots.canvas").check_target(Path(options.plot))
+        import_module("convfy.plots._canvas").check_target(Path(options.plot))
     splitting, costs = Splitting(options.groups, options.time), _cost_columns(options)
     given = {
         "drop": _listed(options.drop),
@@ -153,7 +153,7 @@ def _is_number(word: str) -> bool:
 
 
 def _levels(options: argparse.Namespace, labels: Any) -> list[Any] | None:
-    from convfy.compare import cells
+    from convfy.compare import _cells as cells
 
     if not options.levels and labels.dtype == object:
         raise ValueError(f"column {options.label!r} is text: give its order with --levels")
@@ -162,7 +162,8 @@ def _levels(options: argparse.Namespace, labels: Any) -> list[Any] | None:
 
 def _goal(options: argparse.Namespace, labels: Any, costs: list[Any]) -> Any:
     from convfy import metrics
-    from convfy.compare import cells, read_costs
+    from convfy.compare import _cells as cells
+    from convfy.compare import read_costs
     from convfy.sklearn import CostColumns
 
     if (options.costs or costs) and (options.task or options.levels or (options.costs and costs)):

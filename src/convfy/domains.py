@@ -3,8 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from convfy._core.arrays import at_most, row_max, row_sum
-from convfy._core.backends import Array, namespace
+from convfy._arrays import Array, at_most, namespace, row_max, row_sum
 from convfy.entropies import Entropy
 
 __all__ = ["Cube", "Domain", "Product", "Simplex"]
@@ -26,10 +25,10 @@ class Domain(ABC):
         """Tell for each row whether it lies in the domain, up to rounding."""
 
     @abstractmethod
-    def rounded_in(self, mean: Array) -> Array:
+    def _rounded_in(self, mean: Array) -> Array:
         """Remove the rounding error that `contains` allows."""
 
-    def snapped(self, mean: Array, margin: float) -> Array:
+    def _snapped(self, mean: Array, margin: float) -> Array:
         """Move the coordinates that are within `margin` of 0 or 1 there."""
         xp = namespace(mean)
         return xp.where(mean < margin, 0.0, xp.where(mean > 1 - margin, 1.0, mean))
@@ -70,7 +69,7 @@ class Simplex(Domain):
         xp = namespace(mean)
         return xp.all(mean >= 0, axis=-1) & (xp.abs(xp.sum(mean, axis=-1) - 1) <= _SUM_TOLERANCE)
 
-    def rounded_in(self, mean: Array) -> Array:
+    def _rounded_in(self, mean: Array) -> Array:
         return mean / namespace(mean).sum(mean, axis=-1, keepdims=True)
 
     def origin(self, scores: Array) -> Array:
@@ -107,7 +106,7 @@ class Cube(Domain):
     def contains(self, mean: Array) -> Array:
         return namespace(mean).all((mean >= 0) & (mean <= 1 + EDGE_TOLERANCE), axis=-1)
 
-    def rounded_in(self, mean: Array) -> Array:
+    def _rounded_in(self, mean: Array) -> Array:
         return at_most(mean, 1.0)
 
     def origin(self, scores: Array) -> Array:
@@ -148,9 +147,9 @@ class Product(Domain):
         blocks, rest = self._split(mean)
         return namespace(mean).all(Simplex().contains(blocks), axis=-1) & Cube().contains(rest)
 
-    def rounded_in(self, mean: Array) -> Array:
+    def _rounded_in(self, mean: Array) -> Array:
         blocks, rest = self._split(mean)
-        return self._join(Simplex().rounded_in(blocks), Cube().rounded_in(rest))
+        return self._join(Simplex()._rounded_in(blocks), Cube()._rounded_in(rest))
 
     def origin(self, scores: Array) -> Array:
         xp, (blocks, rest) = namespace(scores), self._split(scores)

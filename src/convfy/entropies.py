@@ -3,10 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from convfy._core.arrays import at_least, at_most, cast, row_sum, widen
-from convfy._core.backends import Array, backend_of, namespace
-from convfy._core.levels import level_of_excess, rise
-from convfy._core.roots import bisect, half_the_bits
+from convfy._arrays import Array, at_least, at_most, backend_of, cast, namespace, row_sum, widen
+from convfy._arrays.roots import bisect, bisection_steps, projection_threshold, raise_until_fixed
 
 __all__ = ["Entropy", "Shannon", "Squared", "Tsallis"]
 
@@ -47,7 +45,7 @@ class Entropy(ABC):
 
         # The top score has at most all the mass, and at least an equal share.
         ends = -self.slope(mass), -self.slope(mass / scores.shape[-1])
-        low, high, share = bisect(shortfall, *ends, half_the_bits(scores))
+        low, high, share = bisect(shortfall, *ends, bisection_steps(scores))
         return low + share * (high - low)
 
     def normalize(self, scores: Array) -> tuple[Array, Array]:
@@ -137,7 +135,7 @@ class Squared(Entropy):
         return cast(probability > 0, probability.dtype) + 0 * probability  # NaN stays NaN
 
     def threshold(self, scores: Array, mass: Array) -> Array:
-        return level_of_excess(scores, mass)
+        return projection_threshold(scores, mass)
 
     def normalize(self, scores: Array) -> tuple[Array, Array]:
         # Each class of the support gets the threshold's rounding in full, and thousands add up.
@@ -191,7 +189,7 @@ class Tsallis(Entropy):
             total = row_sum(excess)
             return threshold + (norm - radius) * norm / xp.where(total > 0, total, 1.0)
 
-        return rise(newton_step, scores, -radius)
+        return raise_until_fixed(newton_step, scores, -radius)
 
 
 def _root(values: Array) -> Array:

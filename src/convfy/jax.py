@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from convfy._core.arrays import fill_rows
-from convfy._core.backends.jax import JAX
-from convfy._core.scores import read_scores
+from convfy._arrays import fill_rows
+from convfy._arrays.jax import JAX
+from convfy._arrays.scores import read_scores
 from convfy.entropies import Entropy
 from convfy.loss import ConvFY
 from convfy.tasks import Task
@@ -80,6 +80,6 @@ def _classes_last(array: Any, axes: tuple[int, ...]) -> Any:
 
 def _row_losses(loss: ConvFY, scores: Any, labels: Any, costs: Any) -> jax.Array:
     def losses(scores: Any, labels: Any, costs: Any) -> Any:
-        return loss.batch(scores, costs).losses(labels, with_grad=False, mixes_classes=True)[0]
+        return loss._batch(scores, costs).losses(labels, with_grad=False, mixes_classes=True)[0]
 
     return jnp.asarray(JAX.sharded_call(losses, scores, labels, costs))

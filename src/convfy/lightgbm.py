@@ -1,37 +1,40 @@
 """The loss for LightGBM."""
 
+import re
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 import lightgbm
 import numpy as np
 from scipy import sparse
 
-from convfy.boosting import lightgbm_file
-from convfy.boosting.classifier import BaseBoostedClassifier
-from convfy.boosting.early_stopping import EarlyStopping
-from convfy.boosting.features import allowed_names
-from convfy.boosting.lightgbm_private import main_names
-from convfy.boosting.objective import BaseObjective
-from convfy.boosting.settings import OWN_NAMES, Settings
-from convfy.boosting.stalls import Stalls
-from convfy.boosting.trees import Contributions, Rows
-from convfy.boosting.tuned import BaseBoostedClassifierCV, Grid
+from convfy._estimators.boosting.classifier import BaseBoostedClassifier
+from convfy._estimators.boosting.early_stopping import EarlyStopping
+from convfy._estimators.boosting.features import allowed_names
+from convfy._estimators.boosting.model_file import verify_checksum
+from convfy._estimators.boosting.objective import BaseObjective
+from convfy._estimators.boosting.settings import OWN_NAMES, BoosterSettings
+from convfy._estimators.boosting.trees import Contributions, TrainingSet
+from convfy._estimators.boosting.tuned import BaseBoostedClassifierCV, Grid
 
 __all__ = ["BoostedClassifier", "BoostedClassifierCV", "Contributions", "Objective"]
+
+_LAST_LINES = r"\nend of parameters\n+pandas_categorical:.*\n*\Z"
 
 
 class Objective(BaseObjective):
     """The objective for `lightgbm.train`, with the matching `metric`. See docs/boosting.md."""
 
     def __call__(self, outputs: np.ndarray, data: Any) -> tuple[np.ndarray, np.ndarray]:
-        return self._unstalled(outputs, *self.on_data(outputs, data), data)
+        return self._unstalled(outputs, *self._on_data(outputs, data), data)
 
     def on_arrays(self, labels: Any, outputs: Any, weights: Any) -> tuple[np.ndarray, np.ndarray]:
         """The objective in the form that `LGBMRegressor` and `DaskLGBMRegressor` take."""
-        targets = self._counted(self.targets(outputs, labels, weights), has_all_rows=False)
-        return self._unstalled(outputs, *self.derivatives(outputs, targets), self)
+        targets = self._counted(self._targets(outputs, labels, weights), has_all_rows=False)
+        return self._unstalled(outputs, *self._derivatives(outputs, targets), self)
 
     def metric(self, outputs: np.ndarray, data: Any) -> tuple[str, float, bool]:
         """The task's loss, for `feval`."""
@@ -41,7 +44,7 @@ class Objective(BaseObjective):
         # The built-in metrics would misread these scores.
         return {"objective": self, "num_class": len(self.start), "metric": "None"}
 
-    def damping(self, size: int) -> float:
+    def _damping(self, size: int) -> float:
         return size / (size - 1)
 
     def _unstalled(
@@ -67,13 +70,13 @@ class BoostedClassifier(BaseBoostedClassifier):
 
     @staticmethod
     def _main_name(name: str) -> str:
-        main = main_names().get(name, name)
-        return {main_names()[own]: own for own in OWN_NAMES}.get(main, main)
+        main = _main_names().get(name, name)
+        return {_main_names()[own]: own for own in OWN_NAMES}.get(main, main)
 
-    def _settings(self, eval_set: Sequence[Any]) -> Settings:
+    def _settings(self, eval_set: Sequence[Any]) -> BoosterSettings:
         settings = super()._settings(eval_set)
         # LightGBM ignores a name that it does not know, and at this verbosity says nothing.
-        for name in settings.params.keys() - main_names().keys():
+        for name in settings.params.keys() - _main_names().keys():
             raise ValueError(f"{name} is no parameter of BoostedClassifier or of LightGBM")
         return settings
 
@@ -94,7 +97,11 @@ class BoostedClassifier(BaseBoostedClassifier):
         return booster
 
     def _train(
-        self, objective: Any, settings: Settings, train: Rows, evals: list[Rows]
+        self,
+        objective: Any,
+        settings: BoosterSettings,
+        train: TrainingSet,
+        evals: list[TrainingSet],
     ) -> tuple[Any, int, EarlyStopping]:
         params: dict[str, Any] = {"verbosity": -1, "feature_pre_filter": False} | settings.params
         plain_params = params | {"objective": "none"}
@@ -132,7 +139,7 @@ class BoostedClassifier(BaseBoostedClassifier):
         return booster, booster.current_iteration(), stopping
 
     def _train_on_dask(
-        self, objective: Any, settings: Settings, X: Any, labels: Any, weights: Any
+        self, objective: Any, settings: BoosterSettings, X: Any, labels: Any, weights: Any
     ) -> Any:
         # The regressor leaves labels alone; the classifier would renumber them on each worker.
         # Its own arguments are aliases, and LightGBM prefers the main names in `params` to them.
@@ -155,11 +162,21 @@ class BoostedClassifier(BaseBoostedClassifier):
         return np.asarray(self.booster_.feature_importance("gain"))
 
     def _serialized(self, extra: str, path: Path) -> bytes:
-        return lightgbm_file.write(self.booster_, extra)
+        # LightGBM skips a header line whose key it does not know, if that has only one "=".
+        first, rest = self.booster_.model_to_string().split("\n", 1)
+        return f"{first}\nconvfy={quote(extra, safe=' ,:[]{}')}\n{rest}".encode()
 
     @staticmethod
     def _deserialized(content: bytes) -> tuple[Any, str | None]:
-        return lightgbm_file.read(content)
+        content = content.replace(b"\r\n", b"\n")  # the checksum is for Unix's line ends
+        text = content.decode()
+        # From a cut file LightGBM would load the trees that are left.
+        if not verify_checksum(content) and not re.search(_LAST_LINES, text):
+            raise ValueError("it does not end as a LightGBM model does")
+        # Without the trees' sizes it reads on one thread, where an error does not abort Python.
+        booster = lightgbm.Booster(model_str=re.sub(r"\ntree_sizes=.*", "", text, count=1))
+        found = re.search(r"^convfy=(.*)$", text, re.MULTILINE)
+        return booster, found and unquote(found[1])
 
 
 class BoostedClassifierCV(BaseBoostedClassifierCV):
@@ -170,3 +187,36 @@ class BoostedClassifierCV(BaseBoostedClassifierCV):
         # With LightGBM's own 20 rows in a leaf, the folds of a small table could not split at all.
         leaf = min(20, max(1, rows // 20))
         return {"num_leaves": [8, 31], "colsample_bytree": [0.5, 1.0], "min_child_samples": [leaf]}
+
+
+# An output with less curvature than this, in all, has converged. LightGBM wants 1e-3 in a leaf.
+_CONVERGED = 1e-2
+
+
+class Stalls:
+    """The outputs of one fit for which a round has grown no tree before they converged."""
+
+    def __init__(self, outputs: np.ndarray) -> None:
+        self._outputs = outputs.copy()  # LightGBM writes each round into the same array
+        self._has_stalled = np.zeros(outputs.shape[1:], bool)
+
+    def watch(self, outputs: np.ndarray, curvature: np.ndarray) -> None:
+        """Take the outputs after the next round, and the curvature there."""
+        if (is_unchanged := (outputs == self._outputs).all(axis=0)).any():
+            self._has_stalled |= is_unchanged & (curvature.sum(axis=0) > _CONVERGED)
+        self._outputs[...] = outputs
+
+    def shared(self, curvature: np.ndarray) -> np.ndarray:
+        """Return the curvature, with half of each stalled output's spread evenly over its rows."""
+        if not self._has_stalled.any():
+            return curvature
+        has_weight = curvature > 0
+        even = has_weight * curvature.mean(axis=0, where=has_weight)
+        return np.where(self._has_stalled, (curvature + even) / 2, curvature)
+
+
+@cache
+def _main_names() -> dict[str, str]:
+    """Return the main name for each parameter and alias. LightGBM has no public list of them."""
+    aliases = lightgbm.basic._ConfigAliases._get_all_param_aliases()
+    return {alias: main for main, names in aliases.items() for alias in names}

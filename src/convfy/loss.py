@@ -7,24 +7,33 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from convfy._core.arrays import at_least, cast, dot, fill_rows
-from convfy._core.backends import Array, Method, backend_of, keeps_sharding, namespace
-from convfy._core.backends.base import Device
-from convfy._core.problem import Problem, least_strength
-from convfy._core.scores import join_axes, read_scores
-from convfy._kernels.array import ArrayKernel
-from convfy._kernels.array_label_step import soft_label_loss
+from convfy._arrays import (
+    Array,
+    Method,
+    at_least,
+    backend_of,
+    cast,
+    dot,
+    fill_rows,
+    keeps_sharding,
+    namespace,
+)
+from convfy._arrays.backend import Device
+from convfy._arrays.scores import join_axes, read_scores
+from convfy._checks import finite_number
+from convfy._kernels.base import Kernel
 from convfy._kernels.batch import Batch
+from convfy._kernels.label_step import soft_label_loss
 from convfy._kernels.scheduled import scheduled
 from convfy._kernels.table import kernel_for
+from convfy._problem import Problem, min_strength
 from convfy.entropies import Entropy, as_entropy
-from convfy.errors import finite_number
 from convfy.tasks import CostMatrix, Task, ZeroOne
-from convfy.tasks.base import portable
-from convfy.tasks.row_costs import RowCosts, RowTables
+from convfy.tasks._base import portable
+from convfy.tasks._row_costs import RowCosts, RowTables
 
 # Lists to rank come in any number of lengths, and each length has a kernel.
-_MOST_KERNELS = 32
+_MAX_KERNELS = 32
 
 
 def _on_rows(method: Method) -> Method:
@@ -140,7 +149,7 @@ class ConvFY:
     @_on_rows
     def __call__(self, scores: Array, labels: Array, *, costs: Array = None) -> Array:
         """Return the loss of each row. For a soft label its minimum over scores is 0."""
-        return self.batch(scores, costs).losses(labels, with_grad=False)[0]
+        return self._batch(scores, costs).losses(labels, with_grad=False)[0]
 
     def grad(self, scores: Array, labels: Array, *, costs: Array = None) -> Array:
         """Return the gradient of each row's loss: its mean less its encoded label."""
@@ -151,13 +160,13 @@ class ConvFY:
         self, scores: Array, labels: Array, *, costs: Array = None
     ) -> tuple[Array, Array]:
         """Return the losses and their gradients from one solve."""
-        return self.batch(scores, costs).losses(labels, with_grad=True)
+        return self._batch(scores, costs).losses(labels, with_grad=True)
 
     @_on_rows
     def hvp(self, scores: Array, vector: Array, *, costs: Array = None) -> Array:
         """Multiply each row of `vector` by the Hessian of that row's loss, for any label."""
-        batch = self.batch(scores, costs)
-        vector = batch.beside("vector", vector)
+        batch = self._batch(scores, costs)
+        vector = batch.matching_rows("vector", vector)
         return batch.weighted(batch.kernel.hvp(batch.rows, vector, batch.row_costs))
 
     @_on_rows
@@ -167,13 +176,13 @@ class ConvFY:
         They are the mean, moved by under 1e-8 (1e-5 in float32) so that `task.decide` of them is
         `predict`. `solve` gives the exact mean.
         """
-        batch = self.batch(scores, costs)
+        batch = self._batch(scores, costs)
         return batch.shaped(batch.kernel.probabilities(batch.rows, batch.costs))
 
     @_on_rows
     def predict(self, scores: Array, *, costs: Array = None) -> Array:
         """Return the heaviest decision of the mixture; a tie goes to the lower index."""
-        batch = self.batch(scores, costs)
+        batch = self._batch(scores, costs)
         return batch.shaped(batch.kernel.decide(batch.rows, batch.costs))
 
     @_on_rows
@@ -183,7 +192,7 @@ class ConvFY:
         The heaviest decision comes first, and rows are padded with it at weight 0. The decisions
         that carry weight are affinely independent. The weights are not differentiable.
         """
-        batch = self.batch(scores, costs)
+        batch = self._batch(scores, costs)
         decisions, weights = batch.kernel.mixture(batch.rows, batch.costs)
         return batch.shaped(decisions), batch.shaped(weights)
 
@@ -193,7 +202,7 @@ class ConvFY:
 
         `rng` is a seed, a NumPy or torch generator, or a JAX key.
         """
-        batch = self.batch(scores, costs)
+        batch = self._batch(scores, costs)
         shape = batch.rows.shape[0], batch.kernel.solver.draws_per_row
         draws = backend_of(batch.rows).uniform(rng, shape, batch.rows)
         return batch.shaped(batch.kernel.sample(batch.rows, draws, batch.costs))
@@ -201,7 +210,7 @@ class ConvFY:
     @_on_rows
     def solve(self, scores: Array, *, costs: Array = None) -> Solution:
         """Return the conjugate, the mean, the decision and the duality gap."""
-        batch = self.batch(scores, costs)
+        batch = self._batch(scores, costs)
         conjugate, mean, decision, gap = batch.kernel.solution(batch.rows, batch.row_costs)
         detach = backend_of(mean).detach
         conjugate = conjugate + dot(batch.problem.domain.origin(detach(batch.rows)), detach(mean))
@@ -211,10 +220,10 @@ class ConvFY:
     @_on_rows
     def regret(self, scores: Array, mean: Array, *, costs: Array = None) -> Regret:
         """Return both regrets and the bound, when the true expected label encoding is `mean`."""
-        batch = self.batch(scores, costs)
+        batch = self._batch(scores, costs)
         xp, problem, task = namespace(batch.rows), batch.problem, batch.problem.task
-        rows, costs = task.read_masks(batch.rows), batch.row_costs
-        mean = task.read_mean(batch.beside("mean", mean), "mean")
+        rows, costs = task._read_masks(batch.rows), batch.row_costs
+        mean = task._read_mean(batch.matching_rows("mean", mean), "mean")
         surrogate = soft_label_loss(problem, rows, batch.kernel.mean(rows, costs)[0], mean)
         decision, weight = batch.kernel.weighted_decision(rows, costs)
         invalid, best = xp.isnan(surrogate), task.best_decision(mean)
@@ -234,15 +243,15 @@ class ConvFY:
         >>> loss.predict_proba(loss.scores_for([0.7, 0.2, 0.1])).round(6)
         array([0.7, 0.2, 0.1])
         """
-        batch = self.batch(read_scores(self.task.by_name(mean, "mean"), "mean"), costs)
+        batch = self._batch(read_scores(self.task._by_name(mean, "mean"), "mean"), costs)
         problem, task = batch.problem, batch.problem.task
-        mean = task.read_mean(batch.rows, "mean")
+        mean = task._read_mean(batch.rows, "mean")
         encoding = cast(task.loss_encoding(task.best_decision(mean), problem.size), mean.dtype)
         return batch.shaped(problem.domain.scores(self.entropy, mean) - problem.scale * encoding)
 
-    def batch(self, scores: Array, costs: Array = None) -> Batch:
+    def _batch(self, scores: Array, costs: Array = None) -> Batch:
         """Check one call's scores and costs, and pair them with their kernel. For front ends."""
-        scores = read_scores(self.task.by_name(scores, "scores"))
+        scores = read_scores(self.task._by_name(scores, "scores"))
         if self._is_traced:
             scores = read_scores(backend_of(self.strength).asarray(scores))
         backend, n_decisions = backend_of(scores), None
@@ -258,7 +267,7 @@ class ConvFY:
         if self._is_scheduled_for(scores):
             # The same kernel, and so the same compiled code, serves every strength.
             template = ConvFY(self.task, 1.0, self.entropy).kernel(*key)
-            kernel: ArrayKernel = scheduled(template, self._schedule, scores)
+            kernel: Kernel = scheduled(template, self._schedule, scores)
         else:
             kernel = self.kernel(*key)
         return Batch(self.task, scores, kernel, costs)
@@ -281,16 +290,16 @@ class ConvFY:
 
     def kernel(
         self, size: int, dtype: str, device: Device, n_decisions: int | None = None
-    ) -> ArrayKernel:
+    ) -> Kernel:
         """Return the kernel for rows of `size` scores of the type named `dtype`. For front ends.
 
         With `n_decisions` it is the kernel for costs per row.
         """
         kernels, key = self._recent_kernels, (size, dtype, device, n_decisions)
         if (kernel := kernels.get(key)) is None:
-            if len(kernels) >= _MOST_KERNELS:
+            if len(kernels) >= _MAX_KERNELS:
                 kernels.clear()
-            least = least_strength("float64" if dtype == "float64" else "float32")
+            least = min_strength("float64" if dtype == "float64" else "float32")
             strength = self.strength if self.strength > least else 0.0
             task = portable(self.task) if n_decisions is None else RowTables(n_decisions)
             problem = Problem(task, self.entropy, strength, size)
@@ -298,7 +307,7 @@ class ConvFY:
         return kernel
 
     @cached_property
-    def _recent_kernels(self) -> dict[tuple[Any, ...], ArrayKernel]:
+    def _recent_kernels(self) -> dict[tuple[Any, ...], Kernel]:
         return {}
 
 

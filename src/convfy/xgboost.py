@@ -1,22 +1,34 @@
 """The loss for XGBoost."""
 
+import json
+import re
+from collections.abc import Iterable, Sized
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xgboost
 
-from convfy.boosting import xgboost_file, zeros
-from convfy.boosting.classifier import BaseBoostedClassifier
-from convfy.boosting.early_stopping import EarlyStopping
-from convfy.boosting.features import allowed_names
-from convfy.boosting.objective import BaseObjective
-from convfy.boosting.settings import Settings
-from convfy.boosting.trees import Contributions, Rows
-from convfy.boosting.tuned import BaseBoostedClassifierCV, Grid
+from convfy._estimators.boosting.classifier import BaseBoostedClassifier
+from convfy._estimators.boosting.early_stopping import EarlyStopping
+from convfy._estimators.boosting.features import (
+    Categories,
+    allowed_names,
+    dense_blocks,
+    must_stay_sparse,
+    with_zeros,
+)
+from convfy._estimators.boosting.model_file import verify_checksum
+from convfy._estimators.boosting.objective import BaseObjective
+from convfy._estimators.boosting.settings import BoosterSettings
+from convfy._estimators.boosting.trees import Contributions, TrainingSet
+from convfy._estimators.boosting.tuned import BaseBoostedClassifierCV, Grid
 
 __all__ = ["BoostedClassifier", "BoostedClassifierCV", "Contributions", "Objective"]
 
+# A model ends with the three numbers of XGBoost's version, in JSON or in UBJSON.
+_LAST_ENTRY = rb'version(":\s*\[[\d,\s]+\]\s*|\[#L.{8}(i.){3})}\Z'
 _MAIN_NAMES = {
     "eta": "learning_rate",
     "gamma": "min_split_loss",
@@ -34,7 +46,7 @@ class Objective(BaseObjective):
     def __call__(self, outputs: np.ndarray, data: Any) -> tuple[np.ndarray, np.ndarray]:
         if not len(outputs):  # a Dask worker without rows
             return outputs, outputs
-        return self.on_data(outputs, data, not xgboost.collective.is_distributed())
+        return self._on_data(outputs, data, not xgboost.collective.is_distributed())
 
     def metric(self, outputs: np.ndarray, data: Any) -> tuple[str, float]:
         """The task's loss, for `custom_metric`."""
@@ -44,7 +56,7 @@ class Objective(BaseObjective):
         # The built-in metrics would misread these scores.
         return {"num_target": len(self.start), "base_score": 0, "disable_default_eval_metric": True}
 
-    def damping(self, size: int) -> float:
+    def _damping(self, size: int) -> float:
         return 2.0
 
 
@@ -82,7 +94,7 @@ class BoostedClassifier(BaseBoostedClassifier):
         names = getattr(self, "feature_names_in_", ())
         return dict(zip(names, allowed_names(names, r"[\0-\x1f\[\]<]"), strict=True))
 
-    def _named_params(self, settings: Settings) -> dict[str, Any]:
+    def _named_params(self, settings: BoosterSettings) -> dict[str, Any]:
         """Return the parameters, with XGBoost's names for the columns that constraints name."""
         params, names = dict(settings.params), self._column_names()
         if isinstance(signs := params.get("monotone_constraints"), dict):
@@ -104,18 +116,22 @@ class BoostedClassifier(BaseBoostedClassifier):
         }
         if self._zeros_are_missing:
             return options | {"data": X, "missing": 0.0}
-        return options | {"data": zeros.with_zeros(X)}
+        return options | {"data": with_zeros(X)}
 
     def _finished(self, booster: Any) -> Any:
         """Return the booster with the names of its categories."""
         if self._categories:
-            xgboost_file.name_categories(booster, self._categories)
+            _name_categories(booster, self._categories)
         return booster
 
     def _train(
-        self, objective: Any, settings: Settings, train: Rows, evals: list[Rows]
+        self,
+        objective: Any,
+        settings: BoosterSettings,
+        train: TrainingSet,
+        evals: list[TrainingSet],
     ) -> tuple[Any, int, EarlyStopping]:
-        self._zeros_are_missing = zeros.must_stay_sparse(train.X)
+        self._zeros_are_missing = must_stay_sparse(train.X)
         sets = []
         for X, targets in (train, *evals):
             weights = targets.weights if (targets.weights != 1).any() else None
@@ -138,12 +154,12 @@ class BoostedClassifier(BaseBoostedClassifier):
         return self._finished(booster[:kept]), kept, stopping
 
     def _train_on_dask(
-        self, objective: Any, settings: Settings, X: Any, labels: Any, weights: Any
+        self, objective: Any, settings: BoosterSettings, X: Any, labels: Any, weights: Any
     ) -> Any:
         from distributed import default_client
         from xgboost import dask
 
-        client, self._zeros_are_missing = default_client(), zeros.must_stay_sparse(X)
+        client, self._zeros_are_missing = default_client(), must_stay_sparse(X)
         data = dask.DaskDMatrix(client, label=labels, weight=weights, **self._matrix_options(X))
         trained = dask.train(
             client, self._named_params(settings), data, settings.rounds, obj=objective
@@ -152,7 +168,7 @@ class BoostedClassifier(BaseBoostedClassifier):
 
     def _raw(self, X: Any) -> np.ndarray:
         # A model that does not say how it was fitted takes each kind of matrix as it always did.
-        blocks = zeros.dense_blocks(X) if self._zeros_are_missing is False else [X]
+        blocks = dense_blocks(X) if self._zeros_are_missing is False else [X]
         missing = 0.0 if self._zeros_are_missing else np.nan
         return np.concatenate(
             [
@@ -172,11 +188,20 @@ class BoostedClassifier(BaseBoostedClassifier):
         return np.array([gains.get(name, 0.0) for name in names])
 
     def _serialized(self, extra: str, path: Path) -> bytes:
-        return xgboost_file.write(self.booster_, extra, is_json=path.suffix == ".json")
+        booster = self.booster_.copy()
+        booster.set_attr(convfy=extra)
+        return bytes(booster.save_raw("json" if path.suffix == ".json" else "ubj"))
 
     @staticmethod
     def _deserialized(content: bytes) -> tuple[Any, str | None]:
-        return xgboost_file.read(content)
+        content = content.rstrip()  # an editor may have added a line end
+        # XGBoost reads past the end of a cut file.
+        if not verify_checksum(content) and not re.search(_LAST_ENTRY, content[-100:], re.DOTALL):
+            raise ValueError("it does not end as an XGBoost model does")
+        booster = xgboost.Booster(model_file=bytearray(content))
+        extra = booster.attr("convfy")
+        booster.set_attr(convfy=None)
+        return booster, extra
 
 
 class BoostedClassifierCV(BaseBoostedClassifierCV):
@@ -185,3 +210,29 @@ class BoostedClassifierCV(BaseBoostedClassifierCV):
 
     def _default_grid(self, rows: int) -> Grid:
         return {"max_depth": [3, 6], "colsample_bytree": [0.5, 1.0]}
+
+
+def _name_categories(booster: xgboost.Booster, categories: Categories) -> None:
+    """Tell the booster which text each index stands for, so that it recodes a DataFrame.
+
+    XGBoost has no call for this, but its model format has a place for the names.
+    """
+    columns = [categories.get(place, []) for place in range(booster.num_features())]
+    # XGBoost mixes up names that are not ASCII. With only an empty name it refuses them all.
+    columns = [names if "".join(names).isascii() else [""] for names in columns]
+    document = json.loads(booster.save_raw("json"))
+    trees = document["learner"]["gradient_booster"]
+    trees = trees.get("gbtree", trees)  # DART holds its trees one level down
+    trees["model"]["cats"] = {
+        "enc": [
+            {"offsets": _offsets(names) if names else [], "values": list("".join(names).encode())}
+            for names in columns
+        ],
+        "feature_segments": _offsets(columns),
+        "sorted_idx": [index for names in columns for index in range(len(names))],
+    }
+    booster.load_model(bytearray(json.dumps(document).encode()))
+
+
+def _offsets(parts: Iterable[Sized]) -> list[int]:
+    return list(accumulate(map(len, parts), initial=0))

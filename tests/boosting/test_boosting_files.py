@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import stat
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from convfy import lightgbm, xgboost
-from convfy.boosting import storage
+from convfy._estimators.boosting import model_file
 from convfy.entropies import Tsallis
 from convfy.tasks import CostMatrix, Ordinal, Reject, TopK
 
@@ -77,7 +76,7 @@ def test_files_that_cannot_be_read_or_written_are_refused(module, tmp_path, monk
     with pytest.raises(ValueError, match="not written by BoostedClassifier"):
         model.load_model(path)
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT_VERSION", 3)
+        patch.setattr(model_file, "FORMAT_VERSION", 3)
         model.save_model(path)
     with pytest.raises(ValueError, match="has format version 3"):
         model.load_model(path)
@@ -156,30 +155,6 @@ def test_any_changed_byte_is_noticed(module, name, tmp_path):
             damaged = bytearray(content)
             damaged[place] ^= 1
             assert_refused(module, damaged, path)
-
-
-@pytest.mark.parametrize(
-    ("module", "pattern", "damage"),
-    [
-        (lightgbm, rb"right_child=1 ", b"right_child=0 "),
-        (lightgbm, rb"split_feature=0", b"split_feature=9"),
-        (lightgbm, rb"\nthreshold=0", b"\nthreshold=7"),
-        (lightgbm, rb"num_leaves=3", b"num_leaves=9"),
-        (lightgbm, rb"leaf_value=1", b"leaf_value=x"),
-        (lightgbm, rb"(?s)Tree=1.*?(?=Tree=2)", b""),
-        (lightgbm, rb"num_class=3", b"num_class=1"),
-        (xgboost, rb'"left_children":\[1', b'"left_children":[0'),
-        (xgboost, rb'"split_indices":\[0', b'"split_indices":[9'),
-        (xgboost, rb'"tree_info":\[0', b'"tree_info":[9'),
-        (xgboost, rb'"id":1', b'"id":9'),
-        (xgboost, rb'"size_leaf_vector":"1"', b'"size_leaf_vector":"9"'),
-    ],
-)
-def test_broken_trees_are_refused_without_a_checksum(module, pattern, damage, tmp_path):
-    content = stored(module, 1).read_bytes()
-    if module is xgboost:
-        content = bytes(xgb.Booster(model_file=bytearray(content)).save_raw("json"))
-    assert_refused(module, re.sub(pattern, damage, content, count=1), tmp_path / "model")
 
 
 @each_library

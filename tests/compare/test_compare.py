@@ -12,8 +12,8 @@ from sklearn.linear_model import LogisticRegression
 
 from convfy.cli import main
 from convfy.compare import Comparison, Method, compare, read_costs, read_table
-from convfy.compare.models import Recipe
-from convfy.compare.splitting import Splitting
+from convfy.compare._models import Recipe
+from convfy.compare._splitting import Splitting
 from convfy.tasks import CostMatrix, ZeroOne
 
 rng = np.random.default_rng(0)

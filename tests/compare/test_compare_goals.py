@@ -10,8 +10,9 @@ import pytest
 from sklearn.metrics import f1_score
 
 from convfy.cli import main
-from convfy.compare import compare, judging
-from convfy.compare.splitting import Splitting, in_time_order
+from convfy.compare import _judging as judging
+from convfy.compare import compare
+from convfy.compare._splitting import Splitting, in_time_order
 from convfy.metrics import MacroF1
 
 rng = np.random.default_rng(0)
@@ -135,7 +136,7 @@ def test_bad_options_get_one_line(options, message, tmp_path, capsys):
 def test_a_terminal_gets_a_progress_bar(monkeypatch):
     terminal = type("Terminal", (io.StringIO,), {"isatty": lambda _: True})()
     monkeypatch.setattr(sys, "stderr", terminal)
-    monkeypatch.setattr("convfy._core.progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("convfy._estimators.tuning._QUIET_SECONDS", 0)
     compare(TABLE[["x", "status"]], "status")
     assert "comparing" in terminal.getvalue()
 

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 from convfy import ConvFY, tasks
-from convfy._kernels.array import ArrayKernel
-from convfy._kernels.interface import Target, laid_out_like, rows_of
+from convfy._kernels.base import Kernel
+from convfy._kernels.target import Target, laid_out_like, to_rows
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
 KINDS = ["zero-one", "reject", "top-k", "ordinal", "tree", "back-off", "defer", "hamming"]
@@ -51,10 +51,10 @@ class Call:
             f"costs {costs is not None and tuple(costs.shape)}"
         )
 
-    def kernel(self, device, dtype):
+    def _kernel(self, device, dtype):
         count = None if self.target.costs is None else self.target.costs.shape[-1]
         name = str(dtype).removeprefix("torch.")
-        return self.loss.kernel(self.scores.shape[1], name, device, count)
+        return self.loss._kernel(self.scores.shape[1], name, device, count)
 
     @property
     def has_logits(self):
@@ -64,12 +64,12 @@ class Call:
     @cached_property
     def exact(self):
         """The array code's results, by rows."""
-        kernel, scores = self.kernel("array", torch.float64), rows_of(self.scores).double().numpy()
-        parts = self.target._replace(labels=rows_of(self.target.labels))
+        kernel, scores = self._kernel("array", torch.float64), to_rows(self.scores).double().numpy()
+        parts = self.target._replace(labels=to_rows(self.target.labels))
         target = Target._make(it.numpy() if torch.is_tensor(it) else it for it in parts)
         with np.errstate(all="ignore"):
             found = kernel._search(*kernel._inputs(scores, target.costs))
-            with mock.patch.object(ArrayKernel, "_search", return_value=found):  # it is slow
+            with mock.patch.object(Kernel, "_search", return_value=found):  # it is slow
                 values, gradient = kernel.forward(scores, target, "none", True)
                 _, mean, _, gap = kernel.solution(scores, target.costs)
                 logits = kernel.logits(scores, target.costs) if self.has_logits else mean
@@ -83,7 +83,7 @@ class Call:
         return unit * (2 + self.loss.strength / 4)
 
     def check(self, is_repeatable=True, device="cpu"):
-        kernel = self.kernel(device, self.scores.dtype)
+        kernel = self._kernel(device, self.scores.dtype)
         kernel = OnTheGpu(kernel) if device == "cuda" else kernel
         before = self.scores.clone()
         with np.errstate(all="ignore"):
@@ -96,14 +96,14 @@ class Call:
         weight = 1 if target.class_weight is None else float(target.class_weight.max())
         weight *= 1 if target.costs is None else float(target.costs.max() - target.costs.min())
         # Label sets and rankings have no origin, so their loss is rounded at the scores' sum.
-        sizes = rows_of(scores).double().nan_to_num(0, 0, 0).abs() + self.loss.strength
+        sizes = to_rows(scores).double().nan_to_num(0, 0, 0).abs() + self.loss.strength
         has_origin = isinstance(self.loss.task, tasks.SingleLabelTask)
         size = exact_values.nan_to_num(0, 0, 0).abs() + (0 if has_origin else sizes.sum(1) / 10)
         allowed = self.tolerance * (weight + size)
 
         def check_gradient(name, gradient, factor=1):
             rounding = torch.finfo(gradient.dtype).eps * exact_gradient.abs().nan_to_num()
-            found = factor * rows_of(gradient).double()
+            found = factor * to_rows(gradient).double()
             _assert_near(name, found, exact_gradient, weight * self.tolerance + rounding)
 
         values, gradient = kernel.losses_and_gradients(scores, target, False)
@@ -124,14 +124,14 @@ class Call:
 
     def _check_predictions(self, kernel):
         scores, costs, mean = self.scores, self.target.costs, self.exact[2]
-        probabilities = rows_of(kernel.probabilities(scores, costs))
+        probabilities = to_rows(kernel.probabilities(scores, costs))
         _assert_near("probabilities", probabilities, mean, self.tolerance)
         is_valid, task = ~mean.isnan().any(1), self.loss.task
         if isinstance(task, tasks.SingleLabelTask):
             total = probabilities[is_valid].double().sum(1)
             _assert_near("sum of probabilities", total, torch.ones_like(total), 1e-5)
 
-        decisions = rows_of(kernel.decide(scores, costs))
+        decisions = to_rows(kernel.decide(scores, costs))
         assert (decisions[~is_valid] == tasks.NO_DECISION).all()
         assert (decisions[is_valid] >= 0).all()
         decisions, valid_mean = decisions[is_valid], mean[is_valid]
@@ -145,7 +145,7 @@ class Call:
         _assert_near("decision's risk", found, best, self.tolerance * spread)
 
         if self.has_logits:
-            logits = rows_of(kernel.logits(scores, costs)).double()
+            logits = to_rows(kernel.logits(scores, costs)).double()
             implied = logits.sigmoid() if isinstance(task, tasks.Hamming) else logits.exp()
             _assert_near("logits' probabilities", implied, mean, self.tolerance)
             self._check_low_logits(logits)
@@ -194,7 +194,7 @@ def draw_rows(rng, rows, size):
 
 def draw_target(rng, task, scores, n_decisions=None):
     """Return labels of any form that the task takes, with cross-entropy's options."""
-    rows = rows_of(scores)
+    rows = to_rows(scores)
     count, size = rows.shape
     present = (rows > -5000).numpy()
     if isinstance(task, tasks.Defer):

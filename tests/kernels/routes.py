@@ -9,14 +9,14 @@ import numpy as np
 from convfy._kernels import table
 from convfy._kernels.cpu import open_rows
 from convfy._kernels.cpu.compiled_task import CompiledTask
-from convfy._kernels.cpu.runtime.memory import skip
+from convfy._kernels.cpu.runtime.compiling import call, stage_address
+from convfy._kernels.cpu.runtime.memory import advance
 from convfy._kernels.cpu.runtime.simd import floor, full, lane_numbers, lanes, where
-from convfy._kernels.cpu.runtime.stages import call, stage_address
 from convfy._kernels.cpu.tile import (
-    CROWDED,
     FACTOR,
     LOSS,
-    POISON,
+    NAN_IF_INVALID,
+    OUT_OF_SLOTS,
     SOLVED,
     STATUS,
     TIED,
@@ -24,9 +24,9 @@ from convfy._kernels.cpu.tile import (
     UNWRITTEN,
     numba_types,
 )
-from convfy.torch import kernels as torch_kernels
+from convfy.torch._ops import settings as torch_settings
 
-STATUS_NAMES = {UNSOLVED: "unsolved", CROWDED: "crowded", TIED: "tied", UNWRITTEN: "unwritten"}
+STATUS_NAMES = {UNSOLVED: "unsolved", OUT_OF_SLOTS: "crowded", TIED: "tied", UNWRITTEN: "unwritten"}
 
 # These lie in front of a program's own settings.
 _SHARE, _FORCED, _ROWS_SEEN, _LAST_STAGE, _COUNT = range(5)
@@ -34,13 +34,15 @@ _SHARE, _FORCED, _ROWS_SEEN, _LAST_STAGE, _COUNT = range(5)
 
 def _leave_rows_open(tile):
     """Run the program's last stage. Then spoil a share of the rows, and give them a status."""
-    own, row = skip(tile.settings, -_COUNT), tile.row
+    own, row = advance(tile.settings, -_COUNT), tile.row
     if own[_LAST_STAGE]:
         call(int(own[_LAST_STAGE]), (tile,))
     # Multiples of the golden ratio spread the chosen rows evenly, with no period.
     turns = ((full(row, 0.0) if tile.wide else lane_numbers(row)) + own[_ROWS_SEEN]) * 0.618034
     own[_ROWS_SEEN] += 1 if tile.wide else lanes(row)
-    is_chosen = (turns - floor(turns) < own[_SHARE]) & (row[STATUS] == SOLVED) & (row[POISON] == 0)
+    is_chosen = (
+        (turns - floor(turns) < own[_SHARE]) & (row[STATUS] == SOLVED) & (row[NAN_IF_INVALID] == 0)
+    )
     row[STATUS] = where(is_chosen, own[_FORCED], row[STATUS])
     row[FACTOR] = where(is_chosen, row[FACTOR] * 0.5, row[FACTOR])
     row[LOSS] = where(is_chosen, row[LOSS] + 1000.0, row[LOSS])
@@ -49,7 +51,7 @@ def _leave_rows_open(tile):
 @contextmanager
 def fresh_kernels():
     """Share no kernel, and so no program, with the code outside."""
-    caches = table.kernel_for, torch_kernels._kernel_for
+    caches = table.kernel_for, torch_settings._cached_kernel
     for cache in caches:
         cache.cache_clear()
     try:

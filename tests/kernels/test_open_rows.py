@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from convfy import ConvFY, tasks
 from convfy._kernels import compile_errors
 from convfy._kernels.cpu import compiled_task
-from convfy._kernels.cpu.tile import CROWDED, TIED, UNSOLVED
+from convfy._kernels.cpu.tile import OUT_OF_SLOTS, TIED, UNSOLVED
 from convfy._solvers.active_set import large_supports
 from convfy.torch import ConvFYLayer, ConvFYLoss, conv_fy_loss, linear_conv_fy_loss
 
@@ -34,9 +34,9 @@ def calls_of(name):
     if name in WIDE:
         shapes.append((4, 520, False))
     for dtype in DTYPES:
-        for rows, size, is_planes in shapes:
+        for rows, size, has_inner_axis in shapes:
             scores = torch.tensor(draw_rows(rng, rows, size)).to(dtype)
-            scores = scores.view(2, -1, size).mT.contiguous() if is_planes else scores
+            scores = scores.view(2, -1, size).mT.contiguous() if has_inner_axis else scores
             target = draw_target(rng, case.task, scores, 3 if name == "costs per row" else None)
             yield Call(ConvFY(case.task, 4), scores, target)
 
@@ -71,14 +71,14 @@ def test_rows_that_go_to_float64_and_on_to_the_array_code(name, share):
 @pytest.mark.parametrize("name", ACTIVE_SET)
 @each_share
 def test_rows_that_get_more_slots(name, share):
-    routes = rows_by_stage(name, share, lambda task, _: CROWDED * (task.effort.room < 16))
+    routes = rows_by_stage(name, share, lambda task, _: OUT_OF_SLOTS * (task.effort.room < 16))
     assert min(routes[f"crowded in {first_tiles(name)}"], routes["crowded in float64"]) > 20
 
 
 @each_share
 def test_rows_with_a_large_support(share, monkeypatch):
     monkeypatch.setattr(large_supports, "_FEWEST_SLOTS", 0)
-    assert rows_by_stage("matrix-tall", share, lambda *_: CROWDED)["LargeSupportSolver"] > 50
+    assert rows_by_stage("matrix-tall", share, lambda *_: OUT_OF_SLOTS)["LargeSupportSolver"] > 50
 
 
 @pytest.mark.parametrize("name", ACTIVE_SET)

@@ -19,7 +19,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import convfy
 from convfy import ConvFY, tasks
 from convfy._kernels.cpu.runtime import compiling, elementary, memory, simd
-from convfy._kernels.cpu.runtime.addresses import address_of, pointer_at
+from convfy._kernels.cpu.runtime.memory import address_of, pointer_at
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -32,7 +32,7 @@ def test_vector_functions_are_accurate(name, dtype):
         vectors = memory.vectors(values)
         for start in range(0, len(values), simd.lanes(vectors)):
             place, count = (
-                memory.skip(pointer_at(address_of(values), values), start),
+                memory.advance(pointer_at(address_of(values), values), start),
                 len(values) - start,
             )
             memory.store(place, count, function(memory.load(place, count, simd.full(vectors, 1.0))))

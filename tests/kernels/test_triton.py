@@ -18,10 +18,10 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from convfy import ConvFY, tasks
-from convfy._core.backends.torch import TORCH
+from convfy._arrays.torch import TORCH
 from convfy._kernels import compile_errors, table
 from convfy.torch import ConvFYLayer, ConvFYLoss, conv_fy_loss
-from convfy.torch import kernels as torch_kernels
+from convfy.torch._ops import settings as torch_settings
 
 pytest.importorskip("triton")
 # The interpreter computes with NumPy, which warns of the NaN rows.
@@ -74,10 +74,10 @@ def test_the_law_suites_cases(name, strength, dtype):
     case, (scores, labels) = CASES[name], hard_rows(name)
     scores, loss = scores.to(getattr(torch, dtype)), ConvFY(case.task, strength)
     assert_trains_like_the_cpu(scores, labels, case.task, strength=strength)
-    kernel, tolerance = loss.kernel(case.size, dtype, "triton"), {"atol": 2e-5, "rtol": 2e-5}
+    kernel, tolerance = loss._kernel(case.size, dtype, "triton"), {"atol": 2e-5, "rtol": 2e-5}
     with kernels_only():
         found = [it.cpu().double() for it in kernel.mean(scores.to(DEVICE))]
-    expected = loss.kernel(case.size, "float64", "cpu").mean(scores.double())
+    expected = loss._kernel(case.size, "float64", "cpu").mean(scores.double())
     assert_close(found, list(expected), equal_nan=True, **tolerance)
 
 
@@ -169,10 +169,10 @@ def test_the_layer(name):
 
 def test_a_sum_over_many_programs():
     from convfy._kernels.triton.launch import launch
-    from convfy._kernels.triton.programs import add_up
+    from convfy._kernels.triton.programs import reduce_loss
 
     sums, (loss, scale) = torch.rand(5000, 2, device=DEVICE), torch.zeros(2, 1, device=DEVICE)
-    launch(add_up, 1, 8, sums, loss, scale, 0, len(sums), 1)
+    launch(reduce_loss, 1, 8, sums, loss, scale, 0, len(sums), 1)
     total, count = sums.sum(0)
     assert_close((loss[0], scale[0]), (total / count, 1 / count))
 
@@ -226,7 +226,7 @@ def test_a_row_whose_gap_stays_open_is_nan():
     from convfy._kernels.triton import pairwise
 
     scores, labels = torch.tensor([[0.0, 0.1, 0.2], [9, 0, 0]]), torch.tensor([0, 0])
-    with mock.patch.multiple(pairwise, _MOST_STEPS=1, _STEPS_IN_A_ROUND=1):
+    with mock.patch.multiple(pairwise, _MAX_STEPS=1, _STEPS_IN_A_ROUND=1):
         task = tasks.CostMatrix(1 - np.eye(3))
         values, grads = trained(scores, labels, task, kernel="triton", reduction="none")
     assert values.isnan().tolist() == grads.isnan().all(1).tolist() == [True, False]
@@ -255,7 +255,17 @@ def test_every_route_of_autograd(task):
 class Launches(TorchDispatchMode):
     """Lists what a GPU would run. It fails at a read of a value, which would wait for the GPU."""
 
-    FREE = ("empty", "view", "detach", "alias", "expand", "slice", "select", "set_", "lift_fresh")
+    FREE = (
+        "empty",
+        "view",
+        "detach",
+        "alias",
+        "backward_pass",
+        "slice",
+        "select",
+        "set_",
+        "lift_fresh",
+    )
 
     def __enter__(self):
         self.names, self.in_triton = [], False
@@ -308,7 +318,7 @@ def test_a_training_call_is_a_few_launches_and_never_waits(task, is_scheduled):
     criterion(*arguments)
     with Launches() as launches:
         criterion(*arguments).backward()
-    assert {"summarize", "expand"} <= set(launches.names)
+    assert {"forward_pass", "backward_pass"} <= set(launches.names)
     assert len(launches.names) <= most, launches.names
 
 
@@ -355,7 +365,7 @@ def as_on_cuda(monkeypatch):
     monkeypatch.setattr(probe, "_verdicts", {})
     yield probe._verdicts
     table.kernel_for.cache_clear()
-    torch_kernels._kernel_for.cache_clear()
+    torch_settings._cached_kernel.cache_clear()
 
 
 @pytest.mark.parametrize("task", [*CLOSED, MATRIX, "per row"], ids=name_of)
@@ -414,7 +424,15 @@ def test_the_programs_compile_for_real_gpus_and_spill_no_registers(capability):
     command = [sys.executable, Path(__file__).with_name("compile_triton.py"), str(capability)]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     programs, unprobed = json.loads(subprocess.check_output(command, env=environment))
-    names = {"summarize", "add_up", "expand", "write_logits", "choose", "solve", "_normalize"}
+    names = {
+        "forward_pass",
+        "reduce_loss",
+        "backward_pass",
+        "write_logits",
+        "write_decisions",
+        "solve",
+        "_normalize",
+    }
     assert {name for name, *_ in programs} == names
     assert [program for program in programs if program[-1]] == []
     assert unprobed == []

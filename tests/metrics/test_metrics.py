@@ -20,7 +20,7 @@ from convfy.metrics import (
     QuadraticKappa,
     SelectiveError,
 )
-from convfy.metrics.base import confusion_of
+from convfy.metrics._base import confusion_of
 
 PEERS = {
     MacroF1(): partial(sk.f1_score, average="macro", zero_division=0),

@@ -13,7 +13,7 @@ from sklearn.datasets import load_iris
 from sklearn.linear_model import LogisticRegression
 
 from convfy import lightgbm, xgboost
-from convfy.labels import bind
+from convfy._labels import bind
 from convfy.sklearn import ConvFYClassifier, ConvFYClassifierCV, task_scorer
 from convfy.tasks import Defer, Ordinal, Reject
 

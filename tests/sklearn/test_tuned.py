@@ -9,9 +9,9 @@ from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, KFold, LeaveOneGroupOut, cross_val_predict
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
+from convfy._estimators.tuning import make_folds
 from convfy.blending import blend_weights
 from convfy.sklearn import ConvFYClassifier, ConvFYClassifierCV, task_scorer
-from convfy.sklearn.folds import make_folds
 from convfy.tasks import CostMatrix, Ordinal, Reject, TopK
 
 X, Y = load_iris(return_X_y=True)  # sorted by class

@@ -5,7 +5,7 @@ from cases import CASES, draw_scores, rng_for
 from numpy.testing import assert_allclose
 
 from convfy import ConvFY
-from convfy._core.backends import Backend
+from convfy._arrays.backend import Backend
 
 
 @pytest.mark.parametrize("name", ["reject-0.78", "ordinal-absolute", "ordinal-squared"])

@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
 from convfy import ConvergenceError, ConvFY, tasks
-from convfy._solvers.active_set import limits
+from convfy._solvers import limits
 from convfy._solvers.active_set.solver import GeneralSolver
-from convfy.tasks.dominance import undominated
+from convfy.tasks._dominance import undominated
 
 
 def _matrices():
@@ -162,7 +162,7 @@ def test_a_tree_at_scores_near_0_closes_the_gap_with_hundreds_of_decisions(dtype
 
 @pytest.mark.parametrize("size", [601, 606])
 def test_a_tree_with_one_small_branch_takes_few_steps(size, monkeypatch):
-    monkeypatch.setattr("convfy._solvers.active_set.large_supports._MOST_GAPS", 25)
+    monkeypatch.setattr("convfy._solvers.active_set.large_supports._MAX_GAPS", 25)
     monkeypatch.setattr(GeneralSolver, "search", lambda *_: pytest.fail("the steps did not settle"))
     task = tree(size, 10)
     assert ConvFY(task).solve(0.003 * rng_for().normal(size=(4, size))).gap.max() < 1e-9

@@ -13,7 +13,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from convfy import tasks
-from convfy.torch import LinearConvFYLoss, chunks, conv_fy_loss, linear_conv_fy_loss
+from convfy.torch import LinearConvFYLoss, conv_fy_loss, linear_conv_fy_loss
+from convfy.torch._ops import linear as chunks
 
 IN_FOURS = SimpleNamespace(batch_chunk_size=4)
 each_reduction = pytest.mark.parametrize("reduction", ["mean", "sum", "none"])

@@ -16,11 +16,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import convfy
 from convfy import ConvFY
-from convfy._core.backends.torch import TORCH
+from convfy._arrays.torch import TORCH
 from convfy.tasks import NDCG, CostMatrix, Defer, Hamming, Ordinal, PrecisionAtK, Reject, TopK
 from convfy.torch import ConvFYLoss, conv_fy_loss, trainer_loss
-from convfy.torch.kernels import Settings
-from convfy.torch.operator_keys import key_for
+from convfy.torch._ops.settings import Settings, key_for
 
 COSTS = CostMatrix([[1, 2, 1001], [3, 0, 400], [700, 900, 2]])
 TASKS = [None, Reject(0.3), COSTS]
@@ -222,7 +221,7 @@ def test_compiled_equals_eager(task):
 @pytest.mark.parametrize("takes_objects", [False, True], ids=["before-2.12", "since-2.12"])
 def test_a_compiled_function_follows_its_arguments(takes_objects, monkeypatch):
     torch.compiler.reset()
-    monkeypatch.setattr("convfy.torch.operator_keys._TAKES_OBJECTS", takes_objects)
+    monkeypatch.setattr("convfy.torch._ops.settings._TAKES_OBJECTS", takes_objects)
     compiled = torch.compile(conv_fy_loss, fullgraph=takes_objects, backend="aot_eager")
     other = CostMatrix(COSTS.costs.T)
     for size, task, strength in [

@@ -9,7 +9,7 @@ from sklearn.datasets import load_svmlight_file
 from benchmarks.study.embeddings import embedded
 from benchmarks.study.heads.cells import noise_of
 from convfy import tasks
-from convfy.sklearn.folds import make_folds
+from convfy._estimators.tuning import make_folds
 
 ROWS, FOLDS = 3600, 4
 UNIFORM_SHARE, BY_CLASS_SHARE = 0.4, 0.3

@@ -9,7 +9,7 @@ from benchmarks.study.heads.cells import AT_0, CONVFY
 from benchmarks.study.heads.network import rate_factor
 from convfy.transformers import attach
 
-STEPS, BATCH, FROZEN_LAYERS, MOST_TOKENS = 120, 32, 4, 32
+STEPS, BATCH, FROZEN_LAYERS, MAX_TOKENS = 120, 32, 4, 32
 ENCODER_RATE, HEAD_RATE = 2e-4, 0.01
 CANDIDATES = {AT_0: [(0, 0.5), (0, 1.5)], CONVFY: [(4, 1), (16, 1)]}
 """Strengths, each with a factor on the head's rate."""
@@ -20,7 +20,7 @@ def fit_encoder(split, seed):
     tokenizer, held_out = transformers.AutoTokenizer.from_pretrained(ENCODER), split.fold[1]
 
     def tokens(texts):
-        options = {"padding": True, "truncation": True, "max_length": MOST_TOKENS}
+        options = {"padding": True, "truncation": True, "max_length": MAX_TOKENS}
         return tokenizer(list(texts), return_tensors="pt", **options)
 
     @torch.no_grad()

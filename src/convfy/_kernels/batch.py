@@ -2,21 +2,20 @@
 
 from functools import cached_property
 
-from convfy._core.arrays import cast
-from convfy._core.backends import Array, backend_of
-from convfy._core.problem import Problem
-from convfy._core.scores import join_axes, read_scores
-from convfy._kernels.array import ArrayKernel
-from convfy._kernels.interface import Target
+from convfy._arrays import Array, backend_of, cast
+from convfy._arrays.scores import join_axes, read_scores
+from convfy._kernels.base import Kernel
+from convfy._kernels.target import Target
+from convfy._problem import Problem
 from convfy.tasks import SingleLabelTask, Task
-from convfy.tasks.row_costs import RowCosts, read_row_costs
-from convfy.tasks.single_label import read_indices
+from convfy.tasks._row_costs import RowCosts, read_row_costs
+from convfy.tasks._single_label import read_indices
 
 
 class Batch:
     """Checked scores and `rows`, the same with one batch axis; their kernel; and any costs."""
 
-    def __init__(self, task: Task, scores: Array, kernel: ArrayKernel, costs: Array) -> None:
+    def __init__(self, task: Task, scores: Array, kernel: Kernel, costs: Array) -> None:
         self.task, self.scores, self.kernel, self.costs = task, scores, kernel, costs
         self.rows = join_axes(scores, scores.ndim - 1)
 
@@ -43,9 +42,9 @@ class Batch:
             result = result * (stakes if result.ndim == 1 else stakes[:, None])
         return self.shaped(result)
 
-    def beside(self, name: str, array: Array) -> Array:
+    def matching_rows(self, name: str, array: Array) -> Array:
         """Return the rows of an argument that must have the scores' shape."""
-        array = backend_of(self.scores).asarray(self.task.by_name(array, name), self.scores)
+        array = backend_of(self.scores).asarray(self.task._by_name(array, name), self.scores)
         array = read_scores(array, name)
         if array.shape != self.scores.shape:
             raise ValueError(
@@ -59,7 +58,7 @@ class Batch:
     ) -> tuple[Array, Array]:
         """Return the losses for the user's labels, and their gradients or None."""
         scores, axes = self.scores, self.scores.ndim - 1
-        labels = self.task.by_name(labels, "labels", is_row=not axes)
+        labels = self.task._by_name(labels, "labels", is_row=not axes)
         labels = backend_of(scores).asarray(labels, scores)
         fits = labels.shape[:axes] == scores.shape[:-1]
         if isinstance(self.task, SingleLabelTask):
@@ -84,4 +83,4 @@ class Batch:
         if isinstance(self.task, SingleLabelTask) and labels.shape == scores.shape[:-1]:
             read_indices("labels", labels, scores.shape[-1])
         else:
-            task.read_labels(labels, task.read_masks(scores))
+            task._read_labels(labels, task._read_masks(scores))

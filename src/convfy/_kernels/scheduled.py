@@ -7,16 +7,14 @@ strength 0 are computed beside theirs, and the strength's value picks between th
 from dataclasses import dataclass, replace
 from typing import Any
 
-from convfy._core.arrays import pad_slots
-from convfy._core.backends import Array, backend_of, namespace
-from convfy._core.problem import Problem, least_strength
-from convfy._kernels.array import ArrayKernel, Step
-from convfy._solvers.base import Solver
-from convfy._solvers.no_strength import NoStrengthSolver
+from convfy._arrays import Array, backend_of, namespace, pad_slots
+from convfy._kernels.base import Kernel, Step
+from convfy._problem import Problem, min_strength
+from convfy._solvers.base import NoStrengthSolver, Solver
 
 
 @dataclass(frozen=True)
-class ScheduledKernel(ArrayKernel):
+class ScheduledKernel(Kernel):
     """`solver` says what to solve, and `strength` replaces its strength; see `scheduled`."""
 
     strength: Array
@@ -26,8 +24,8 @@ class ScheduledKernel(ArrayKernel):
         return replace(self.solver.problem, strength=self.strength)
 
     @property
-    def _plain(self) -> ArrayKernel:
-        return ArrayKernel(NoStrengthSolver(replace(self.solver.problem, strength=0.0)))
+    def _plain(self) -> Kernel:
+        return Kernel(NoStrengthSolver(replace(self.solver.problem, strength=0.0)))
 
     @property
     def _solved(self) -> "_PositiveKernel":
@@ -66,18 +64,18 @@ class ScheduledKernel(ArrayKernel):
         return self._either(self._plain._hvp(*arrays), self._solved._hvp(*arrays))
 
 
-def scheduled(kernel: ArrayKernel, strength: Array, scores: Array) -> ScheduledKernel:
+def scheduled(kernel: Kernel, strength: Array, scores: Array) -> ScheduledKernel:
     """Return `kernel` at this strength. One that is negative or not finite gives NaN."""
     backend = backend_of(scores)
     xp = backend.xp
     strength = backend.undifferentiated(backend.scalar(strength, scores), "strength")
     is_valid = (strength >= 0) & (strength < xp.inf)
-    strength = xp.where(strength > least_strength(scores.dtype), strength, 0.0)
+    strength = xp.where(strength > min_strength(scores.dtype), strength, 0.0)
     return ScheduledKernel(kernel.solver, xp.where(is_valid, strength, xp.nan))
 
 
 @dataclass(frozen=True)
-class _PositiveKernel(ArrayKernel):
+class _PositiveKernel(Kernel):
     """Runs the solver's steps at a strength above 0."""
 
     strength: Array

@@ -8,27 +8,25 @@ from importlib import import_module
 from typing import NamedTuple
 
 from convfy import tasks
-from convfy._core.backends.base import Device
-from convfy._core.problem import Problem
-from convfy._kernels.array import ArrayKernel
+from convfy._arrays.backend import Device
+from convfy._kernels.base import Kernel
 from convfy._kernels.compile_errors import unless_it_fails
+from convfy._problem import Problem
 from convfy._solvers import hierarchy
 from convfy._solvers.active_set.solver import GeneralSolver
-from convfy._solvers.base import Solver
+from convfy._solvers.base import NoStrengthSolver, Solver
 from convfy._solvers.defer import DeferSolver
 from convfy._solvers.hamming import HammingSolver
 from convfy._solvers.ndcg import NDCGSolver
-from convfy._solvers.no_strength import NoStrengthSolver
 from convfy._solvers.ordinal import OrdinalSolver
-from convfy._solvers.precision import PrecisionSolver
 from convfy._solvers.reject import RejectSolver
-from convfy._solvers.top_k import TopKSolver
+from convfy._solvers.top_k import PrecisionSolver, TopKSolver
 from convfy._solvers.zero_one import ZeroOneSolver
 from convfy.entropies import Entropy, Shannon
-from convfy.tasks.row_costs import RowTables
+from convfy.tasks._row_costs import RowTables
 
 
-class Row(NamedTuple):
+class Implementation(NamedTuple):
     """A task's solver, and its module in `_kernels.cpu` and in `_kernels.triton`.
 
     Modules are named and not imported, because Numba and Triton take a second to load.
@@ -40,24 +38,24 @@ class Row(NamedTuple):
 
 
 # Types match exactly: a subclass may be another loss, so it goes to the general solver.
-TABLE: dict[type[tasks.Task], Row] = {
-    tasks.ZeroOne: Row(ZeroOneSolver, "zero_one", "zero_one"),
-    tasks.Reject: Row(RejectSolver, "reject", "reject"),
-    tasks.TopK: Row(TopKSolver, "top_k", "top_k"),
-    tasks.Ordinal: Row(OrdinalSolver, "ordinal", "ordinal"),
-    tasks.Hierarchy: Row(hierarchy.solver_for, "hierarchy"),
-    tasks.Defer: Row(DeferSolver, "defer"),
-    tasks.Hamming: Row(HammingSolver, "hamming", "hamming"),
-    tasks.PrecisionAtK: Row(PrecisionSolver, "precision"),
-    tasks.NDCG: Row(NDCGSolver, "ndcg"),
-    tasks.CostMatrix: Row(GeneralSolver, "cost_matrix", "cost_matrix"),
-    RowTables: Row(GeneralSolver, "row_costs", "row_costs"),
-    tasks.FBeta: Row(GeneralSolver, "f_beta"),
+TABLE: dict[type[tasks.Task], Implementation] = {
+    tasks.ZeroOne: Implementation(ZeroOneSolver, "zero_one", "zero_one"),
+    tasks.Reject: Implementation(RejectSolver, "reject", "reject"),
+    tasks.TopK: Implementation(TopKSolver, "top_k", "top_k"),
+    tasks.Ordinal: Implementation(OrdinalSolver, "ordinal", "ordinal"),
+    tasks.Hierarchy: Implementation(hierarchy.solver_for, "hierarchy"),
+    tasks.Defer: Implementation(DeferSolver, "defer"),
+    tasks.Hamming: Implementation(HammingSolver, "hamming", "hamming"),
+    tasks.PrecisionAtK: Implementation(PrecisionSolver, "precision"),
+    tasks.NDCG: Implementation(NDCGSolver, "ndcg"),
+    tasks.CostMatrix: Implementation(GeneralSolver, "cost_matrix", "cost_matrix"),
+    RowTables: Implementation(GeneralSolver, "row_costs", "row_costs"),
+    tasks.FBeta: Implementation(GeneralSolver, "f_beta"),
 }
 
 
 @lru_cache(maxsize=32)
-def kernel_for(problem: Problem, device: Device, dtype: str) -> ArrayKernel:
+def kernel_for(problem: Problem, device: Device, dtype: str) -> Kernel:
     """Return the kernel for scores of the float type named `dtype`.
 
     A compiled kernel is the array code with its hot calls replaced. Where a device has none, the
@@ -66,9 +64,9 @@ def kernel_for(problem: Problem, device: Device, dtype: str) -> ArrayKernel:
     problem.task.check_size(problem.size)
     if not 0 < problem.spread < math.inf:
         raise ValueError(f"the spread of {problem.task} must be above 0, got {problem.spread}")
-    row = TABLE.get(type(problem.task), Row(GeneralSolver))
+    row = TABLE.get(type(problem.task), Implementation(GeneralSolver))
     solver = NoStrengthSolver(problem) if problem.strength == 0 else row.solver(problem)
-    kernel: ArrayKernel | None = None
+    kernel: Kernel | None = None
     if device == "triton":
         check_triton(problem.task, problem.entropy)
         kernel = _triton_kernel(solver, row, probes=False)
@@ -78,7 +76,7 @@ def kernel_for(problem: Problem, device: Device, dtype: str) -> ArrayKernel:
     elif device == "cpu" and row.cpu:
         build = partial(_cpu_kernel, solver, row.cpu, dtype)
         kernel = unless_it_fails((device, row, problem.size), build)
-    return kernel or ArrayKernel(solver)
+    return kernel or Kernel(solver)
 
 
 def check_triton(task: tasks.Task, entropy: Entropy) -> None:
@@ -94,14 +92,14 @@ def _has_triton(task: tasks.Task, entropy: Entropy) -> bool:
     return type(task) in TABLE and bool(TABLE[type(task)].triton) and entropy == Shannon()
 
 
-def _cpu_kernel(solver: Solver, module: str, dtype: str) -> ArrayKernel | None:
+def _cpu_kernel(solver: Solver, module: str, dtype: str) -> Kernel | None:
     from convfy._kernels.cpu.kernel import CpuKernel
 
     stages = import_module(f"convfy._kernels.cpu.{module}").stages_for
     return CpuKernel.build(solver, stages, dtype)
 
 
-def _triton_kernel(solver: Solver, row: Row, probes: bool) -> ArrayKernel | None:
+def _triton_kernel(solver: Solver, row: Implementation, probes: bool) -> Kernel | None:
     from convfy._kernels.triton.kernel import TritonKernel
     from convfy._kernels.triton.probe import PROBE_STRENGTH, Probe
 

@@ -2,13 +2,12 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
-from convfy._core.arrays import cast, dot, fill_rows, pick, positions, take
-from convfy._core.backends import Array, backend_of, namespace
-from convfy._core.problem import Problem
-from convfy._solvers.active_set.hessian import face_basis, face_hvp
-from convfy._solvers.active_set.newton_step import tolerances
+from convfy._arrays import Array, backend_of, cast, dot, fill_rows, namespace, pick, positions, take
+from convfy._problem import Problem
+from convfy._solvers.hessian import face_basis, face_hvp
+from convfy._solvers.slots import tolerances_for
 from convfy.domains import Simplex
 
 if TYPE_CHECKING:
@@ -91,12 +90,12 @@ class Solver(ABC, Generic[Found]):
 
     def face(self, scores: Array, found: Found, mean: Array) -> tuple[Array, ...]:
         """Describe the decisions that can carry weight, for `face_hvp`."""
-        mean = self._snapped(mean)
+        mean = self._without_dust(mean)
         return face_basis(self.problem, *self.support(scores, found), mean), mean
 
-    def _snapped(self, mean: Array) -> Array:
+    def _without_dust(self, mean: Array) -> Array:
         # A sparse mean can be left a hair above 0, where its curvature would count in full.
-        return self.problem.domain.snapped(mean, 4 * tolerances(self.problem, mean).gap)
+        return self.problem.domain._snapped(mean, 4 * tolerances_for(self.problem, mean).gap)
 
     def face_hvp(self, face: tuple[Array, ...], mean: Array, vector: Array) -> Array:
         """Multiply `vector` by the Hessian, in code that is differentiable in `mean`."""
@@ -142,3 +141,33 @@ def used_columns(used: Array) -> int:
     if backend.static_shapes or not used.shape[0]:
         return int(used.shape[1])
     return max(1, int(backend.xp.max(backend.xp.sum(used, axis=1))))
+
+
+class Nothing(NamedTuple):
+    """What the search finds."""
+
+
+class NoStrengthSolver(Solver[Nothing]):
+    """Puts all the weight on the Bayes decision for the mean."""
+
+    found_type = Nothing
+
+    def search(self, scores: Array) -> Nothing:
+        return Nothing()
+
+    def shift(self, scores: Array, found: Nothing) -> tuple[Array, Array]:
+        return scores, 0.0
+
+    def support(self, scores: Array, found: Nothing) -> tuple[Array, Array]:
+        _, mean = self.problem.conjugate(scores)
+        decisions = self.problem.task._best_decision_by_scores(mean, scores)
+        return decisions[:, None], namespace(scores).ones_like(scores[:, :1])
+
+    def break_ties(self, scores: Array, found: Nothing, mean: Array) -> Array:
+        return mean
+
+    def face(self, scores: Array, found: Nothing, mean: Array) -> tuple[Array, ...]:
+        return ()
+
+    def face_hvp(self, face: tuple[Array, ...], mean: Array, vector: Array) -> Array:
+        return self.problem.base_hvp(mean, vector)

@@ -9,21 +9,22 @@ weight is how far its score falls, over the strength; bisection makes the weight
 
 from typing import NamedTuple
 
-from convfy._core.arrays import (
+from convfy._arrays import (
+    Array,
     argmax,
+    argsort_descending,
     at_least,
     at_most,
-    best_first,
     cast,
     dot,
+    namespace,
     one_hot,
     row_max,
     row_sum,
 )
-from convfy._core.backends import Array, namespace
-from convfy._core.roots import bisect, half_the_bits
+from convfy._arrays.roots import bisect, bisection_steps
 from convfy._solvers.base import Solver, listed_mixture
-from convfy._solvers.ties import lead_share, nudge_for, tilt
+from convfy._solvers.ties import margin_share, nudge_for, tilt
 from convfy.tasks import Defer
 
 
@@ -44,7 +45,7 @@ class DeferSolver(Solver[Weights]):
     def fees(self, scores: Array) -> Array:
         task = self.problem.task
         assert isinstance(task, Defer)
-        return cast(task.fee_by_decision(self.problem.size, scores), scores.dtype)
+        return cast(task._fee_by_decision(self.problem.size, scores), scores.dtype)
 
     def search(self, scores: Array) -> Weights:
         xp, problem = namespace(scores), self.problem
@@ -63,7 +64,7 @@ class DeferSolver(Solver[Weights]):
         def weights(position: Array) -> Array:
             return xp.concat(falls(position), axis=-1) / strength
 
-        ones, steps = xp.ones_like(scores[:, :1]), 2 * half_the_bits(scores)
+        ones, steps = xp.ones_like(scores[:, :1]), 2 * bisection_steps(scores)
         low, high, _ = bisect(
             lambda at: strength - sum(map(row_sum, falls(at))), -ones, ones, steps
         )
@@ -94,12 +95,12 @@ class DeferSolver(Solver[Weights]):
         heaviest = row_max(weights)
         risen = at_most(xp.maximum(experts, best + fees + nudge * (1 + heaviest) / 4), 1.0)
         best = row_max(xp.where(is_chosen, risen - fees, best))
-        ceiling = best + fees - nudge / 2 * lead_share(heaviest, weights[:, split:])
+        ceiling = best + fees - nudge / 2 * margin_share(heaviest, weights[:, split:])
         fallen = xp.minimum(experts, at_least(ceiling, 0.0))
         return xp.concat([classes, xp.where(is_chosen, risen, fallen)], axis=-1)
 
     def support(self, scores: Array, found: Weights) -> tuple[Array, Array]:
-        return listed_mixture(found.weights, best_first(found.weights))
+        return listed_mixture(found.weights, argsort_descending(found.weights))
 
     def mixture_risk(self, scores: Array, found: Weights, mean: Array) -> Array:
         return dot(found.weights, self.fees(scores) - mean)

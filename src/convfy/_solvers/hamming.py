@@ -8,10 +8,17 @@ A label's own strength is the loss's times its stake.
 
 from typing import NamedTuple
 
-from convfy._core.arrays import as_integers, at_most, best_first, positions, take
-from convfy._core.backends import Array, namespace
+from convfy._arrays import (
+    Array,
+    argsort_descending,
+    as_integers,
+    at_most,
+    namespace,
+    positions,
+    take,
+)
 from convfy._solvers.base import Solver, heaviest_first, used_columns
-from convfy._solvers.ties import lead_share, nudge_for
+from convfy._solvers.ties import margin_share, nudge_for
 from convfy.tasks import Hamming
 
 
@@ -27,7 +34,7 @@ class HammingSolver(Solver[Chances]):
         """Return each label's threshold, the shifted score that gives it, and its strength."""
         task = self.problem.task
         assert isinstance(task, Hamming)
-        _, _, threshold, stake = task.label_costs(scores)
+        _, _, threshold, stake = task._label_costs(scores)
         centre = self.problem.entropy.binary_slope(
             namespace(scores).zeros_like(scores[:, :1]) + threshold
         )
@@ -59,20 +66,20 @@ class HammingSolver(Solver[Chances]):
 
     def break_ties(self, scores: Array, found: Chances, mean: Array) -> Array:
         xp, doubt, threshold = namespace(scores), self.doubt(found), self.by_label(scores)[0]
-        lead = nudge_for(scores) * threshold * lead_share(1 - doubt, doubt)
+        lead = nudge_for(scores) * threshold * margin_share(1 - doubt, doubt)
         above = xp.maximum(mean, at_most(threshold + lead, 1.0))
         return xp.where(found.chances > 0.5, above, xp.minimum(mean, threshold - lead))
 
     def support(self, scores: Array, found: Chances) -> tuple[Array, Array]:
         # Slot i flips the i least certain labels of the heaviest decision.
         xp, (chances,), doubt = namespace(scores), found, self.doubt(found)
-        order, slots = best_first(doubt), used_columns(doubt > 0) + 1
+        order, slots = argsort_descending(doubt), used_columns(doubt > 0) + 1
         ones = xp.ones_like(doubt[:, :1])
         edges = xp.concat([ones, take(doubt, order), 0 * ones], axis=-1)
         weights = edges[:, :slots] - edges[:, 1 : slots + 1]
         flips = xp.argsort(order, axis=-1)[:, None] < positions(slots, scores)[:, None]
         decisions = as_integers((chances > 0.5)[:, None] != flips)
-        return heaviest_first(decisions, weights, best_first(weights))
+        return heaviest_first(decisions, weights, argsort_descending(weights))
 
     def mixture_risk(self, scores: Array, found: Chances, mean: Array) -> Array:
         return self.problem.task.risk(found.chances, mean)  # the risk is linear in the decision

@@ -8,31 +8,33 @@ entropy it is a formula.
 
 from typing import NamedTuple
 
-from convfy._core.arrays import (
+from convfy._arrays import (
+    Array,
     argmax,
+    argsort_descending,
     as_integers,
     at_least,
     at_most,
-    best_first,
+    backend_of,
     cast,
     dot,
     fill_rows,
+    namespace,
     one_hot,
     pick,
     row_max,
     row_sum,
     widen,
 )
-from convfy._core.backends import Array, backend_of, namespace
-from convfy._core.masks import is_masked
-from convfy._core.problem import Problem
-from convfy._core.tree import Level
-from convfy._solvers.active_set.newton_step import tolerances
+from convfy._arrays.scores import is_masked
+from convfy._arrays.tree import TreeLevel
+from convfy._problem import Problem
 from convfy._solvers.active_set.solver import GeneralSolver, ties_with_heaviest
 from convfy._solvers.base import Solver, listed_mixture, with_value
-from convfy._solvers.ties import lead_share, nudge_for
+from convfy._solvers.slots import tolerances_for
+from convfy._solvers.ties import margin_share, nudge_for
 from convfy._solvers.tree_interior_point import optimal_weights
-from convfy._solvers.tree_step import Response, solve_system
+from convfy._solvers.tree_newton_system import Response, solve_system
 from convfy.entropies import Shannon
 from convfy.tasks import NO_DECISION, Hierarchy
 
@@ -45,24 +47,26 @@ def solver_for(problem: Problem) -> Solver:
     return BackOffSolver(problem) if problem.entropy == Shannon() else GeneralSolver(problem)
 
 
-class TipWeights(NamedTuple):
+class LeafWeights(NamedTuple):
     weights: Array
-    """The weight of each tip of `Hierarchy.options`."""
+    """The weight of each leaf of `Hierarchy.options`."""
 
 
-class HierarchySolver(Solver[TipWeights]):
-    found_type = TipWeights
+class HierarchySolver(Solver[LeafWeights]):
+    found_type = LeafWeights
 
     @property
     def task(self) -> Hierarchy:
         assert isinstance(self.problem.task, Hierarchy)
         return self.problem.task
 
-    def search(self, scores: Array) -> TipWeights:
-        return TipWeights(optimal_weights(self.problem, self.task.options[0], widen(scores)))
+    def search(self, scores: Array) -> LeafWeights:
+        return LeafWeights(
+            optimal_weights(self.problem, self.task._decision_tree[0], widen(scores))
+        )
 
-    def shift(self, scores: Array, found: TipWeights) -> tuple[Array, Array]:
-        distances = self.task.options[0].distances(found.weights)[:, : self.problem.size]
+    def shift(self, scores: Array, found: LeafWeights) -> tuple[Array, Array]:
+        distances = self.task._decision_tree[0].distances(found.weights)[:, : self.problem.size]
         return widen(scores) + self.problem.scale * distances, 0.0
 
     def _precedence(self, weights: Array) -> Array:
@@ -70,42 +74,46 @@ class HierarchySolver(Solver[TipWeights]):
         is_tied = ties_with_heaviest(self.problem, weights)
         return namespace(weights).where(is_tied, row_max(weights), weights)
 
-    def heaviest(self, scores: Array, found: TipWeights) -> Array:
-        decisions = self.task.decisions_at(argmax(self._precedence(found.weights)))
+    def heaviest(self, scores: Array, found: LeafWeights) -> Array:
+        decisions = self.task._decisions_at(argmax(self._precedence(found.weights)))
         return fill_rows(namespace(scores).isnan(found.weights[:, 0]), NO_DECISION, decisions)
 
-    def support(self, scores: Array, found: TipWeights) -> tuple[Array, Array]:
-        tips, weights = listed_mixture(found.weights, best_first(self._precedence(found.weights)))
+    def support(self, scores: Array, found: LeafWeights) -> tuple[Array, Array]:
+        leaves, weights = listed_mixture(
+            found.weights, argsort_descending(self._precedence(found.weights))
+        )
         return fill_rows(
-            namespace(scores).isnan(weights), NO_DECISION, self.task.decisions_at(tips)
+            namespace(scores).isnan(weights), NO_DECISION, self.task._decisions_at(leaves)
         ), weights
 
-    def mixture_risk(self, scores: Array, found: TipWeights, mean: Array) -> Array:
-        return dot(self.task.options[0].distances(found.weights)[:, : self.problem.size], mean)
+    def mixture_risk(self, scores: Array, found: LeafWeights, mean: Array) -> Array:
+        return dot(
+            self.task._decision_tree[0].distances(found.weights)[:, : self.problem.size], mean
+        )
 
-    def break_ties(self, scores: Array, found: TipWeights, mean: Array) -> Array:
+    def break_ties(self, scores: Array, found: LeafWeights, mean: Array) -> Array:
         # Mixing in a little of a mean whose one best decision it is puts every rival behind.
-        xp, weights, tip = namespace(mean), found.weights, argmax(self._precedence(found.weights))
-        rival = row_max(xp.where(one_hot(tip, weights.shape[1]), 0.0, weights))
-        share = nudge_for(scores) * lead_share(pick(weights, tip)[:, None], rival)
-        anchors = as_integers(backend_of(mean).constant(self.task.anchors, mean)[tip])
+        xp, weights, leaf = namespace(mean), found.weights, argmax(self._precedence(found.weights))
+        rival = row_max(xp.where(one_hot(leaf, weights.shape[1]), 0.0, weights))
+        share = nudge_for(scores) * margin_share(pick(weights, leaf)[:, None], rival)
+        anchors = as_integers(backend_of(mean).constant(self.task._anchors, mean)[leaf])
         mix = sum(cast(one_hot(anchors[:, it], mean.shape[1]), mean.dtype) for it in range(3))
         added = xp.where(is_masked(scores), 0.0, share / 3 * mix)
         return mean + (added - mean * row_sum(added))
 
-    def face(self, scores: Array, found: TipWeights, mean: Array) -> tuple[Array, ...]:
-        return found.weights > 0, self._snapped(mean)
+    def face(self, scores: Array, found: LeafWeights, mean: Array) -> tuple[Array, ...]:
+        return found.weights > 0, self._without_dust(mean)
 
     def face_hvp(self, face: tuple[Array, ...], mean: Array, vector: Array) -> Array:
-        (is_used, exact), tree = face, self.task.options[0]
+        (is_used, exact), tree = face, self.task._decision_tree[0]
         curvature = tree.padded(self.problem.entropy.curvature(with_value(mean, exact)))
         vector = tree.padded(cast(vector, exact.dtype))
         # The decisions that have weight stay tied while the scores change by `vector`.
         zeros = namespace(vector).zeros_like(vector)
-        # Tips without probability can make the system singular.
-        ridge = zeros + tolerances(self.problem, exact).noise
-        tips = Response(curvature * vector, zeros, curvature, zeros, ridge)
-        falls = solve_system(tree, tips, is_used)[1]
+        # Leaves without probability can make the system singular.
+        ridge = zeros + tolerances_for(self.problem, exact).noise
+        leaves = Response(curvature * vector, zeros, curvature, zeros, ridge)
+        falls = solve_system(tree, leaves, is_used)[1]
         return (curvature * (vector - falls))[:, : self.problem.size]
 
 
@@ -115,13 +123,13 @@ class BackOffSolver(HierarchySolver):
     Each edge has a share of the mixture below it, which follows from those odds alone.
     """
 
-    def search(self, scores: Array) -> TipWeights:
-        xp, tree, scale = namespace(scores), self.task.options[0], self.problem.scale
+    def search(self, scores: Array) -> LeafWeights:
+        xp, tree, scale = namespace(scores), self.task._decision_tree[0], self.problem.scale
         scores = widen(scores)
-        by_tip = xp.where(tree.padded(xp.ones_like(scores)) > 0, tree.padded(scores), -xp.inf)
+        by_leaf = xp.where(tree.padded(xp.ones_like(scores)) > 0, tree.padded(scores), -xp.inf)
         inside, below = [], None
         for level in reversed(tree.levels):
-            inside.append(level.joined(below, by_tip) + scale * level.numbers(scores)[0])
+            inside.append(level.joined(below, by_leaf) + scale * level.numbers(scores)[0])
             below = _log_total(level, inside[-1])
         outside, reached, weights = (
             xp.zeros_like(scores[:, :1]) - xp.inf,
@@ -140,11 +148,14 @@ class BackOffSolver(HierarchySolver):
             weights.append(
                 xp.where(lengths > 0, share, (reached - level.total(share))[:, level.parents])
             )
-            outside, reached = (others + scale * lengths)[:, level.forks], share[:, level.forks]
-        return TipWeights(tree.by_tip(weights))
+            outside, reached = (
+                (others + scale * lengths)[:, level.branches],
+                share[:, level.branches],
+            )
+        return LeafWeights(tree.by_leaf(weights))
 
 
-def _log_total(level: Level, logs: Array) -> Array:
+def _log_total(level: TreeLevel, logs: Array) -> Array:
     xp, top = namespace(logs), level.largest(logs)
     top = xp.where(top == -xp.inf, 0.0, top)
     return top + xp.log(level.total(xp.exp(logs - top[:, level.parents])))

@@ -7,11 +7,20 @@ It pools neighbours into blocks, within which the mixture varies the order.
 
 from typing import NamedTuple
 
-from convfy._core.arrays import at_least, best_first, cast, dot, positions, take, widen
-from convfy._core.backends import Array, backend_of, namespace
+from convfy._arrays import (
+    Array,
+    argsort_descending,
+    at_least,
+    backend_of,
+    cast,
+    dot,
+    namespace,
+    positions,
+    take,
+    widen,
+)
 from convfy._solvers.base import Solver
-from convfy._solvers.permutations import decompose, first_weight, items_at
-from convfy._solvers.shuffling import shuffled_ranking
+from convfy._solvers.permutations import decompose, first_weight, items_at, shuffled_ranking
 from convfy._solvers.ties import nudge_for
 from convfy.tasks import NDCG
 
@@ -36,13 +45,13 @@ class NDCGSolver(Solver[Blocks]):
     def discounts(self, like: Array) -> Array:
         task = self.problem.task
         assert isinstance(task, NDCG)
-        return task.discounts(positions(self.problem.size, like))
+        return task._discounts(positions(self.problem.size, like))
 
     def scale(self, scores: Array) -> Array:
         return self.problem.row_scale(widen(scores))[:, None]
 
     def search(self, scores: Array) -> Blocks:
-        backend, order = backend_of(scores), best_first(scores)
+        backend, order = backend_of(scores), argsort_descending(scores)
         values = widen(take(scores, order)) - self.scale(scores) * self.discounts(scores)
         starts = backend.xp.ones_like(order) > 0
         state = _Pooling(values, starts, starts[:, 0])
@@ -62,7 +71,7 @@ class NDCGSolver(Solver[Blocks]):
         return _block_means(discounts, starts) + lead / xp.where(scale > 0, scale, 1.0)
 
     def link(self, scores: Array) -> Array:
-        return best_first(scores)
+        return argsort_descending(scores)
 
     def support(self, scores: Array, found: Blocks) -> tuple[Array, Array]:
         xp, order = namespace(scores), found.order

@@ -9,12 +9,23 @@ This is convex along the path through the levels, so the sign of its slope leads
 import math
 from typing import NamedTuple
 
-from convfy._core.arrays import at_least, cast, dot, one_hot, pick, row_max, row_sum, widen
-from convfy._core.backends import Array, backend_of, namespace
-from convfy._core.roots import bisect, count_while, half_the_bits, newton
-from convfy._solvers.active_set.newton_step import encode
+from convfy._arrays import (
+    Array,
+    at_least,
+    backend_of,
+    cast,
+    dot,
+    namespace,
+    one_hot,
+    pick,
+    row_max,
+    row_sum,
+    widen,
+)
+from convfy._arrays.roots import binary_search, bisect, bisection_steps, newton
 from convfy._solvers.base import Solver, heaviest_first
-from convfy._solvers.ties import lead_share, nudge_for, overtake
+from convfy._solvers.slots import encode
+from convfy._solvers.ties import margin_share, move_past_boundary, nudge_for
 from convfy.tasks import Ordinal
 
 
@@ -52,11 +63,11 @@ class OrdinalSolver(Solver[Neighbours]):
             end = start + change
             return row_sum(problem.entropy.odds(end - row_max(end)) * change)[:, 0] < 0
 
-        lower = count_while(falls_past, problem.size - 2, scores)
+        lower = binary_search(falls_past, problem.size - 2, scores)
         start, change = self.line(scores, lower)
         if not backend.can_stop_early(scores):
             zeros = xp.zeros_like(scores[:, 0])
-            steps = half_the_bits(scores) + math.ceil(math.log2(1 + problem.strength))
+            steps = bisection_steps(scores) + math.ceil(math.log2(1 + problem.strength))
             ends = zeros, zeros + 1
             low, high, share = bisect(lambda at: slope(start, change, at[:, None]), *ends, steps)
             return Neighbours(lower, low + share * (high - low))
@@ -71,7 +82,7 @@ class OrdinalSolver(Solver[Neighbours]):
             centred = unit - row_sum(curvature * unit) / row_sum(curvature)
             return row_sum(mean * unit), width * row_sum(curvature * centred * centred)
 
-        weight = newton(slope_and_curvature, 2.0 ** -half_the_bits(scores) / width)
+        weight = newton(slope_and_curvature, 2.0 ** -bisection_steps(scores) / width)
         return Neighbours(lower, weight[:, 0])
 
     def shift(self, scores: Array, found: Neighbours) -> tuple[Array, Array]:
@@ -93,8 +104,8 @@ class OrdinalSolver(Solver[Neighbours]):
             lacking = at_least(0.6 * nudge - pick(mean, chosen), 0.0)[:, None]
             mean = mean + lacking * (cast(one_hot(chosen, problem.size), mean.dtype) - mean)
         edge = encode(problem, rival, mean)[0] - encode(problem, chosen, mean)[0]
-        share = lead_share(xp.maximum(weight, 1 - weight), xp.minimum(weight, 1 - weight))
-        return overtake(problem.domain, mean, edge, dot(edge, mean), share, nudge)
+        share = margin_share(xp.maximum(weight, 1 - weight), xp.minimum(weight, 1 - weight))
+        return move_past_boundary(problem.domain, mean, edge, dot(edge, mean), share, nudge)
 
     def support(self, scores: Array, found: Neighbours) -> tuple[Array, Array]:
         xp, (lower, weight) = namespace(scores), found

@@ -10,10 +10,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from convfy._core.arrays import (
+from convfy._arrays import (
+    Array,
+    argsort_descending,
     at_least,
-    best_first,
+    backend_of,
+    cast,
     fill_rows,
+    namespace,
     one_hot,
     pad_slots,
     pick,
@@ -21,11 +25,10 @@ from convfy._core.arrays import (
     take,
     widen,
 )
-from convfy._core.backends import Array, backend_of, namespace
 from convfy._solvers.base import heaviest_first, used_columns
 
 # Newton's method on a piecewise linear function; it ends in a few steps.
-_MOST_CUTS = 64
+_MAX_CUTS = 64
 
 
 class _Peeling(NamedTuple):
@@ -101,14 +104,14 @@ def _largest_weight(
 ) -> Array:
     """Return the most weight on `vertex` that leaves of `rest` a mixture of permutations."""
     backend = backend_of(rest)
-    cut = _Cut(rest, vertex, mass, tolerance, mass, backend.xp.full_like(mass, _MOST_CUTS))
+    cut = _Cut(rest, vertex, mass, tolerance, mass, backend.xp.full_like(mass, _MAX_CUTS))
     weight = backend.iterate(partial(_cut, profile), cut, lambda it: it.cuts_left > 0, 2**22).weight
     return backend.xp.where(mass - weight <= tolerance, mass, weight)
 
 
 def _peel(profile: Array, finish: Callable[[Array], Array], state: _Peeling) -> _Peeling:
     xp, width = namespace(state.rest), state.rest.shape[1]
-    order = fill_rows(state.used == 0, positions(width, profile), best_first(state.rest))
+    order = fill_rows(state.used == 0, positions(width, profile), argsort_descending(state.rest))
     vertex = profile[xp.argsort(order, axis=-1)]
     weight = _largest_weight(profile, state.rest, vertex, state.mass, state.tolerance)
     weight = xp.where(state.used == width - 1, state.mass, weight)
@@ -127,7 +130,7 @@ def _cut(profile: Array, cut: _Cut) -> _Cut:
     """Lower the weight until the set of items that has most above its limit is back at it."""
     xp = namespace(cut.rest)
     remainder = cut.rest - cut.weight[:, None] * cut.vertex
-    order = best_first(remainder)
+    order = argsort_descending(remainder)
     allowed = (cut.mass - cut.weight)[:, None] * profile
     excess = xp.cumulative_sum(take(remainder, order) - allowed, axis=-1)
     relief = xp.cumulative_sum(profile - take(cut.vertex, order), axis=-1)
@@ -139,3 +142,14 @@ def _cut(profile: Array, cut: _Cut) -> _Cut:
         weight=xp.where(over, at_least(cut.weight - change, 0.0), cut.weight),
         cuts_left=xp.where(over, cut.cuts_left - 1, 0),
     )
+
+
+def shuffled_ranking(shifted: Callable[[Array], Array], scores: Array, draws: Array) -> Array:
+    """Return all items in a random order, from (rows, 1 + size) uniform `draws`.
+
+    `shifted(scores)` solves the rows, and gives the items of a pool exactly equal values.
+    """
+    # Dividing the scores by a share gives the pools that multiplying the strength by it would.
+    pools = shifted(scores / cast(1 - draws[:, :1], scores.dtype))
+    shuffled = namespace(draws).argsort(draws[:, 1:], axis=-1, stable=False)
+    return take(shuffled, argsort_descending(take(pools, shuffled)))

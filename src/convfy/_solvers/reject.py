@@ -9,19 +9,21 @@ Classes carry weight as for 0-1 loss, and the weight that is left rejects.
 import math
 from typing import NamedTuple
 
-from convfy._core.arrays import (
+from convfy._arrays import (
+    Array,
     argmax,
+    argsort_descending,
     at_least,
     at_most,
-    best_first,
+    backend_of,
+    namespace,
     row_max,
     row_sum,
     sum_and_count,
 )
-from convfy._core.backends import Array, backend_of, namespace
-from convfy._core.levels import level_of_excess
+from convfy._arrays.roots import projection_threshold
 from convfy._solvers.base import Solver, listed_mixture
-from convfy._solvers.ties import lead_share, nudge_for
+from convfy._solvers.ties import margin_share, nudge_for
 from convfy._solvers.zero_one import Level, ZeroOneSolver
 from convfy.tasks import Reject
 
@@ -56,7 +58,7 @@ class RejectSolver(Solver[CappedLevel]):
 
     def search(self, scores: Array) -> CappedLevel:
         capped = self._level_at_cap(scores)
-        level = level_of_excess(scores, self.problem.strength, floor=capped)
+        level = projection_threshold(scores, self.problem.strength, floor=capped)
         rest = 1 - row_sum(self.classes.weights(scores, Level(level)))
         is_capped = (level == capped) & (rest > 0)
         return CappedLevel(level, namespace(scores).where(is_capped, rest, 0.0), is_capped)
@@ -109,7 +111,7 @@ class RejectSolver(Solver[CappedLevel]):
 
     def support(self, scores: Array, found: CappedLevel) -> tuple[Array, Array]:
         weights = self.weights(scores, found)
-        return listed_mixture(weights, best_first(weights))
+        return listed_mixture(weights, argsort_descending(weights))
 
     def break_ties(self, scores: Array, found: CappedLevel, mean: Array) -> Array:
         xp, margin = namespace(scores), self._lead_of_answering(found)
@@ -119,7 +121,7 @@ class RejectSolver(Solver[CappedLevel]):
         mass, count = sum_and_count(mean, is_lowered)
         rest = row_sum(xp.where(is_lowered, 0.0, mean))
         cap = count * (1 - self.cost)
-        lead = cap * nudge_for(scores) / 2 * lead_share(xp.abs(margin), 0.0)
+        lead = cap * nudge_for(scores) / 2 * margin_share(xp.abs(margin), 0.0)
         gain = xp.minimum(at_least(cap + lead - mass, 0.0), rest / 2)
         gain = xp.where(answers, gain, at_most(cap - lead - mass, 0.0))
         return mean + mean * xp.where(

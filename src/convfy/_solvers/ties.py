@@ -2,12 +2,11 @@
 
 Every decision of a mixture is a Bayes decision for its mean, so the mean alone does not tell which
 one `predict` takes. `predict_proba` therefore moves it until the heaviest decision leads each
-rival in proportion to `lead_share`. That share grows along the linear stretch, so the rows there
+rival in proportion to `margin_share`. That share grows along the linear stretch, so the rows there
 also keep the order of their scores.
 """
 
-from convfy._core.arrays import at_least, at_most, dot, row_sum
-from convfy._core.backends import Array, namespace
+from convfy._arrays import Array, at_least, at_most, dot, namespace, row_sum
 from convfy.domains import Domain
 from convfy.entropies import Shannon
 
@@ -17,7 +16,7 @@ def nudge_for(scores: Array) -> float:
     return 8e-9 if scores.dtype.itemsize == 8 else 8e-6
 
 
-def lead_share(heaviest: Array, rival: Array) -> Array:
+def margin_share(heaviest: Array, rival: Array) -> Array:
     """Return a share from 1/2 to 1. Its constant half keeps the least lead clear of rounding."""
     return (1 + heaviest - rival) / 2
 
@@ -27,7 +26,7 @@ def tilt(mean: Array, favour: Array, nudge: float) -> Array:
     return mean + nudge * mean * (favour - row_sum(mean * favour))
 
 
-def response(domain: Domain, mean: Array, edge: Array) -> Array:
+def least_divergence_direction(domain: Domain, mean: Array, edge: Array) -> Array:
     """Return the change of the mean that raises <mean, edge> at the least divergence.
 
     This is S @ edge, with S the Hessian for Shannon's entropy, so a probability of 0 stays 0. No
@@ -42,7 +41,7 @@ def moved(mean: Array, change: Array) -> Array:
     return mean + xp.minimum(xp.maximum(change, -mean / 2), at_least(1 - mean, 0.0) / 2)
 
 
-def overtake(
+def move_past_boundary(
     domain: Domain, mean: Array, edge: Array, lead: Array, share: Array, nudge: float
 ) -> Array:
     """Move each mean until one rival is clearly behind. A mean that is clear already stays.
@@ -55,7 +54,7 @@ def overtake(
         share: how far to go past the boundary, as a share of `nudge`.
         nudge: the most that a probability may move.
     """
-    xp, direction = namespace(mean), response(domain, mean, edge)
+    xp, direction = namespace(mean), least_divergence_direction(domain, mean, edge)
     length = xp.sqrt(at_least(dot(direction, edge), 0.0))
     length = xp.where(length > 0, length, xp.inf)
     distance = at_most(at_least(nudge * share - lead / length, 0.0), 2 * nudge)

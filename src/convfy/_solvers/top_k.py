@@ -1,12 +1,150 @@
-"""The closed form for top-k error, with the shares of `choice`.
+"""The closed form for choosing k items, which top-k and precision at k share.
 
-conjugate = min over shares from 0 to 1 that sum to k of  base(scores + strength * (1 - shares))
+    find the level with  sum(clip((scores - level) / strength, 0, 1)) = k
+
+Each term is the share of the mixture that chooses that item, whose score is lowered by the strength
+times its share.
 """
 
-from convfy._core.arrays import cast, dot, positions, scatter
-from convfy._core.backends import Array
-from convfy._solvers.choice import AnchoredLevel, ChoiceSolver
+from abc import abstractmethod
+from typing import NamedTuple
+
+from convfy._arrays import (
+    Array,
+    argsort_descending,
+    as_integers,
+    at_least,
+    at_most,
+    average,
+    backend_of,
+    cast,
+    dot,
+    fill_rows,
+    multi_hot,
+    namespace,
+    pick,
+    positions,
+    row_max,
+    scatter,
+    sum_and_count,
+    take,
+    top_k_indices,
+    top_k_values,
+)
+from convfy._arrays.roots import binary_search, projection_threshold, raise_until_fixed
+from convfy._solvers.base import Solver
+from convfy._solvers.permutations import decompose, items_at, shuffled_ranking
 from convfy._solvers.ties import nudge_for, tilt
+from convfy.tasks import PrecisionAtK, TopK
+
+
+class AnchoredLevel(NamedTuple):
+    """The level in two parts, each (rows, 1), so that a small strength is not rounded away."""
+
+    anchor: Array
+    """A score near the level, or -inf if fewer than k items are not masked."""
+    offset: Array
+
+
+class ChoiceSolver(Solver[AnchoredLevel]):
+    found_type = AnchoredLevel
+
+    @property
+    def k(self) -> int:
+        task = self.problem.task
+        assert isinstance(task, TopK | PrecisionAtK)
+        return task.k
+
+    @abstractmethod
+    def decision(self, chosen: Array) -> Array:
+        """Turn k item indices, best first, into a decision."""
+
+    def search(self, scores: Array) -> AnchoredLevel:
+        backend = backend_of(scores)
+        anchor, offset = (self._by_passes if backend.sorts_slowly else self._by_sorting)(scores)
+        # With fewer than k items that are not masked, each has a full share.
+        return AnchoredLevel(anchor, backend.xp.where(anchor == -backend.xp.inf, 0.0, offset))
+
+    def _by_passes(self, scores: Array) -> tuple[Array, Array]:
+        """Anchor the level at the k-th score, and raise it from one strength below that."""
+        xp, strength, k = namespace(scores), self.problem.strength, self.k
+        leaders = top_k_values(scores, k)
+        anchor = leaders[:, -1:]
+        # Entry j is what the last j + 1 of the k leaders lack to full shares, at the anchor.
+        lacking = xp.flip(at_most(leaders - anchor - strength, 0.0), axis=1)
+        lacking = backend_of(scores).running_sum(lacking)
+        sharing = cast(positions(k, scores) + 1, scores.dtype)
+
+        # Each guess at the number of full shares gives a level, and the right guess the lowest.
+        def bound(below: Array, level: Array) -> Array:
+            total, count = sum_and_count(below, below >= level)
+            return -row_max(-(total + lacking) / (at_least(count - k, 0.0) + sharing))
+
+        below = at_most(scores - anchor, 0.0)
+        return anchor, raise_until_fixed(bound, below, xp.zeros_like(anchor) - strength)
+
+    def _by_sorting(self, scores: Array) -> tuple[Array, Array]:
+        """Count the full shares, and anchor the level at the best score of the other items."""
+        xp, strength, k = namespace(scores), self.problem.strength, self.k
+        ranked = top_k_values(scores, scores.shape[1])
+
+        def is_full(place: Array) -> Array:
+            lead = ranked - pick(ranked, place)[:, None]
+            return xp.sum(xp.clip(lead / strength + 1, 0.0, 1.0), axis=-1) < k
+
+        full = binary_search(is_full, k - 1, scores)[:, None]
+        anchor = take(ranked, full)
+        rest = xp.where(positions(scores.shape[1], scores) >= full, ranked - anchor, -xp.inf)
+        return anchor, projection_threshold(rest, strength * cast(k - full, scores.dtype))
+
+    def shares(self, scores: Array, found: AnchoredLevel) -> Array:
+        """Return the chance that the mixture chooses each item that is not masked."""
+        xp = namespace(scores)
+        shares = xp.clip((scores - found.anchor - found.offset) / self.problem.strength, 0.0, 1.0)
+        return xp.where(scores == -xp.inf, 0.0, shares)
+
+    def lowered(self, scores: Array, found: AnchoredLevel) -> Array:
+        """Return the scores less the strength times their shares."""
+        xp, shares = namespace(scores), self.shares(scores, found)
+        levelled = xp.where(shares > 0, found.anchor + found.offset, scores)
+        return xp.where(shares == 1, scores - self.problem.strength, levelled)
+
+    def link(self, scores: Array) -> Array:
+        return self.decision(top_k_indices(scores, self.k))
+
+    def support(self, scores: Array, found: AnchoredLevel) -> tuple[Array, Array]:
+        xp, order = namespace(scores), argsort_descending(scores)
+        profile = cast(positions(scores.shape[1], scores) < self.k, scores.dtype)
+        shares = fill_rows(
+            found.anchor[:, 0] == -xp.inf, profile, take(self.shares(scores, found), order)
+        )
+        places, weights = decompose(shares, profile, lambda it: xp.sort(it[:, : self.k], axis=-1))
+        return self.decision(items_at(order, places)), weights
+
+    def heaviest_weight(self, scores: Array, found: AnchoredLevel) -> Array:
+        xp, edge = namespace(scores), top_k_indices(scores, self.k + 1)[:, -2:]
+        last_in, first_out = xp.unstack(take(self.shares(scores, found), edge), axis=1)
+        return xp.where(found.anchor[:, 0] == -xp.inf, 1.0, xp.minimum(last_in, 1 - first_out))
+
+    @property
+    def draws_per_row(self) -> int:
+        return 1 + self.problem.size
+
+    def draw(self, scores: Array, found: AnchoredLevel, draws: Array) -> Array:
+        ranking = shuffled_ranking(lambda it: self.lowered(it, self.search(it)), scores, draws)
+        chosen = namespace(scores).sort(ranking[:, : self.k], axis=-1)
+        return self.decision(take(chosen, argsort_descending(take(scores, chosen))))
+
+    def face(self, scores: Array, found: AnchoredLevel, mean: Array) -> tuple[Array, ...]:
+        # A share that rounding alone keeps from 0 or 1 does not move with the others.
+        xp, shares = namespace(scores), self.shares(scores, found)
+        margin = 8 * float(xp.finfo(scores.dtype).eps)
+        return ((shares > margin) & (shares < 1 - margin),)
+
+    def face_hvp(self, face: tuple[Array, ...], mean: Array, vector: Array) -> Array:
+        (is_partial,) = face
+        levelled = namespace(mean).where(is_partial, average(vector, is_partial), vector)
+        return self.problem.base_hvp(mean, levelled)
 
 
 class TopKSolver(ChoiceSolver):
@@ -24,3 +162,18 @@ class TopKSolver(ChoiceSolver):
         heights = 1 - cast(positions(self.k, mean), mean.dtype) / self.k
         steps = scatter(self.link(scores), heights, self.problem.size)
         return tilt(mean, self.shares(scores, found) + steps, nudge_for(scores))
+
+
+class PrecisionSolver(ChoiceSolver):
+    def decision(self, chosen: Array) -> Array:
+        return as_integers(multi_hot(chosen, self.problem.size))
+
+    def shift(self, scores: Array, found: AnchoredLevel) -> tuple[Array, Array]:
+        return self.lowered(scores, found), 0.0
+
+    def mixture_risk(self, scores: Array, found: AnchoredLevel, mean: Array) -> Array:
+        return -dot(self.shares(scores, found), mean) / self.k
+
+    def break_ties(self, scores: Array, found: AnchoredLevel, mean: Array) -> Array:
+        favour = self.shares(scores, found) + cast(self.link(scores), mean.dtype)
+        return mean - nudge_for(scores) * (1 - favour / 2) * mean

@@ -2,24 +2,22 @@
 
     min over amounts with a fixed sum of  conjugate(shifted scores) - barrier * sum(log(amounts))
 
-A tip's amount is its weight times twice the scale. Each step takes Newton's direction, with the
-tips' slacks as estimates of the multipliers, and then an exact line search. The barrier never
+A leaf's amount is its weight times twice the scale. Each step takes Newton's direction, with the
+leaves' slacks as estimates of the multipliers, and then an exact line search. The barrier never
 rises, and falls only as far as the last step got, so every step descends on a convex function. Any
-number of tips can join or leave the support in one step: most rows take 10 to 40 steps.
+number of leaves can join or leave the support in one step: most rows take 10 to 40 steps.
 """
 
 from functools import partial
 from typing import NamedTuple
 
-from convfy._core.arrays import at_least, fill_rows, row_max, row_sum
-from convfy._core.backends import Array, backend_of, namespace
-from convfy._core.problem import Problem
-from convfy._core.roots import newton
-from convfy._core.tree import Tree
-from convfy._solvers.active_set import limits
-from convfy._solvers.active_set.newton_step import tolerances
-from convfy._solvers.active_set.slots import rows_per_step
-from convfy._solvers.tree_step import Response, slacks, solve_system
+from convfy._arrays import Array, at_least, backend_of, fill_rows, namespace, row_max, row_sum
+from convfy._arrays.roots import newton
+from convfy._arrays.tree import Tree
+from convfy._problem import Problem
+from convfy._solvers import limits
+from convfy._solvers.slots import rows_per_step, tolerances_for
+from convfy._solvers.tree_newton_system import Response, slacks, solve_system
 
 # The barrier aims at this share of the duality gap, and a step goes this share of the way to the
 # boundary. Shares from 0.01 to 0.05, and from 0.99 to 0.999, take about as many steps.
@@ -28,7 +26,7 @@ _CENTRING, _TO_BOUNDARY = 0.02, 0.995
 _LINE_TOLERANCE = 1e-3
 # With Shannon's entropy the hardest rows that were tried took under 100 steps. A sparse entropy
 # has kinks, of which a step can pass only a few, and the strength adds one step for each unit.
-_MOST_STEPS = 400
+_MAX_STEPS = 400
 
 
 class _Iterate(NamedTuple):
@@ -38,7 +36,7 @@ class _Iterate(NamedTuple):
     least_barrier: Array
     """The lowest that the next step may take."""
     result: Array
-    """The amounts before the last step, with 0 for each tip that was not among the best."""
+    """The amounts before the last step, with 0 for each leaf that was not among the best."""
     is_solved: Array
     """Whether `result` is within the tolerance."""
     gap: Array
@@ -47,10 +45,10 @@ class _Iterate(NamedTuple):
 
 
 def optimal_weights(problem: Problem, tree: Tree, scores: Array) -> Array:
-    """Return each tip's weight. A row that does not converge raises, or is NaN under JAX."""
+    """Return each leaf's weight. A row that does not converge raises, or is NaN under JAX."""
     backend = backend_of(scores)
     xp, zeros = backend.xp, backend.xp.zeros_like(scores[:, :1])
-    amounts = xp.zeros_like(scores) + 2 * problem.scale / tree.n_tips
+    amounts = xp.zeros_like(scores) + 2 * problem.scale / tree.n_leaves
     shifted = scores + problem.scale * tree.distances(amounts / row_sum(amounts))
     start = _Iterate(
         shifted,
@@ -65,7 +63,7 @@ def optimal_weights(problem: Problem, tree: Tree, scores: Array) -> Array:
     end = backend.iterate(
         partial(_step, problem, tree),
         start,
-        lambda state: ~state.is_solved & (state.steps < _MOST_STEPS + problem.strength),
+        lambda state: ~state.is_solved & (state.steps < _MAX_STEPS + problem.strength),
         rows_per_step(problem, 8, scores),
     )
     failed = ~end.is_solved
@@ -76,8 +74,8 @@ def optimal_weights(problem: Problem, tree: Tree, scores: Array) -> Array:
 
 
 def _slack_tolerance(problem: Problem, steps: Array, total_curvature: Array) -> Array:
-    """Return the most slack that a tip of the solution may have."""
-    xp, gap = namespace(steps), tolerances(problem, steps).gap
+    """Return the most slack that a leaf of the solution may have."""
+    xp, gap = namespace(steps), tolerances_for(problem, steps).gap
     # A sparse mean passes on the rounding of each of its scores in full.
     rounding = float(xp.finfo(steps.dtype).eps) * (1 + problem.strength) * total_curvature
     # The usual tolerance is in spreads. The first steps try for one in edges, which also resolves
@@ -94,22 +92,22 @@ def _step(problem: Problem, tree: Tree, old: _Iterate) -> _Iterate:
     tolerance = _slack_tolerance(problem, old.steps[:, None], row_sum(curvature))
 
     # Half of the tolerance goes to the slacks that are kept, and half to a bound on how far those
-    # move when the other tips lose their amounts.
+    # move when the other leaves lose their amounts.
     result = xp.where(slack <= tolerance / 2, amounts, 0.0)
     disturbance = row_sum(amounts - result) * problem.spread**2 * row_sum(curvature)
 
-    # Half of a kept slack may be rounding. That must not hold the barrier up, move the tips that
-    # have almost no probability (hence the ridge), or stop a step that only light tips need.
+    # Half of a kept slack may be rounding. That must not hold the barrier up, move the leaves that
+    # have almost no probability (hence the ridge), or stop a step that only light leaves need.
     noise = tolerance / 4
-    barrier = _CENTRING * row_sum(amounts * at_least(slack - noise, 0.0)) / tree.n_tips
+    barrier = _CENTRING * row_sum(amounts * at_least(slack - noise, 0.0)) / tree.n_leaves
     barrier = xp.maximum(xp.minimum(barrier, old.barrier), old.least_barrier)
     gradient = slack - barrier / amounts
     diagonal = (slack + barrier / amounts) / amounts + 0.4 * noise / (1 + problem.scale)
     zeros = xp.zeros_like(mean)
-    tips = Response(
+    leaves = Response(
         mass=zeros, gain=-gradient, by_fall=curvature, coupling=zeros, curvature=diagonal
     )
-    change = solve_system(tree, tips)[0]
+    change = solve_system(tree, leaves)[0]
     change = change - amounts * (row_sum(change) / row_sum(amounts))  # rounding moves their sum
     reach = _TO_BOUNDARY / at_least(row_max(-change / amounts), _TO_BOUNDARY)
     change = reach * change

@@ -7,9 +7,18 @@ Class j then carries the weight max(score_j - level, 0) / strength.
 
 from typing import NamedTuple
 
-from convfy._core.arrays import argmax, at_least, at_most, average, best_first, cast, dot
-from convfy._core.backends import Array, namespace
-from convfy._core.levels import level_of_excess
+from convfy._arrays import (
+    Array,
+    argmax,
+    argsort_descending,
+    at_least,
+    at_most,
+    average,
+    cast,
+    dot,
+    namespace,
+)
+from convfy._arrays.roots import projection_threshold
 from convfy._solvers.base import Solver, listed_mixture
 from convfy._solvers.ties import nudge_for, tilt
 
@@ -23,7 +32,7 @@ class ZeroOneSolver(Solver[Level]):
     found_type = Level
 
     def search(self, scores: Array) -> Level:
-        return Level(level_of_excess(scores, self.problem.strength))
+        return Level(projection_threshold(scores, self.problem.strength))
 
     def shift(self, scores: Array, found: Level) -> tuple[Array, Array]:
         # The constant stays out of the scores, where a large strength would round them away.
@@ -37,7 +46,7 @@ class ZeroOneSolver(Solver[Level]):
         return at_least(scores - found.level, 0.0) / self.problem.strength
 
     def support(self, scores: Array, found: Level) -> tuple[Array, Array]:
-        return listed_mixture(self.weights(scores, found), best_first(scores))
+        return listed_mixture(self.weights(scores, found), argsort_descending(scores))
 
     def break_ties(self, scores: Array, found: Level, mean: Array) -> Array:
         favour = self.weights(scores, found) + cast(scores == 0, mean.dtype)

@@ -3,9 +3,9 @@
 Each function returns a Matplotlib `Figure`, and leaves pyplot's state alone.
 """
 
-from convfy.plots.regret import regret_bound
-from convfy.plots.results import loss_against_strength, rejections_against_errors, reliability
-from convfy.plots.shapes import binary_loss, decision_regions, entropies
+from convfy.plots._regret import regret_bound
+from convfy.plots._results import loss_against_strength, rejections_against_errors, reliability
+from convfy.plots._shapes import binary_loss, decision_regions, entropies
 
 __all__ = [
     "binary_loss",

@@ -1,11 +1,10 @@
 """The loss for PyTorch, as a replacement for cross-entropy."""
 
-from convfy.torch.checkpoints import allow_in_checkpoints
-from convfy.torch.functional import conv_fy_loss
-from convfy.torch.layer import ConvFYLayer
-from convfy.torch.linear import LinearConvFYLoss, linear_conv_fy_loss
-from convfy.torch.module import ConvFYLoss
-from convfy.torch.trainer import trainer_loss
+from convfy.torch._checkpoints import allow_in_checkpoints
+from convfy.torch._functional import conv_fy_loss
+from convfy.torch._linear import LinearConvFYLoss, linear_conv_fy_loss
+from convfy.torch._modules import ConvFYLayer, ConvFYLoss
+from convfy.torch._trainer import trainer_loss
 
 __all__ = [
     "ConvFYLayer",

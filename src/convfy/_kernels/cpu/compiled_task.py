@@ -7,16 +7,15 @@ import numpy as np
 
 from convfy._kernels.compile_errors import unless_it_fails
 from convfy._kernels.cpu.entropies import ENTROPY_NUMBERS, conjugate_left_out
-from convfy._kernels.cpu.program import Call, Program
+from convfy._kernels.cpu.program import Effort, Program, ProgramKey, StagesFor, TaskStages
 from convfy._kernels.cpu.reductions import count_rows
 from convfy._kernels.cpu.request import BFLOAT16, FLOAT32, FLOAT64, INT64, Request, as_floats
-from convfy._kernels.cpu.task_stages import Effort, StagesFor, TaskStages
 from convfy._solvers.base import Solver
 from convfy._solvers.ties import nudge_for
-from convfy.tasks.row_costs import RowCosts, read_row_costs
+from convfy.tasks._row_costs import RowCosts, read_row_costs
 
 # A float32 lane holds every index up to here.
-_MOST_SCORES = 2**24
+_MAX_SCORES = 2**24
 
 
 Attempt: TypeAlias = tuple[list[np.ndarray], np.ndarray | None, float]
@@ -45,7 +44,7 @@ class CompiledTask:
     def build(cls, solver: Solver, stages_for: StagesFor, dtype: np.dtype) -> Self | None:
         """Return the task's usual effort, if its stages serve the problem."""
         problem = solver.problem
-        if type(problem.entropy) not in ENTROPY_NUMBERS or problem.size > _MOST_SCORES:
+        if type(problem.entropy) not in ENTROPY_NUMBERS or problem.size > _MAX_SCORES:
             return None
         stages = stages_for(problem, effort := Effort(dtype))
         if stages and stages.needs_float64:
@@ -137,7 +136,7 @@ class CompiledTask:
     def _compile(self, call: tuple[Any, ...]) -> Program | None:
         problem, tiles = self.solver.problem, self.effort.dtype
         nudge = nudge_for(np.empty(0, self.dtype))
-        build = partial(Program, problem, self.stages, tiles, nudge, Call(*call))
+        build = partial(Program, problem, self.stages, tiles, nudge, ProgramKey(*call))
         kernel = self._stages_for, self.stages.solve, type(problem.entropy), tiles, call
         self._programs[call] = unless_it_fails(kernel, build)
         return self._programs[call]

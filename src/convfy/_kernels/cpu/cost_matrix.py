@@ -5,15 +5,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from convfy._core.problem import Problem
-from convfy._kernels.cpu.active_set.prices import offer_cheapest
-from convfy._kernels.cpu.active_set.slots import TASK_SETTINGS, lay_out
-from convfy._kernels.cpu.active_set.stages import listed_stages
-from convfy._kernels.cpu.runtime.memory import load, numbers, skip, transpose
+from convfy._kernels.cpu.active_set.slots import TASK_SETTINGS, slots_of
+from convfy._kernels.cpu.active_set.stages import listed_stages, propose_cheapest
+from convfy._kernels.cpu.program import Effort, TaskStages
+from convfy._kernels.cpu.runtime.memory import advance, as_scalars, load, transpose
 from convfy._kernels.cpu.runtime.simd import fma, full, lanes, where
-from convfy._kernels.cpu.task_stages import Effort, TaskStages
 from convfy._kernels.cpu.tile import Tile
 from convfy._kernels.cpu.two_by_two import with_closed_form
+from convfy._problem import Problem
 from convfy.tasks import CostMatrix
 
 _N_DECISIONS, _HEAD_STARTS = TASK_SETTINGS, TASK_SETTINGS + 1
@@ -24,7 +23,7 @@ _float32_tables: WeakKeyDictionary[CostMatrix, np.ndarray] = WeakKeyDictionary()
 def stages_for(problem: Problem, effort: Effort) -> TaskStages:
     task = problem.task
     assert isinstance(task, CostMatrix)
-    table, count, least = task.useful_regrets, len(task.useful), task.least_losses()
+    table, count, least = task._useful_regrets, len(task.useful), task._least_losses()
     if effort.dtype == np.float32:
         if task not in _float32_tables:
             _float32_tables[task] = table.astype(np.float32)
@@ -35,11 +34,11 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
         effort,
         n_decisions=count,
         task_settings=np.append(count, head_starts),
-        task_spare=count + 16,
+        task_scratch=count + 16,
         table=table,
         prepare=prepare if head_starts.any() else None,
-        offer=offer,
-        fetch=fetch,
+        oracle=oracle,
+        load_column=load_column,
         decisions_for=lambda codes: task.useful[codes[..., 0]],
     )
     return with_closed_form(stages, problem, effort) if table.shape == (2, 2) else stages
@@ -51,14 +50,17 @@ def prepare(tile: Tile) -> None:
         tile.scores[j] += tile.settings[_HEAD_STARTS + j]
 
 
-def offer(tile: Tile, height: int) -> None:
-    at, mean, size, count = lay_out(tile), tile.mean, tile.size, int(tile.settings[_N_DECISIONS])
-    prices, zero = at.task, full(mean, 0.0)
+def oracle(tile: Tile, n_used: int) -> None:
+    work, mean, size, count = slots_of(tile), tile.mean, tile.size, int(tile.settings[_N_DECISIONS])
+    prices, zero = work.task, full(mean, 0.0)
     for first in range(0, count, 5):
-        r0, r1 = skip(tile.table, first * size), skip(tile.table, min(first + 1, count - 1) * size)
-        r2 = skip(tile.table, min(first + 2, count - 1) * size)
-        r3 = skip(tile.table, min(first + 3, count - 1) * size)
-        r4 = skip(tile.table, min(first + 4, count - 1) * size)
+        r0, r1 = (
+            advance(tile.table, first * size),
+            advance(tile.table, min(first + 1, count - 1) * size),
+        )
+        r2 = advance(tile.table, min(first + 2, count - 1) * size)
+        r3 = advance(tile.table, min(first + 3, count - 1) * size)
+        r4 = advance(tile.table, min(first + 4, count - 1) * size)
         # Ten sums at once keep the multipliers busy.
         a0 = a1 = a2 = a3 = a4 = b0 = b1 = b2 = b3 = b4 = zero
         for j in range(0, size - 1, 2):
@@ -72,16 +74,16 @@ def offer(tile: Tile, height: int) -> None:
         prices[first], prices[first + 1] = fma(last, r0[j], a0 + b0), fma(last, r1[j], a1 + b1)
         prices[first + 2], prices[first + 3] = fma(last, r2[j], a2 + b2), fma(last, r3[j], a3 + b3)
         prices[first + 4] = fma(last, r4[j], a4 + b4)
-    offer_cheapest(tile, at, height, prices, count)
+    propose_cheapest(tile, work, n_used, prices, count)
 
 
-def fetch(tile: Tile, code: Any, column: Any, among: Any) -> None:
-    at, size, width = lay_out(tile), tile.size, lanes(code)
-    square, end, zero = at.task, int(tile.settings[_N_DECISIONS]) * size, full(code, 0.0)
+def load_column(tile: Tile, code: Any, column: Any, among: Any) -> None:
+    work, size, width = slots_of(tile), tile.size, lanes(code)
+    square, end, zero = work.task, int(tile.settings[_N_DECISIONS]) * size, full(code, 0.0)
     for start in range(0, size, width):
         for row in range(width):
-            offset = int(numbers(code)[row]) * size + start
-            square[row] = load(skip(tile.table, offset), end - offset, zero)
+            offset = int(as_scalars(code)[row]) * size + start
+            square[row] = load(advance(tile.table, offset), end - offset, zero)
         transpose(square)
         for j in range(start, min(start + width, size)):
-            column[j] = where(among > 0.0, square[j - start] - at.first[j], column[j])
+            column[j] = where(among > 0.0, square[j - start] - work.first[j], column[j])

@@ -5,16 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from convfy._core.problem import Problem
 from convfy._kernels.cpu.entropies import binary_slope
-from convfy._kernels.cpu.roots import MOST_STEPS, Bracket, narrowed, next_position
-from convfy._kernels.cpu.runtime.compiling import inlined
-from convfy._kernels.cpu.runtime.memory import skip
-from convfy._kernels.cpu.runtime.simd import absolute, bits, fma, full, maximum, minimum, where
-from convfy._kernels.cpu.runtime.stages import call
-from convfy._kernels.cpu.task_stages import Effort, TaskStages
+from convfy._kernels.cpu.program import Effort, TaskStages
+from convfy._kernels.cpu.roots import MAX_STEPS, Bracket, narrowed, next_position
+from convfy._kernels.cpu.runtime.compiling import call, inlined
+from convfy._kernels.cpu.runtime.memory import advance
+from convfy._kernels.cpu.runtime.simd import absolute, any_lane, fma, full, maximum, minimum, where
 from convfy._kernels.cpu.thresholds import top_level
-from convfy._kernels.cpu.ties import lead_share, tilt
+from convfy._kernels.cpu.ties import margin_share, tilt
 from convfy._kernels.cpu.tile import (
     BAD_LABEL,
     CONJUGATE,
@@ -24,23 +22,24 @@ from convfy._kernels.cpu.tile import (
     TOP_PROBABILITY,
     TOTAL,
     Tile,
-    first_largest,
-    in_all_lanes,
-    largest,
+    row_argmax,
+    row_max,
     set_result,
+    uniform_mask,
 )
+from convfy._problem import Problem
 from convfy.tasks import Defer
 
 
 def stages_for(problem: Problem, effort: Effort) -> TaskStages:
     assert isinstance(problem.task, Defer)
-    fees = problem.task.fee_by_decision(problem.size, np.empty(0))
+    fees = problem.task._fee_by_decision(problem.size, np.empty(0))
     return TaskStages(
         solve,
         decide,
         break_ties,
         settings=np.append(fees, np.finfo(effort.dtype).eps),
-        spare=problem.size,
+        scratch=problem.size,
         encode=encode,
         label_width=1 + len(problem.task.fees),
         labels_are_indices=True,
@@ -68,28 +67,28 @@ def _set_falls(tile: Tile, falls: Any, position: Any, top: Any, first: int) -> A
 
 def solve(tile: Tile) -> None:
     strength, epsilon, zero = tile.plan.strength, tile.settings[tile.size], full(tile.row, 0.0)
-    weights, heavy, width = tile.spare, skip(tile.spare, tile.size), tile.plan.width
+    weights, heavy, width = tile.scratch, advance(tile.scratch, tile.size), tile.plan.width
     # The classes alone have all the weight at the level of 0-1 loss, and none has any at 1.
     position = top_level(tile.scores, width, False, strength, weights) / strength
     bracket = Bracket(position, zero + 1.0, zero, zero - strength, zero)
     top_low = zero
     top_high = zero + 1.0
     tolerance = min(4 * epsilon * (1 + strength), strength / 1000)
-    is_open = in_all_lanes(zero, True)
-    for step in range(MOST_STEPS):
+    is_open = uniform_mask(zero, True)
+    for step in range(MAX_STEPS):
         # Above 0 no class falls, and the top probability stays what it was at 0.
         top, first, needs_classes = top_low, width, is_open & (position <= 0.0)
-        if bits(needs_classes):
+        if any_lane(needs_classes):
             level = strength * minimum(position, 0.0)
             call(tile.plan.simplex, (tile.scores, tile.mean, width, False, level, tile.row))
             top, first = where(needs_classes, tile.row[TOP_PROBABILITY], top), 0
         excess = _set_falls(tile, weights, position, top, first) - strength
-        moves_low = is_open & ((excess >= -tolerance) | in_all_lanes(zero, step == 0))
+        moves_low = is_open & ((excess >= -tolerance) | uniform_mask(zero, step == 0))
         moves_high = is_open & (excess <= tolerance)
         bracket = narrowed(bracket, position, excess, moves_low, moves_high)
         top_low, top_high = where(moves_low, top, top_low), where(moves_high, top, top_high)
         is_open = bracket.high - bracket.low > epsilon * maximum(absolute(bracket.low), 1 / 64)
-        if not bits(is_open):
+        if not any_lane(is_open):
             break
         position = where(
             (bracket.low < 0.0) & (bracket.high > 0.0), 0.0, next_position(bracket, step)
@@ -112,7 +111,7 @@ def solve(tile: Tile) -> None:
 
 
 def encode(tile: Tile) -> None:
-    row, answers, classes = tile.row, tile.spare, tile.plan.width
+    row, answers, classes = tile.row, tile.scratch, tile.plan.width
     for index in range(tile.plan.label_width):
         answers[index] = answer = tile.labels[index]
         row[STATUS] = where((answer >= 0.0) & (answer < classes), row[STATUS], BAD_LABEL)
@@ -127,19 +126,19 @@ def encode(tile: Tile) -> None:
 
 
 def decide(tile: Tile) -> None:
-    set_result(tile, 0, first_largest(tile.spare, tile.size, False))
+    set_result(tile, 0, row_argmax(tile.scratch, tile.size, False))
 
 
 def break_ties(tile: Tile) -> None:
-    weights, favour, mean = tile.spare, skip(tile.spare, tile.size), tile.mean
+    weights, favour, mean = tile.scratch, advance(tile.scratch, tile.size), tile.mean
     classes, fees, nudge = tile.plan.width, tile.settings, tile.plan.nudge
-    chosen, heaviest = first_largest(weights, tile.size, False), largest(weights, tile.size, False)
+    chosen, heaviest = row_argmax(weights, tile.size, False), row_max(weights, tile.size, False)
     for index in range(classes):
         favour[index] = weights[index] + where(chosen == index, 1.0, 0.0)
     tilt(tile, favour, classes, nudge / 2)
     for index in range(classes):
         mean[index] *= tile.row[FACTOR]
-    best = best_class = largest(mean, classes, False)
+    best = best_class = row_max(mean, classes, False)
     for index in range(classes, tile.size):
         risen = minimum(
             maximum(mean[index], best_class + fees[index] + nudge / 4 * (1.0 + heaviest)), 1.0
@@ -147,7 +146,7 @@ def break_ties(tile: Tile) -> None:
         mean[index] = where(chosen == index, risen, mean[index])
         best = where(chosen == index, maximum(risen - fees[index], best), best)
     for index in range(classes, tile.size):
-        ceiling = best + fees[index] - nudge / 2 * lead_share(heaviest, weights[index])
+        ceiling = best + fees[index] - nudge / 2 * margin_share(heaviest, weights[index])
         mean[index] = where(
             chosen == index, mean[index], minimum(mean[index], maximum(ceiling, 0.0))
         )

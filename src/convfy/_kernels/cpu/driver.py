@@ -7,25 +7,32 @@ from typing import Any
 import numpy as np
 from numba import float64, int64
 
-from convfy._kernels.cpu.runtime.addresses import ADDRESS, address_of, pointer_at
-from convfy._kernels.cpu.runtime.compiling import inlined
+from convfy._kernels.cpu.runtime.compiling import call, inlined, record_reader
 from convfy._kernels.cpu.runtime.launch import RowKernel
-from convfy._kernels.cpu.runtime.memory import load, skip, store, vectors
-from convfy._kernels.cpu.runtime.simd import bits, full, lane, lanes, where
-from convfy._kernels.cpu.runtime.stages import call, record_reader
+from convfy._kernels.cpu.runtime.memory import (
+    ADDRESS,
+    address_of,
+    advance,
+    load,
+    pointer_at,
+    store,
+    transpose,
+    vectors,
+)
+from convfy._kernels.cpu.runtime.simd import any_lane, full, lane, lanes, where
 from convfy._kernels.cpu.tile import (
     FACTOR,
     LABEL,
     LOSS,
+    NAN_IF_INVALID,
     PLAN,
-    POISON,
     ROW_VECTORS,
     SOLVED,
     STATUS,
     UNWRITTEN,
     WEIGHT,
     Tile,
-    largest,
+    row_max,
     row_sum,
 )
 
@@ -46,15 +53,15 @@ def _centre(tile: Tile) -> None:
     # This sum is NaN after a score of NaN or +inf, or in a simplex whose scores are all -inf.
     check = other = zero
     for start in range(0, tile.plan.simplices * length, max(length, 1)):
-        top = largest(skip(scores, start), length, wide)
+        top = row_max(advance(scores, start), length, wide)
         for index in range(start, start + length):
             scores[index] -= top
             check, other = other, check + scores[index]
     for index in range(tile.plan.simplices * length, tile.length):
         check = where(scores[index] < math.inf, check, math.nan)
     is_valid = row_sum(check + other, wide) <= 0.0
-    tile.row[POISON] = where(is_valid, 0.0, math.nan)
-    for index in range(tile.length if bits(~is_valid) else 0):
+    tile.row[NAN_IF_INVALID] = where(is_valid, 0.0, math.nan)
+    for index in range(tile.length if any_lane(~is_valid) else 0):
         scores[index] = where(is_valid, scores[index], 0.0)
 
 
@@ -63,7 +70,7 @@ def _for_rows(tile: Tile, array: Any, first: int, count: int) -> Any:
     """Return the vector for an array that has one number for each row."""
     if tile.wide:
         return full(tile.row, array[first])
-    return load(skip(array, first), count, full(tile.row, 0.0))
+    return load(advance(array, first), count, full(tile.row, 0.0))
 
 
 def run(
@@ -92,15 +99,26 @@ def run(
     """
     plan, row = _plan_at(plan_address), vectors(scratch[thread])
     size, wide, room, height = plan.size, plan.wide != 0, plan.room, lanes(row)
-    own = skip(row, ROW_VECTORS)
+    own = advance(row, ROW_VECTORS)
     tile = Tile(
-        plan, size, (size + height - 1) // height if wide else size, wide,
-        row, own, skip(own, room), skip(own, 2 * room), skip(own, 3 * room),
-        skip(own, 3 * room + plan.cost_room),
-        pointer_at(plan.settings, np.float64), pointer_at(plan.table, scratch),
-        pointer_at(class_weights, scratch), class_weights != 0, smoothing, ignore_index,
-        skip(pointer_at(address_of(scratch), scratch), scratch.shape[1] - 1),
-    )  # fmt: skip
+        plan,
+        size,
+        (size + height - 1) // height if wide else size,
+        wide,
+        row,
+        own,
+        advance(own, room),
+        advance(own, 2 * room),
+        advance(own, 3 * room),
+        advance(own, 3 * room + plan.cost_room),
+        pointer_at(plan.settings, np.float64),
+        pointer_at(plan.table, scratch),
+        pointer_at(class_weights, scratch),
+        class_weights != 0,
+        smoothing,
+        ignore_index,
+        advance(pointer_at(address_of(scratch), scratch), scratch.shape[1] - 1),
+    )  # fmt: advance
     zero, unsolved = full(row, 0.0), 0
     while first < last and tile.interrupted[0] == 0:
         count = min(1 if wide else height, last - first)
@@ -123,15 +141,61 @@ def run(
             if stage:
                 call(stage, (tile,))
         if values:
-            store(skip(pointer_at(values, scratch), first), count, row[LOSS] + row[POISON])
-        if result == scores and bits(row[STATUS] > SOLVED):
+            store(
+                advance(pointer_at(values, scratch), first), count, row[LOSS] + row[NAN_IF_INVALID]
+            )
+        if result == scores and any_lane(row[STATUS] > SOLVED):
             # An open row needs its scores again, and a tile is written whole or not at all.
             row[STATUS] = where(row[STATUS] > SOLVED, row[STATUS], UNWRITTEN)
         elif result:
-            factor = row[FACTOR] * scale + row[POISON]
+            factor = row[FACTOR] * scale + row[NAN_IF_INVALID]
             call(plan.write, (result, tile.mean, plan.result_width, *place, factor))
-        for index in range(count if bits(row[STATUS] > SOLVED) else 0):
+        for index in range(count if any_lane(row[STATUS] > SOLVED) else 0):
             pointer_at(status, np.int8)[first + index] = lane(row[STATUS], index)
             unsolved += lane(row[STATUS], index) != SOLVED
         first += count
     return unsolved
+
+
+def read(
+    array: Any, tile: Any, width: int, inner: int, row: int, count: int, wide: bool, fill: Any
+) -> None:
+    """Copy `count` rows from `row` on. A wide tile is padded with `fill`."""
+    step, zero = lanes(tile), full(tile, 0.0)
+    start = advance(array, row // inner * width * inner + row % inner if inner > 1 else row * width)
+    if wide:
+        for index in range((width + step - 1) // step):
+            tile[index] = load(advance(start, index * step), width - index * step, fill)
+    elif inner > 1:
+        for column in range(width):
+            tile[column] = load(advance(start, column * inner), count, zero)
+    else:
+        for column in range(0, width, step):
+            for index in range(step):
+                # What is read past the end of a row lands past the end of the tile.
+                offset = min(index, count - 1) * width + column
+                tile[column + index] = load(advance(start, offset), count * width - offset, zero)
+            transpose(advance(tile, column))
+
+
+def write(
+    array: Any, tile: Any, width: int, inner: int, row: int, count: int, wide: bool, factor: Any
+) -> None:
+    """Write `count` rows from `row` on, times `factor`. The tile is used up."""
+    step = lanes(tile)
+    start = advance(array, row // inner * width * inner + row % inner if inner > 1 else row * width)
+    if wide:
+        for index in range((width + step - 1) // step):
+            store(advance(start, index * step), width - index * step, tile[index] * factor)
+    elif inner > 1 or width == 1:
+        for column in range(width):
+            store(advance(start, column * inner), count, tile[column] * factor)
+    else:
+        # The last columns go first, so that what spills into the next row is written over.
+        for column in range((width - 1) // step * step, -1, -step):
+            for index in range(column, column + step):
+                tile[index] *= factor
+            transpose(advance(tile, column))
+            for index in range(count):
+                offset = index * width + column
+                store(advance(start, offset), count * width - offset, tile[column + index])

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from convfy._core.problem import Problem
-from convfy._kernels.cpu.runtime.compiling import inlined
+from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.elementary import exp, log
-from convfy._kernels.cpu.runtime.memory import skip
+from convfy._kernels.cpu.runtime.memory import advance
 from convfy._kernels.cpu.runtime.simd import (
     absolute,
-    bits,
+    any_lane,
     fma,
     full,
     maximum,
@@ -22,7 +21,6 @@ from convfy._kernels.cpu.runtime.simd import (
     sqrt,
     where,
 )
-from convfy._kernels.cpu.runtime.stages import call
 from convfy._kernels.cpu.thresholds import sparsemax_threshold
 from convfy._kernels.cpu.tile import (
     CONJUGATE,
@@ -34,13 +32,14 @@ from convfy._kernels.cpu.tile import (
     UNSOLVED,
     Tile,
     compensated_add,
-    largest,
+    row_max,
     row_sum,
 )
+from convfy._problem import Problem
 from convfy.domains import Product
 from convfy.entropies import Shannon, Squared, Tsallis
 from convfy.tasks import SingleLabelTask
-from convfy.tasks.row_costs import RowCosts
+from convfy.tasks._row_costs import RowCosts
 
 SHANNON, SQUARED, TSALLIS = range(3)
 ENTROPY_NUMBERS = {Shannon: SHANNON, Squared: SQUARED, Tsallis: TSALLIS}
@@ -126,7 +125,7 @@ def _tsallis_threshold(scores: Any, length: int, wide: bool, mass: Any, top: Any
             total, squares = total + lead, fma(lead, lead, squares)
         norm = sqrt(row_sum(squares, wide))
         raised = threshold + (norm - goal) * norm / row_sum(total, wide)
-        if not bits(raised > threshold):
+        if not any_lane(raised > threshold):
             return threshold
         threshold = maximum(raised, threshold)
 
@@ -180,7 +179,7 @@ def cube(tile: Tile, scores: Any, mean: Any, length: int) -> None:
 
 def normalize_simplex(tile: Tile, shifted: Any) -> None:
     """Set the mean and the conjugate for shifted scores, which may be in `Tile.mean` itself."""
-    top = largest(shifted, tile.length, tile.wide)
+    top = row_max(shifted, tile.length, tile.wide)
     call(tile.plan.simplex, (shifted, tile.mean, tile.length, tile.wide, top, tile.row))
     tile.row[CONJUGATE] += top
 
@@ -190,12 +189,14 @@ def normalize_product(tile: Tile, shifted: Any) -> None:
     width, conjugate = tile.plan.width, full(shifted, 0.0)
     edge = tile.plan.simplices * width
     for start in range(0, edge, max(width, 1)):
-        top, mean = largest(skip(shifted, start), width, False), skip(tile.mean, start)
-        call(tile.plan.simplex, (skip(shifted, start), mean, width, False, top, tile.row))
+        top, mean = row_max(advance(shifted, start), width, False), advance(tile.mean, start)
+        call(tile.plan.simplex, (advance(shifted, start), mean, width, False, top, tile.row))
         conjugate, factor = conjugate + (tile.row[CONJUGATE] + top), tile.row[FACTOR]
         for index in range(width):
             mean[index] *= factor
-    call(tile.plan.cube, (tile, skip(shifted, edge), skip(tile.mean, edge), tile.length - edge))
+    call(
+        tile.plan.cube, (tile, advance(shifted, edge), advance(tile.mean, edge), tile.length - edge)
+    )
     tile.row[CONJUGATE] += conjugate
 
 

@@ -3,15 +3,15 @@
 import math
 from typing import Any
 
-from convfy._core.problem import Problem
-from convfy._kernels.cpu.active_set.slots import OFFERED, TASK_SETTINGS, lay_out
+from convfy._kernels.cpu.active_set.slots import N_CANDIDATES, TASK_SETTINGS, slots_of
 from convfy._kernels.cpu.active_set.stages import active_set_stages
 from convfy._kernels.cpu.label_step import count_ones
+from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import inlined
-from convfy._kernels.cpu.runtime.memory import skip
+from convfy._kernels.cpu.runtime.memory import advance
 from convfy._kernels.cpu.runtime.simd import fma, full, maximum, minimum, where
-from convfy._kernels.cpu.task_stages import Effort, TaskStages
 from convfy._kernels.cpu.tile import BAD_LABEL, CONSTANT, STATUS, Tile
+from convfy._problem import Problem
 from convfy.domains import Product
 from convfy.entropies import Shannon
 from convfy.tasks import FBeta
@@ -29,16 +29,16 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages | None:
         problem,
         effort,
         n_decisions=2**domain.count,
-        offers=1,
+        candidates=1,
         slots=32,  # a fitted model needs under 10
         code_length=domain.count,
         task_settings=[task.beta**2, task.zero_division],
-        task_spare=2 * domain.count + domain.width,
-        products_per_offer=domain.count * (problem.size + domain.count**2),
+        task_scratch=2 * domain.count + domain.width,
+        products_per_call=domain.count * (problem.size + domain.count**2),
         # Sets that tie are common, and float32 would leave most rows to float64 anyway.
         needs_float64=True,
-        offer=offer,
-        fetch=fetch,
+        oracle=oracle,
+        load_column=load_column,
         encode=encode,
         label_width=domain.count,
         decision_shape=(domain.count,),
@@ -48,7 +48,7 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages | None:
 
 @inlined
 def _set_credits(tile: Tile, credits: Any, chosen: Any) -> None:
-    """Write `FBeta.credit` for each size of the true set."""
+    """Write `FBeta._credit` for each size of the true set."""
     weight = tile.settings[_BETA_SQUARED]
     credits[0] = full(chosen, 0.0)
     for count in range(1, tile.plan.width):
@@ -67,10 +67,10 @@ def _set_gains(tile: Tile, gains: Any, credits: Any, chosen: Any) -> None:
         gains[label] = gain
 
 
-def offer(tile: Tile, height: int) -> None:
+def oracle(tile: Tile, n_used: int) -> None:
     """Offer the best set, as `FBeta.best_decision` finds it."""
-    at, n_labels, zero = lay_out(tile), tile.plan.simplices, full(tile.mean, 0.0)
-    gains, top, credits = at.task, skip(at.task, n_labels), skip(at.task, 2 * n_labels)
+    work, n_labels, zero = slots_of(tile), tile.plan.simplices, full(tile.mean, 0.0)
+    gains, top, credits = work.task, advance(work.task, n_labels), advance(work.task, 2 * n_labels)
     most, best = tile.settings[_ZERO_DIVISION] * tile.mean[tile.size - 1], zero
     for chosen in range(1, n_labels + 1):
         _set_gains(tile, gains, credits, zero + chosen)
@@ -92,26 +92,26 @@ def offer(tile: Tile, height: int) -> None:
                 gains[other] >= gains[label] if other < label else gains[other] > gains[label]
             )
             rank = where(is_ahead, rank + 1.0, rank)
-        at.offers[label] = where(rank < best, 1.0, 0.0)
-    tile.row[OFFERED] = zero + 1.0
+        work.candidates[label] = where(rank < best, 1.0, 0.0)
+    tile.row[N_CANDIDATES] = zero + 1.0
 
 
-def fetch(tile: Tile, code: Any, column: Any, among: Any) -> None:
-    at, width, last, chosen = lay_out(tile), tile.plan.width, tile.size - 1, full(code, 0.0)
+def load_column(tile: Tile, code: Any, column: Any, among: Any) -> None:
+    work, width, last, chosen = slots_of(tile), tile.plan.width, tile.size - 1, full(code, 0.0)
     for label in range(tile.plan.simplices):
         chosen += code[label]
-    credits, takes = at.task, among > 0.0
+    credits, takes = work.task, among > 0.0
     _set_credits(tile, credits, chosen)
     for label in range(tile.plan.simplices):
         for j in range(label * width, (label + 1) * width):
             encoding = -code[label] * credits[j - label * width]
-            column[j] = where(takes, encoding - at.first[j], column[j])
+            column[j] = where(takes, encoding - work.first[j], column[j])
     empty = where(chosen == 0.0, -tile.settings[_ZERO_DIVISION], 0.0)
-    column[last] = where(takes, empty - at.first[last], column[last])
+    column[last] = where(takes, empty - work.first[last], column[last])
 
 
 def encode(tile: Tile) -> None:
-    row, labels, width = tile.row, tile.spare, tile.plan.width
+    row, labels, width = tile.row, tile.scratch, tile.plan.width
     for label in range(tile.plan.simplices):
         labels[label] = tile.labels[label]
     ones = count_ones(tile, labels, tile.plan.simplices)

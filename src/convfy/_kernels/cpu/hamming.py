@@ -4,14 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from convfy._core.problem import Problem
 from convfy._kernels.cpu.label_step import count_ones
-from convfy._kernels.cpu.runtime.compiling import inlined
-from convfy._kernels.cpu.runtime.memory import skip
+from convfy._kernels.cpu.program import Effort, TaskStages
+from convfy._kernels.cpu.runtime.compiling import call, inlined
+from convfy._kernels.cpu.runtime.memory import advance
 from convfy._kernels.cpu.runtime.simd import absolute, fma, full, maximum, minimum, where
-from convfy._kernels.cpu.runtime.stages import call
-from convfy._kernels.cpu.task_stages import Effort, TaskStages
 from convfy._kernels.cpu.tile import CONJUGATE, CONSTANT, FACTOR, Tile, by_class, row_sum
+from convfy._problem import Problem
 from convfy.tasks import Hamming
 
 _THRESHOLD, _CENTRE, _STRENGTH, _MIDDLE = range(4)
@@ -21,7 +20,7 @@ _THRESHOLD, _CENTRE, _STRENGTH, _MIDDLE = range(4)
 def stages_for(problem: Problem, effort: Effort) -> TaskStages:
     assert isinstance(problem.task, Hamming)
     ones = np.ones(problem.size)
-    costs = problem.task.label_costs(ones)
+    costs = problem.task._label_costs(ones)
     threshold, strength = ones * costs.threshold, ones * costs.stake * problem.strength
     centre = problem.entropy.binary_slope(threshold)
     return TaskStages(
@@ -41,7 +40,7 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
 
 @inlined
 def _own(tile: Tile, kind: int, index: int) -> Any:
-    return by_class(tile, skip(tile.table, kind * tile.size), index)
+    return by_class(tile, advance(tile.table, kind * tile.size), index)
 
 
 @inlined

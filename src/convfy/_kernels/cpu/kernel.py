@@ -5,25 +5,25 @@ from typing import Any, Self
 
 import numpy as np
 
-from convfy._core.arrays import cast, fill_rows
-from convfy._core.backends import Array, Backend, backend_of
-from convfy._kernels.array import ArrayKernel, centre
+from convfy._arrays import Array, backend_of, cast, fill_rows
+from convfy._arrays.backend import Backend
+from convfy._kernels.base import Kernel, centre
 from convfy._kernels.cpu import open_rows
 from convfy._kernels.cpu.compiled_task import CompiledTask
+from convfy._kernels.cpu.program import StagesFor
 from convfy._kernels.cpu.reductions import scaled_sum
 from convfy._kernels.cpu.request import BFLOAT16, FLOAT32, FLOAT64, Output, Request
-from convfy._kernels.cpu.task_stages import StagesFor
-from convfy._kernels.interface import Reduction, Target, laid_out_like, rows_of
+from convfy._kernels.target import Reduction, Target, laid_out_like, to_rows
 from convfy._solvers.base import Solver, with_value
 from convfy.tasks import NO_DECISION
-from convfy.tasks.row_costs import RowCosts
+from convfy.tasks._row_costs import RowCosts
 
 # Planes with fewer rows side by side would leave most lanes empty.
-_LEAST_INNER = 8
+_MIN_INNER = 8
 
 
 @dataclass(frozen=True)
-class CpuKernel(ArrayKernel):
+class CpuKernel(Kernel):
     compiled: CompiledTask = field(compare=False)
     reads_bfloat16: bool
 
@@ -46,9 +46,9 @@ class CpuKernel(ArrayKernel):
         labels, costs, ignore_index, smoothing, weights, mixes = target
         if backend.is_differentiated(scores, labels, costs, weights):
             return super().forward(scores, target, reduction, with_grad)
-        if scores.ndim == 3 and scores.shape[2] < _LEAST_INNER:
-            target = target._replace(labels=rows_of(labels))
-            loss, grads = self.forward(rows_of(scores), target, reduction, with_grad)
+        if scores.ndim == 3 and scores.shape[2] < _MIN_INNER:
+            target = target._replace(labels=to_rows(labels))
+            loss, grads = self.forward(to_rows(scores), target, reduction, with_grad)
             return loss, laid_out_like(scores, grads) if with_grad else None
         if costs is not None or weights is not None:
             costs, weights = _on_host(backend, costs), _on_host(backend, weights)
@@ -82,12 +82,12 @@ class CpuKernel(ArrayKernel):
     def probabilities(self, scores: Array, costs: Array = None) -> Array:
         backend = backend_of(scores)
         output: Output = "probabilities" if self.problem.strength else "mean"
-        is_followed = backend.is_differentiated(scores)
-        plain = backend.detach(scores) if is_followed else scores
+        needs_gradient = backend.is_differentiated(scores)
+        plain = backend.detach(scores) if needs_gradient else scores
         found = not backend.is_differentiated(plain) and self._results(output, plain, costs)
         if not found:
             return super().probabilities(scores, costs)
-        if not is_followed:
+        if not needs_gradient:
             return found[-1]
         # The same ties are broken as in `decide`, and the derivatives are the exact mean's.
         return with_value(laid_out_like(scores, self.mean(scores, costs)[1]), found[-1])
@@ -105,7 +105,7 @@ class CpuKernel(ArrayKernel):
         if not (self.problem.strength or stages.decides_by_scores or stages.report_mixture):
             rows = self._rows(scores)
             conjugate, mean = self.mean(rows)
-            decisions = self.problem.task.best_decision_by_scores(mean, rows)
+            decisions = self.problem.task._best_decision_by_scores(mean, rows)
             return fill_rows(backend.xp.isnan(conjugate), NO_DECISION, decisions)
         found = self._results("decision", scores, costs)
         return found[-1] if found else super().decide(scores, costs)
@@ -113,9 +113,9 @@ class CpuKernel(ArrayKernel):
     def _exact_mean(self, scores: Array, table: Array) -> tuple[Array, ...]:
         def on_host(table: Array, scores: Array) -> tuple[Array, ...]:
             found = self._results("mean", scores, self._costs_in(table))
-            return tuple(found or ArrayKernel._exact_mean(self, scores, table))
+            return tuple(found or Kernel._exact_mean(self, scores, table))
 
-        return tuple(backend_of(scores).opaque(on_host, table, scores))
+        return tuple(backend_of(scores).without_autodiff(on_host, table, scores))
 
     def _search(self, scores: Array, table: Array) -> tuple[Array, ...]:
         def on_host(table: Array, scores: Array) -> tuple[Array, ...]:
@@ -125,12 +125,12 @@ class CpuKernel(ArrayKernel):
             return scores, invalid, *map(backend.asarray, found)
 
         if self.compiled.stages.report_mixture and self.problem.strength:
-            return tuple(backend_of(scores).opaque(on_host, table, scores))
+            return tuple(backend_of(scores).without_autodiff(on_host, table, scores))
         return super()._search(scores, table)
 
     def _results(self, output: Output, scores: Array, costs: Array) -> list[Array] | None:
-        if scores.ndim == 3 and scores.shape[2] < _LEAST_INNER:
-            found = self._results(output, rows_of(scores), costs)
+        if scores.ndim == 3 and scores.shape[2] < _MIN_INNER:
+            found = self._results(output, to_rows(scores), costs)
             return found and [laid_out_like(scores, result) for result in found]
         solved = open_rows.solve(self.compiled, self._request(output, scores, costs))
         return None if solved is None else list(map(backend_of(scores).from_host, solved[0]))

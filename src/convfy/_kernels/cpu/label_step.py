@@ -7,10 +7,9 @@ without smoothing needs none, as it touches one score.
 import math
 from typing import Any
 
-from convfy._core.masks import MASKED_BELOW
-from convfy._kernels.cpu.runtime.compiling import inlined
-from convfy._kernels.cpu.runtime.simd import bits, fma, full, lane, where
-from convfy._kernels.cpu.runtime.stages import call
+from convfy._arrays.scores import MASKED_BELOW
+from convfy._kernels.cpu.runtime.compiling import call, inlined
+from convfy._kernels.cpu.runtime.simd import any_lane, fma, full, lane, where
 from convfy._kernels.cpu.tile import (
     BAD_LABEL,
     CONJUGATE,
@@ -18,7 +17,7 @@ from convfy._kernels.cpu.tile import (
     FACTOR,
     LABEL,
     LOSS,
-    POISON,
+    NAN_IF_INVALID,
     SOLVED,
     STATUS,
     TERMS_IN_A_SUM,
@@ -43,7 +42,7 @@ def screen_label_rows(tile: Tile) -> None:
     is_ignored = row_sum(missing, tile.wide) == width
     tile.row[LABEL] = where(is_ignored, tile.ignore_index, full(tile.row, 0.5))
     is_cube = tile.plan.simplices == 0
-    for index in range(length if bits(missing > 0.0) else 0):
+    for index in range(length if any_lane(missing > 0.0) else 0):
         is_missing = labels[index] == tile.ignore_index
         labels[index] = where(is_missing if is_cube else is_ignored, 0.0, labels[index])
         if is_cube:
@@ -83,7 +82,7 @@ def label_step(tile: Tile) -> None:
     is_ignored = row[LABEL] == tile.ignore_index
     row[LOSS] = where(is_ignored, 0.0, loss * weight)
     row[FACTOR] = where(is_ignored, 0.0, factor * weight)
-    row[POISON] = where(is_ignored, 0.0, row[POISON])
+    row[NAN_IF_INVALID] = where(is_ignored, 0.0, row[NAN_IF_INVALID])
     row[STATUS] = where(is_ignored, SOLVED, row[STATUS])
 
 

@@ -5,29 +5,37 @@ from typing import Any
 
 import numpy as np
 
-from convfy._core.masks import MASKED_BELOW
-from convfy._core.problem import Problem
+from convfy._arrays.scores import MASKED_BELOW
 from convfy._kernels.cpu.entropies import binary_term
-from convfy._kernels.cpu.runtime.compiling import inlined
-from convfy._kernels.cpu.runtime.memory import numbers, skip
-from convfy._kernels.cpu.runtime.simd import bits, fma, full, lane, lanes, maximum, minimum, where
-from convfy._kernels.cpu.runtime.stages import call
-from convfy._kernels.cpu.task_stages import Effort, TaskStages
+from convfy._kernels.cpu.program import Effort, TaskStages
+from convfy._kernels.cpu.runtime.compiling import call, inlined
+from convfy._kernels.cpu.runtime.memory import advance, as_scalars
+from convfy._kernels.cpu.runtime.simd import (
+    any_lane,
+    fma,
+    full,
+    lane,
+    lanes,
+    maximum,
+    minimum,
+    where,
+)
 from convfy._kernels.cpu.tile import (
     BAD_LABEL,
     CONSTANT,
     FACTOR,
-    OWN,
     STATUS,
+    TASK_SCRATCH,
     TOTAL,
     Tile,
-    in_all_lanes,
-    largest,
+    row_max,
+    uniform_mask,
 )
+from convfy._problem import Problem
 from convfy._solvers.ties import nudge_for
 from convfy.tasks import NDCG
 
-_SCALE = OWN
+_SCALE = TASK_SCRATCH
 
 
 def stages_for(problem: Problem, effort: Effort) -> TaskStages:
@@ -38,8 +46,8 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
         solve,
         decide,
         break_ties,
-        settings=np.append(problem.task.discounts(np.arange(size)), step),
-        spare=2 * size,
+        settings=np.append(problem.task._discounts(np.arange(size)), step),
+        scratch=2 * size,
         prepare=prepare,
         encode=encode,
         label_width=size,
@@ -60,7 +68,7 @@ def prepare(tile: Tile) -> None:
     for row in range(lanes(tile.row)):
         last = int(lane(length, row)) - 1
         scale = tile.plan.strength / (1 - discounts[last]) if last > 0 else 0.0
-        numbers(skip(tile.row, _SCALE))[row] = scale
+        as_scalars(advance(tile.row, _SCALE))[row] = scale
 
 
 @inlined
@@ -91,15 +99,15 @@ def _sort(keys: Any, items: Any, size: int, with_items: bool) -> None:
 
 @inlined
 def _rank(tile: Tile, items: Any) -> None:
-    """Write the items from the best one down, and their scores to `Tile.spare`."""
+    """Write the items from the best one down, and their scores to `Tile.scratch`."""
     for index in range(tile.size):
-        tile.spare[index], items[index] = tile.scores[index], full(items, index)
-    _sort(tile.spare, items, tile.size, True)
+        tile.scratch[index], items[index] = tile.scores[index], full(items, index)
+    _sort(tile.scratch, items, tile.size, True)
 
 
 def solve(tile: Tile) -> None:
-    size, height, ranked = tile.size, lanes(tile.row), tile.spare
-    items, means, starts = skip(ranked, size), skip(ranked, 2 * size), tile.mean
+    size, height, ranked = tile.size, lanes(tile.row), tile.scratch
+    items, means, starts = advance(ranked, size), advance(ranked, 2 * size), tile.mean
     _rank(tile, items)
     for place in range(size):
         means[place] = ranked[place] = fma(tile.row[_SCALE], -tile.settings[place], ranked[place])
@@ -108,8 +116,8 @@ def solve(tile: Tile) -> None:
         pass
     for place in range(size):
         for row in range(height):
-            item = int(numbers(items)[place * height + row])
-            numbers(tile.mean)[item * height + row] = numbers(means)[place * height + row]
+            item = int(as_scalars(items)[place * height + row])
+            as_scalars(tile.mean)[item * height + row] = as_scalars(means)[place * height + row]
     call(tile.plan.normalize, (tile, tile.mean))
 
 
@@ -117,7 +125,7 @@ def solve(tile: Tile) -> None:
 def _pool(values: Any, means: Any, starts: Any, size: int) -> Any:
     """Let each pool take in the next ones while their mean is higher. Tell whether any did."""
     total, count = values[0], full(values, 1.0)
-    has_joined, means[0] = in_all_lanes(values, False), total
+    has_joined, means[0] = uniform_mask(values, False), total
     for place in range(1, size):
         rises = means[place] * count > total
         has_joined = has_joined | (rises & (starts[place] > 0.0))
@@ -127,11 +135,11 @@ def _pool(values: Any, means: Any, starts: Any, size: int) -> Any:
         means[place], starts[place] = total / count, where(goes_on, 0.0, 1.0)
     for place in range(size - 2, -1, -1):
         means[place] = where(starts[place + 1] > 0.0, means[place], means[place + 1])
-    return bits(has_joined) != 0
+    return any_lane(has_joined) != 0
 
 
 def encode(tile: Tile) -> None:
-    gains, ranked, row = tile.labels, tile.spare, tile.row
+    gains, ranked, row = tile.labels, tile.scratch, tile.row
     ideal = constant = full(row, 0.0)
     for index in range(tile.size):
         gain = where(tile.scores[index] > -math.inf, gains[index], 0.0)
@@ -153,8 +161,8 @@ def decide(tile: Tile) -> None:
 
 def break_ties(tile: Tile) -> None:
     size, height, step = tile.size, lanes(tile.row), tile.settings[tile.size]
-    items, mean = numbers(skip(tile.spare, size)), numbers(tile.mean)
-    room = tile.plan.nudge / maximum(largest(tile.mean, size, False), 0.01)
+    items, mean = as_scalars(advance(tile.scratch, size)), as_scalars(tile.mean)
+    room = tile.plan.nudge / maximum(row_max(tile.mean, size, False), 0.01)
     for row in range(height):
         most = lane(room, row)
         for place in range(size):

@@ -3,7 +3,7 @@
 A row is open if the kernel cannot vouch for its result. Its status says what takes it next:
 
     UNSOLVED    float64 tiles, and after those the array code
-    CROWDED     four times the slots, until every decision has one; or `LargeSupportSolver`
+    OUT_OF_SLOTS     four times the slots, until every decision has one; or `LargeSupportSolver`
     TIED        the array code's way to break ties, from the kernel's mixture
     UNWRITTEN   the same kernel, with room of its own for the gradient
 
@@ -13,14 +13,14 @@ task's `dtype` is that of its results, and stays; that of its `effort` is the ti
 
 import numpy as np
 
-from convfy._kernels.array import ArrayKernel, centre
+from convfy._kernels.base import Kernel, centre
 from convfy._kernels.cpu.compiled_task import Attempt, CompiledTask
 from convfy._kernels.cpu.request import FLOAT32, Request, with_mixture_rows, with_rows
-from convfy._kernels.cpu.tile import BAD_LABEL, CROWDED, SOLVED, TIED, UNWRITTEN
+from convfy._kernels.cpu.tile import BAD_LABEL, OUT_OF_SLOTS, SOLVED, TIED, UNWRITTEN
 from convfy._solvers.active_set.large_supports import LargeSupportSolver
 from convfy._solvers.active_set.solver import Mixture
 from convfy._solvers.base import Solver
-from convfy.tasks.row_costs import RowCosts, read_row_costs
+from convfy.tasks._row_costs import RowCosts, read_row_costs
 
 
 def solve(task: CompiledTask, request: Request) -> Attempt | None:
@@ -69,10 +69,10 @@ def _next_stage(task: CompiledTask, status: int, request: Request) -> list[np.nd
         return results_of(task, request)
     if status == TIED:
         return _with_ties_broken(task, request)
-    if status == CROWDED and LargeSupportSolver.serves(problem, task.stages.slots):
+    if status == OUT_OF_SLOTS and LargeSupportSolver.serves(problem, task.stages.slots):
         to_float32 = task.dtype is FLOAT32 and request.output in ("loss", "mean")
         return _by_array_code(LargeSupportSolver(problem, to_float32), request)
-    if status == CROWDED:
+    if status == OUT_OF_SLOTS:
         return results_of(task.in_float64(more_room=4), request)
     if task.effort.dtype is FLOAT32:
         return results_of(task.in_float64(), request)
@@ -90,7 +90,7 @@ def _with_ties_broken(task: CompiledTask, request: Request) -> list[np.ndarray]:
 
 @np.errstate(all="ignore")
 def _by_array_code(solver: Solver, request: Request) -> list[np.ndarray]:
-    kernel, scores, target = ArrayKernel(solver), request.scores, request.target
+    kernel, scores, target = Kernel(solver), request.scores, request.target
     if request.output == "loss":
         values, gradient = kernel.forward(scores, target, "none", request.with_gradient)
         return [values, gradient] if request.with_gradient else [values]

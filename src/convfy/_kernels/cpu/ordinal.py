@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from convfy._core.problem import Problem
-from convfy._kernels.cpu.roots import MOST_STEPS, Bracket, narrowed, next_position
-from convfy._kernels.cpu.runtime.compiling import inlined
+from convfy._kernels.cpu.program import Effort, TaskStages
+from convfy._kernels.cpu.roots import MAX_STEPS, Bracket, narrowed, next_position
+from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.elementary import exp, log
-from convfy._kernels.cpu.runtime.memory import numbers, skip
+from convfy._kernels.cpu.runtime.memory import advance, as_scalars
 from convfy._kernels.cpu.runtime.simd import (
     VECTOR_BYTES,
     absolute,
-    bits,
+    any_lane,
     floor,
     fma,
     full,
@@ -27,28 +27,27 @@ from convfy._kernels.cpu.runtime.simd import (
     minimum,
     where,
 )
-from convfy._kernels.cpu.runtime.stages import call
-from convfy._kernels.cpu.task_stages import Effort, TaskStages
-from convfy._kernels.cpu.ties import overtake
-from convfy._kernels.cpu.tile import FACTOR, OWN, Tile, entry, in_all_lanes, set_result
+from convfy._kernels.cpu.ties import move_past_boundary
+from convfy._kernels.cpu.tile import FACTOR, TASK_SCRATCH, Tile, entry, set_result, uniform_mask
+from convfy._problem import Problem
 from convfy.entropies import Shannon
 from convfy.tasks import Ordinal
 
-_LOWER, _UPPER_WEIGHT = OWN, OWN + 1
+_LOWER, _UPPER_WEIGHT = TASK_SCRATCH, TASK_SCRATCH + 1
 # Two factors of up to exp(strength) are multiplied. Float32 ends near exp(88), float64 exp(709).
-_MOST_STRENGTH_IN_FLOAT32, _MOST_STRENGTH = 30, 300
+_MAX_STRENGTH_IN_FLOAT32, _MAX_STRENGTH = 30, 300
 # The steps halve at least every other time, and are down to the last bit of a float64 by then.
-_MOST_NEWTON_STEPS = 128
+_MAX_NEWTON_STEPS = 128
 
 
 def stages_for(problem: Problem, effort: Effort) -> TaskStages:
     task, strength = problem.task, problem.strength
     assert isinstance(task, Ordinal)
-    values = task.values(np.arange(problem.size))
+    values = task._values(np.arange(problem.size))
     levels = (values - values[0]) / (values[-1] - values[0])
-    low, high = (strength * slope / max(task.slopes) for slope in task.slopes)
-    is_squared, needs_float64 = task.error == "squared", strength > _MOST_STRENGTH_IN_FLOAT32
-    if strength > _MOST_STRENGTH or problem.entropy != Shannon():
+    low, high = (strength * slope / max(task._slopes) for slope in task._slopes)
+    is_squared, needs_float64 = task.error == "squared", strength > _MAX_STRENGTH_IN_FLOAT32
+    if strength > _MAX_STRENGTH or problem.entropy != Shannon():
         # A sparse mean has many mixtures, so decisions must come from the code that writes one out.
         settings = low, high, is_squared, float(np.finfo(effort.dtype).eps)
         return TaskStages(
@@ -68,7 +67,7 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
         break_ties,
         settings=(low, high, is_squared, 0.5 + 64 * float(np.finfo(effort.dtype).eps)),
         table=np.vstack([levels, values - values[0], factors]),
-        spare=2,
+        scratch=2,
         wide_from=math.inf,
         needs_float64=needs_float64,
         nanoseconds_per_score=2,
@@ -82,13 +81,13 @@ def _finish(tile: Tile, lower: Any, upper_weight: Any) -> None:
 
 
 @inlined
-def _cell(levels: Any, lower: Any, spare: Any) -> tuple[Any, Any]:
+def _cell(levels: Any, lower: Any, scratch: Any) -> tuple[Any, Any]:
     """Return the levels at each lane's index `lower`, and the next ones."""
-    for index in range(lanes(spare)):
+    for index in range(lanes(scratch)):
         place = int(lane(lower, index))
-        numbers(spare)[index] = levels[place]
-        numbers(spare)[lanes(spare) + index] = levels[place + 1]
-    return spare[0], spare[1]
+        as_scalars(scratch)[index] = levels[place]
+        as_scalars(scratch)[lanes(scratch) + index] = levels[place + 1]
+    return scratch[0], scratch[1]
 
 
 def solve_pinball(tile: Tile) -> None:
@@ -99,21 +98,25 @@ def solve_pinball(tile: Tile) -> None:
     is optimal where these, times `high` and `low`, balance.
     """
     size, low, high, zero = tile.size, tile.settings[0], tile.settings[1], full(tile.row, 0.0)
-    levels, spare, scores = tile.table, tile.spare, tile.scores
-    rising, falling, both = skip(levels, 2 * size), skip(levels, 3 * size), skip(levels, 4 * size)
-    odds, above = tile.mean, skip(spare, 2)
+    levels, scratch, scores = tile.table, tile.scratch, tile.scores
+    rising, falling, both = (
+        advance(levels, 2 * size),
+        advance(levels, 3 * size),
+        advance(levels, 4 * size),
+    )
+    odds, above = tile.mean, advance(scratch, 2)
     total = zero
     for j in range(size - 1, -1, -1):
         odds[j], above[j] = exp(scores[j]), total
         total = fma(odds[j], rising[j], total)
     below = lower = pull_down = pull_up = zero
-    reached = in_all_lanes(zero, True)
+    reached = uniform_mask(zero, True)
     for j in range(size - 1):
         below = fma(odds[j], falling[j], below)
         lower = where(reached, j, lower)
         pull_down, pull_up = where(reached, below, pull_down), where(reached, above[j], pull_up)
         reached = reached & (low * above[j] > high * both[j + 1] * below)
-    start, end = _cell(levels, lower, spare)
+    start, end = _cell(levels, lower, scratch)
     balance = (log(pull_up) - log(pull_down) + math.log(low / high)) / (low + high)
     balance = where(pull_up > 0.0, where(pull_down > 0.0, balance, end), start)
     mean_level = minimum(maximum(balance, start), end)
@@ -136,7 +139,7 @@ def _match_mean(
     last_move = earlier_move = full(x, math.inf)
     # The error after a step is about the strength times the step's square.
     small = (3e-5 if 4 * lanes(shifted) == VECTOR_BYTES else 1e-9) / (1 + strength)
-    for _ in range(_MOST_NEWTON_STEPS):
+    for _ in range(_MAX_NEWTON_STEPS):
         tilt, top = -2 * strength * x, full(shifted, -math.inf)
         for j in range(size):
             top = maximum(fma(tilt, levels[j], shifted[j]), top)
@@ -159,7 +162,7 @@ def _match_mean(
         moved = where(settled | (inside & shrinks), moved, 0.5 * (low + high))
         last_move, earlier_move = absolute(moved - x), last_move
         x, done = where(done, x, moved), done | settled
-        if not bits(~done & (excess == excess)):
+        if not any_lane(~done & (excess == excess)):
             break
     return x
 
@@ -177,7 +180,7 @@ def solve_squared(tile: Tile) -> None:
     x = _match_mean(shifted, levels, size, strength, (zero, zero + 1.0), 1.0, zero)
     for j in range(1, size - 1):
         lower = where(x >= levels[j], j, lower)
-    start, end = _cell(levels, lower, tile.spare)
+    start, end = _cell(levels, lower, tile.scratch)
     x = _match_mean(shifted, levels, size, strength, (start, end), 0.0, 0.5 * (start + end))
     mean_square = x * (start + end) - start * end
     for j in range(size):
@@ -189,19 +192,19 @@ def solve_by_search(tile: Tile) -> None:
     """For any entropy: bisect for the cell in which the objective turns, then search inside it."""
     zero = lower = full(tile.row, 0.0)
     last = zero + (tile.size - 2)
-    while bits(lower < last):
+    while any_lane(lower < last):
         middle = floor(0.5 * (lower + last))
         falls = (_fall(tile, middle, zero + 1.0) > 0.0) & (lower < last)
         lower, last = where(falls, middle + 1.0, lower), where(falls, last, middle)
     epsilon, weight = tile.settings[3], zero
-    bracket, is_open = Bracket(zero, zero + 1.0, zero, zero, zero), in_all_lanes(zero, True)
-    for step in range(MOST_STEPS):
+    bracket, is_open = Bracket(zero, zero + 1.0, zero, zero, zero), uniform_mask(zero, True)
+    for step in range(MAX_STEPS):
         fall = _fall(tile, lower, weight)
         is_flat = absolute(fall) <= epsilon * tile.plan.strength / tile.size
         rises, sinks = (fall >= 0.0) | is_flat, (fall <= 0.0) | is_flat
         bracket = narrowed(bracket, weight, fall, is_open & rises, is_open & sinks)
         is_open = bracket.high - bracket.low > epsilon
-        if not bits(is_open):
+        if not any_lane(is_open):
             return
         weight = where(is_open, next_position(bracket, step) if step else zero + 1.0, weight)
 
@@ -209,7 +212,7 @@ def solve_by_search(tile: Tile) -> None:
 @inlined
 def _fall(tile: Tile, lower: Any, weight: Any) -> Any:
     """Set the mean of a mixture in a cell, and return how fast `weight` lowers the conjugate."""
-    (start, end), change = _cell(tile.table, lower, tile.spare), skip(tile.spare, 2)
+    (start, end), change = _cell(tile.table, lower, tile.scratch), advance(tile.scratch, 2)
     for j in range(tile.size):
         here = _penalty(tile, start - tile.table[j])
         change[j] = _penalty(tile, end - tile.table[j]) - here
@@ -240,16 +243,16 @@ def decide(tile: Tile) -> None:
 
 def break_ties(tile: Tile) -> None:
     size, mean, nudge, lower = tile.size, tile.mean, tile.plan.nudge, tile.row[_LOWER]
-    is_squared, distances = tile.settings[2] != 0, skip(tile.table, size)
+    is_squared, distances = tile.settings[2] != 0, advance(tile.table, size)
     sign, factor = where(_takes_upper(tile), -1.0, 1.0), tile.row[FACTOR]
-    chosen, edge = lower + 0.5 * (1.0 - sign), skip(tile.spare, 2)
+    chosen, edge = lower + 0.5 * (1.0 - sign), advance(tile.scratch, 2)
     lacking = full(mean, 0.0)
     if not is_squared:
         lacking = maximum(0.6 * nudge - entry(tile, mean, chosen) * factor, 0.0)
-    start, end = _cell(distances, lower, tile.spare)
+    start, end = _cell(distances, lower, tile.scratch)
     middle, factor = 0.5 * (start + end), factor * (1.0 - lacking)
     low, high = tile.settings[0] / tile.plan.strength, tile.settings[1] / tile.plan.strength
     for j in range(size):
         mean[j] = fma(mean[j], factor, where(chosen == j, lacking, 0.0))
         edge[j] = sign * (middle - distances[j] if is_squared else where(lower >= j, high, -low))
-    overtake(tile, edge, 0.5 + absolute(tile.row[_UPPER_WEIGHT] - 0.5))
+    move_past_boundary(tile, edge, 0.5 + absolute(tile.row[_UPPER_WEIGHT] - 0.5))

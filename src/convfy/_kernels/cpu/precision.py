@@ -2,13 +2,13 @@
 
 import math
 
-from convfy._core.problem import Problem
-from convfy._kernels.cpu.choosing import set_shares, solve, start_taking, take_best
 from convfy._kernels.cpu.label_step import count_ones
+from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.simd import fma, full, minimum, where
-from convfy._kernels.cpu.task_stages import Effort, TaskStages
 from convfy._kernels.cpu.tile import CONSTANT, FACTOR, Tile
+from convfy._kernels.cpu.top_k import set_shares, solve, start_taking, take_best
+from convfy._problem import Problem
 from convfy.tasks import PrecisionAtK
 
 
@@ -49,7 +49,7 @@ def decide(tile: Tile) -> None:
 
 
 def break_ties(tile: Tile) -> None:
-    shares, nudge = tile.spare, tile.plan.nudge
+    shares, nudge = tile.scratch, tile.plan.nudge
     set_shares(tile, shares)
     _take_the_chosen(tile)
     for index in range(tile.length):

@@ -1,23 +1,78 @@
-"""A task's stages, put together for one kind of call on NumPy arrays."""
+"""What a task gives its CPU kernel. Each task's module has a `stages_for` that returns this."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numba import from_dtype, types
 
-from convfy._core.problem import Problem
-from convfy._core.threads import Threads
-from convfy._kernels.cpu import entropies, label_step, logits, transfer
-from convfy._kernels.cpu.driver import driver_for
+from convfy._arrays.threads import Threads
+from convfy._kernels.cpu import driver, entropies, label_step, ties
 from convfy._kernels.cpu.request import Output
+from convfy._kernels.cpu.runtime.compiling import Stage, stage_address
 from convfy._kernels.cpu.runtime.simd import VECTOR_BYTES
-from convfy._kernels.cpu.runtime.stages import Stage, stage_address
-from convfy._kernels.cpu.task_stages import TaskStages
 from convfy._kernels.cpu.tile import PLAN, ROW_VECTORS, numba_types
+from convfy._problem import Problem
 from convfy.domains import Product, Simplex
 
 
-class Call(NamedTuple):
+class Effort(NamedTuple):
+    """How hard a kernel tries. The rows that it leaves open go to one that tries harder."""
+
+    dtype: np.dtype
+    """The type of the tile's numbers."""
+    room: int = 1
+    """The active-set method's slots, as a multiple of the usual number."""
+
+
+class TaskStages(NamedTuple):
+    """Stages are functions of a `Tile`, and those after `solve` can read what it left there."""
+
+    solve: Stage
+    """Sets the mean and `CONJUGATE`, for a strength above 0."""
+    decide: Stage | None
+    """Sets the heaviest decision as the result. None leaves that to the array code."""
+    break_ties: Stage | None
+    settings: Sequence[float] | np.ndarray = ()
+    table: np.ndarray | None = None
+    """Numbers of the tile's type."""
+    scratch: int = 0
+    """How many vectors the stages need, beside as many as the scores take."""
+    write_logits: Stage | None = None
+    """Solves, and sets the logits as the result, if that is quicker than through `break_ties`."""
+    prepare: Stage | None = None
+    """Changes the centred scores, for the label step too."""
+    encode: Stage | None = None
+    """For labels that are no class: sets the shares, `TOTAL` and `CONSTANT`."""
+    label_width: int = 0
+    labels_are_indices: bool = False
+    decision_shape: tuple[int, ...] = ()
+    decides_by_scores: bool = False
+    """Whether `decide` needs no solve, and holds at strength 0."""
+    wide_from: float = 512
+    """From this many scores on a tile holds one row. Below, its sums over lanes take longer."""
+    needs_float64: bool = False
+    nanoseconds_per_score: float = 1.0
+    """A rough figure, which decides how many threads pay."""
+    slowest_nanoseconds: float = 0.0
+    """What the hardest rows take, if that is far more."""
+    # The rest is for the active-set method.
+    oracle: Stage | None = None
+    load_column: Stage | None = None
+    report_mixture: Stage | None = None
+    slots: int = 0
+    code_length: int = 0
+    decisions_for: Callable[[np.ndarray], np.ndarray] | None = None
+    """Turns codes, as (..., code length), into decisions."""
+    cost_width: int = 0
+    """How many costs each row brings."""
+
+
+StagesFor: TypeAlias = Callable[[Problem, Effort], TaskStages | None]
+"""None leaves a problem to the array code."""
+
+
+class ProgramKey(NamedTuple):
     """What a program is compiled for."""
 
     output: Output
@@ -30,7 +85,7 @@ class Call(NamedTuple):
     smooths: bool = False
 
 
-Options: TypeAlias = tuple[Any, Any, Any, float, float, float]
+RunOptions: TypeAlias = tuple[Any, Any, Any, float, float, float]
 """A call's costs, row weights and class weights, each contiguous and of the tile's type or None;
 then the scale of the result, the smoothing, and the label to ignore or NaN."""
 
@@ -39,9 +94,9 @@ class Program:
     """A plan, with the arrays that it points to."""
 
     def __init__(
-        self, problem: Problem, stages: TaskStages, dtype: np.dtype, nudge: float, call: Call
+        self, problem: Problem, stages: TaskStages, dtype: np.dtype, nudge: float, call: ProgramKey
     ) -> None:
-        self._driver, self._dtype, self._result = driver_for(dtype), dtype, call.result
+        self._driver, self._dtype, self._result = driver.driver_for(dtype), dtype, call.result
         self._settings = np.array(stages.settings, np.float64)
         self._table = np.ascontiguousarray(() if stages.table is None else stages.table, dtype)
         self._plan = plan = np.zeros(1, PLAN)
@@ -65,7 +120,7 @@ class Program:
         plan["entropy"] = entropies.ENTROPY_NUMBERS[type(problem.entropy)]
         for name, address in _addresses(problem, stages, dtype, call).items():
             plan[name] = address
-        self._room = ROW_VECTORS + 4 * room + cost_room + stages.spare
+        self._room = ROW_VECTORS + 4 * room + cost_room + stages.scratch
         self._nanoseconds = 5 + size * (stages.nanoseconds_per_score if plan["solve"] else 0.3)
         self._slowest = stages.slowest_nanoseconds
 
@@ -73,7 +128,7 @@ class Program:
         self,
         scores: np.ndarray,
         labels: np.ndarray | None,
-        options: Options,
+        options: RunOptions,
         with_result: bool,
         threads: Threads,
         in_place: bool = False,
@@ -94,7 +149,9 @@ class Program:
         return values, result, status if unsolved else None
 
 
-def _addresses(problem: Problem, stages: TaskStages, dtype: np.dtype, call: Call) -> dict[str, int]:
+def _addresses(
+    problem: Problem, stages: TaskStages, dtype: np.dtype, call: ProgramKey
+) -> dict[str, int]:
     """Compile the stages that a call needs, and return their addresses by their names in a plan."""
     tile, vectors = numba_types(dtype)
     whole, vector, domain = types.int64, vectors.dtype, problem.domain
@@ -123,17 +180,17 @@ def _addresses(problem: Problem, stages: TaskStages, dtype: np.dtype, call: Call
             "decision": stages.decide,
             "mixture": stages.report_mixture,
         }[call.output],
-        "convert": logits.take_logarithms if call.output == "logits" and not own_logits else None,
+        "convert": ties.take_logarithms if call.output == "logits" and not own_logits else None,
     }
     needed: dict[str, tuple[Stage, tuple[object, ...]]] = {
         name: (stage, (tile,)) for name, stage in of_a_tile.items() if stage
     }
-    needed["read_scores"] = copying(transfer.read, call.scores)
-    needed["write"] = copying(transfer.write, call.result)
+    needed["read_scores"] = copying(driver.read, call.scores)
+    needed["write"] = copying(driver.write, call.result)
     if call.labels is not None:
-        needed["read_labels"] = copying(transfer.read, call.labels)
+        needed["read_labels"] = copying(driver.read, call.labels)
     if stages.cost_width:
-        needed["read_costs"] = copying(transfer.read, dtype)
+        needed["read_costs"] = copying(driver.read, dtype)
     if not is_linked and isinstance(domain, Simplex | Product):
         simplex = entropies.SIMPLEX_STAGES[entropies.ENTROPY_NUMBERS[type(problem.entropy)]]
         needed["simplex"] = simplex, (vectors, vectors, whole, types.boolean, vector, vectors)
@@ -142,7 +199,7 @@ def _addresses(problem: Problem, stages: TaskStages, dtype: np.dtype, call: Call
     elif not is_linked:
         needed["normalize"] = entropies.normalize_product, (tile, vectors)
         needed["cube"] = entropies.cube, (tile, vectors, vectors, whole)
-    if stages.offer and stages.fetch and not is_plain:
-        needed["offer"] = stages.offer, (tile, whole)
-        needed["fetch"] = stages.fetch, (tile, vectors, vectors, vector)
+    if stages.oracle and stages.load_column and not is_plain:
+        needed["oracle"] = stages.oracle, (tile, whole)
+        needed["load_column"] = stages.load_column, (tile, vectors, vectors, vector)
     return {name: stage_address(*entry) for name, entry in needed.items()}

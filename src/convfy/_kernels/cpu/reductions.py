@@ -7,9 +7,15 @@ from typing import Any
 import numpy as np
 from numba import int64
 
-from convfy._kernels.cpu.runtime.addresses import ADDRESS, address_of, pointer_at
 from convfy._kernels.cpu.runtime.compiling import compiled, unchecked, writes
-from convfy._kernels.cpu.runtime.memory import load, skip, vectors
+from convfy._kernels.cpu.runtime.memory import (
+    ADDRESS,
+    address_of,
+    advance,
+    load,
+    pointer_at,
+    vectors,
+)
 from convfy._kernels.cpu.runtime.simd import full, lane, lanes, sum_of_lanes
 
 # Each lane adds up this many float32 numbers before their sum goes on in float64.
@@ -71,6 +77,6 @@ def _sum(values: Any) -> float:
     for start in range(0, len(values), step * _VECTORS_IN_A_SUM):
         part = zero
         for row in range(start, min(start + step * _VECTORS_IN_A_SUM, len(values)), step):
-            part += load(skip(numbers, row), len(values) - row, zero)
+            part += load(advance(numbers, row), len(values) - row, zero)
         total += lane(sum_of_lanes(part), 0)
     return total

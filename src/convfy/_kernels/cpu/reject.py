@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 
-from convfy._core.problem import Problem
 from convfy._kernels.cpu import zero_one
 from convfy._kernels.cpu.entropies import threshold_of
-from convfy._kernels.cpu.runtime.simd import absolute, bits, fma, full, maximum, minimum, where
-from convfy._kernels.cpu.task_stages import Effort, TaskStages
+from convfy._kernels.cpu.program import Effort, TaskStages
+from convfy._kernels.cpu.runtime.simd import absolute, any_lane, fma, full, maximum, minimum, where
 from convfy._kernels.cpu.thresholds import split, top_level
-from convfy._kernels.cpu.ties import lead_share
-from convfy._kernels.cpu.tile import FACTOR, Tile, first_largest, row_sum, set_result
-from convfy._kernels.cpu.zero_one import LEVEL, favour_the_top, lower_to
+from convfy._kernels.cpu.ties import margin_share
+from convfy._kernels.cpu.tile import FACTOR, Tile, row_argmax, row_sum, set_result
+from convfy._kernels.cpu.zero_one import LEVEL, lower_to, tilt_to_top
+from convfy._problem import Problem
 from convfy.tasks import Reject
 
 _LEAD = LEVEL + 1
@@ -33,14 +33,14 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
 
 def solve(tile: Tile) -> None:
     cap, slope_at_cap, strength = tile.settings[0], tile.settings[1], tile.plan.strength
-    floor = top_level(tile.scores, tile.length, tile.wide, strength, tile.spare)
+    floor = top_level(tile.scores, tile.length, tile.wide, strength, tile.scratch)
     # Each pass gives `cap` to the scores that the level has reached, and shares out the remainder.
     level = reached = full(floor, 0.0)
     while True:
         count, excess, runner_up = split(tile.scores, tile.length, tile.wide, level)
         mass = cap * (tile.settings[2] - count) + tile.settings[3]
         may_fall = (count > reached) & (mass > 0.0) & (level > floor)
-        if not bits(may_fall):
+        if not any_lane(may_fall):
             break
         lowered = threshold_of(tile, mass, runner_up) + slope_at_cap
         lowered = maximum(where(runner_up > -math.inf, lowered, floor), floor)
@@ -53,13 +53,13 @@ def solve(tile: Tile) -> None:
 
 
 def decide(tile: Tile) -> None:
-    top = first_largest(tile.scores, tile.length, tile.wide)
+    top = row_argmax(tile.scores, tile.length, tile.wide)
     set_result(tile, 0, where(tile.row[_LEAD] >= 0.0, top, tile.size))
 
 
 def break_ties(tile: Tile) -> None:
     mean, level, answers = tile.mean, tile.row[LEVEL], tile.row[_LEAD] >= 0.0
-    favour_the_top(tile, answers)
+    tilt_to_top(tile, answers)
     count = mass = rest = full(mean, 0.0)
     for index in range(tile.length):
         is_lowered = tile.scores[index] >= level
@@ -69,10 +69,10 @@ def break_ties(tile: Tile) -> None:
     mass = row_sum(mass, tile.wide) * tile.row[FACTOR]
     rest = row_sum(rest, tile.wide) * tile.row[FACTOR]
     cap = row_sum(count, tile.wide) * tile.settings[0]
-    lead = cap * (tile.plan.nudge / 2) * lead_share(absolute(tile.row[_LEAD]), 0.0)
+    lead = cap * (tile.plan.nudge / 2) * margin_share(absolute(tile.row[_LEAD]), 0.0)
     gain = minimum(maximum(cap + lead - mass, 0.0), 0.5 * rest)
     gain = where(answers, gain, minimum(cap - lead - mass, 0.0))
-    if not bits(absolute(gain) > 0.0):
+    if not any_lane(absolute(gain) > 0.0):
         return
     up, down = gain / mass, gain / where(rest > 0.0, -rest, 1.0)
     for index in range(tile.length):

@@ -4,10 +4,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from convfy._core.arrays import pad_slots
-from convfy._core.threads import Threads
-from convfy._kernels.interface import Target
-from convfy.tasks.row_costs import RowCosts
+from convfy._arrays import pad_slots
+from convfy._arrays.threads import Threads
+from convfy._kernels.target import Target
+from convfy.tasks._row_costs import RowCosts
 
 FLOAT32, FLOAT64, INT64 = map(np.dtype, ("f4", "f8", "i8"))
 BFLOAT16 = np.dtype("i2")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.simd import fma, full, maximum, minimum, where
 
-MOST_STEPS = 140
+MAX_STEPS = 140
 """After the first steps every other one bisects, so this many reach the last bit of a float64."""
 _STEPS_WITHOUT_BISECTION = 10
 

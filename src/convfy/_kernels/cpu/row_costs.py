@@ -3,17 +3,16 @@
 import math
 from typing import Any
 
-from convfy._core.problem import Problem
-from convfy._kernels.cpu.active_set.prices import offer_cheapest
-from convfy._kernels.cpu.active_set.slots import TASK_SETTINGS, lay_out
-from convfy._kernels.cpu.active_set.stages import listed_stages
+from convfy._kernels.cpu.active_set.slots import TASK_SETTINGS, slots_of
+from convfy._kernels.cpu.active_set.stages import listed_stages, propose_cheapest
+from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import inlined
-from convfy._kernels.cpu.runtime.memory import skip
-from convfy._kernels.cpu.runtime.simd import bits, fma, full, maximum, minimum, where
-from convfy._kernels.cpu.task_stages import Effort, TaskStages
-from convfy._kernels.cpu.tile import BAD_LABEL, STATUS, WEIGHT, Tile, in_all_lanes
+from convfy._kernels.cpu.runtime.memory import advance
+from convfy._kernels.cpu.runtime.simd import any_lane, fma, full, maximum, minimum, where
+from convfy._kernels.cpu.tile import BAD_LABEL, STATUS, WEIGHT, Tile, uniform_mask
 from convfy._kernels.cpu.two_by_two import with_closed_form
-from convfy.tasks.row_costs import RowTables
+from convfy._problem import Problem
+from convfy.tasks._row_costs import RowTables
 
 _N_DECISIONS = TASK_SETTINGS
 
@@ -26,10 +25,10 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
         effort,
         n_decisions=count,
         task_settings=[count],
-        task_spare=count,
+        task_scratch=count,
         prepare=prepare,
-        offer=offer,
-        fetch=fetch,
+        oracle=oracle,
+        load_column=load_column,
         decisions_for=lambda codes: codes[..., 0],
         cost_width=count * problem.size,
     )
@@ -39,7 +38,7 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
 def prepare(tile: Tile) -> None:
     """Do what `read_row_costs` does, and add each class's least cost to its score."""
     costs, size, count = tile.costs, tile.size, int(tile.settings[_N_DECISIONS])
-    least, is_useful = tile.spare, skip(tile.spare, size)
+    least, is_useful = tile.scratch, advance(tile.scratch, size)
     check = spread = full(costs, 0.0)
     for place in range(size * count):
         check = fma(costs[place], 0.0, check)
@@ -70,12 +69,12 @@ def prepare(tile: Tile) -> None:
 
 @inlined
 def _is_dominated(tile: Tile, decision: int, count: int) -> Any:
-    found = in_all_lanes(tile.costs, False)
+    found = uniform_mask(tile.costs, False)
     for rival in range(count):
-        never_better = in_all_lanes(tile.costs, rival != decision)
-        ever_worse = in_all_lanes(tile.costs, rival < decision)
+        never_better = uniform_mask(tile.costs, rival != decision)
+        ever_worse = uniform_mask(tile.costs, rival < decision)
         for start in range(0, tile.size * count, count):
-            if not bits(never_better):
+            if not any_lane(never_better):
                 break
             own, other = tile.costs[start + decision], tile.costs[start + rival]
             never_better, ever_worse = never_better & (own >= other), ever_worse | (own > other)
@@ -83,19 +82,19 @@ def _is_dominated(tile: Tile, decision: int, count: int) -> Any:
     return found
 
 
-def offer(tile: Tile, height: int) -> None:
-    at, count = lay_out(tile), int(tile.settings[_N_DECISIONS])
+def oracle(tile: Tile, n_used: int) -> None:
+    work, count = slots_of(tile), int(tile.settings[_N_DECISIONS])
     for decision in range(count):
         price = full(tile.mean, 0.0)
         for j in range(tile.size):
             price = fma(tile.mean[j], tile.costs[j * count + decision], price)
-        at.task[decision] = price
-    offer_cheapest(tile, at, height, at.task, count)
+        work.task[decision] = price
+    propose_cheapest(tile, work, n_used, work.task, count)
 
 
-def fetch(tile: Tile, code: Any, column: Any, among: Any) -> None:
-    at, count = lay_out(tile), int(tile.settings[_N_DECISIONS])
+def load_column(tile: Tile, code: Any, column: Any, among: Any) -> None:
+    work, count = slots_of(tile), int(tile.settings[_N_DECISIONS])
     for decision in range(count):
         takes = (among > 0.0) & (code[0] == decision)
-        for j in range(tile.size if bits(takes) else 0):
-            column[j] = where(takes, tile.costs[j * count + decision] - at.first[j], column[j])
+        for j in range(tile.size if any_lane(takes) else 0):
+            column[j] = where(takes, tile.costs[j * count + decision] - work.first[j], column[j])

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from convfy._kernels.cpu.runtime.compiling import inlined
-from convfy._kernels.cpu.runtime.memory import skip
+from convfy._kernels.cpu.runtime.memory import advance
 from convfy._kernels.cpu.runtime.simd import (
-    bits,
+    any_lane,
     full,
     lanes,
     max_of_lanes,
@@ -20,7 +20,7 @@ PEAKS, PEAKS_IN_LANES = 64, 16
 """How many group maxima stand for a long row. Few rows have more scores near their top."""
 
 # A plain sum of more equal scores drifts, and a threshold that is too high never comes back.
-_MOST_PLAIN_TERMS = 512
+_MAX_PLAIN_TERMS = 512
 
 
 @inlined
@@ -50,11 +50,11 @@ def sparsemax_threshold(
             counts = (score >= threshold) & (score <= top)
             total, count = total + where(counts, score, 0.0), count + where(counts, 1.0, 0.0)
         total, count = row_sum(total + other_total, wide), row_sum(count + other_count, wide)
-        is_many = count > _MOST_PLAIN_TERMS
-        if bits(is_many):
+        is_many = count > _MAX_PLAIN_TERMS
+        if any_lane(is_many):
             total = where(is_many, _sum_between(scores, length, wide, threshold, top), total)
         raised = minimum((total - mass) / count, top)
-        if not bits(raised > threshold):
+        if not any_lane(raised > threshold):
             return threshold
         threshold = maximum(raised, threshold)
 
@@ -100,7 +100,7 @@ def set_peaks(peaks: Any, count: int, scores: Any, length: int) -> None:
     for group in range(0, count, 4):
         a = b = c = d = full(scores, -math.inf)
         for start in range(group, length - 3, count):
-            part = skip(scores, start)
+            part = advance(scores, start)
             a, b = maximum(part[0], a), maximum(part[1], b)
             c, d = maximum(part[2], c), maximum(part[3], d)
         peaks[group], peaks[group + 1], peaks[group + 2], peaks[group + 3] = a, b, c, d
@@ -114,24 +114,24 @@ def set_shortlist(shortlist: Any, scores: Any, length: int, floor: Any) -> int:
     count = 0
     for index in range(length):
         shortlist[count] = scores[index]
-        count += bits(scores[index] >= floor) != 0
+        count += any_lane(scores[index] >= floor) != 0
     return count
 
 
 @inlined
-def top_level(scores: Any, length: int, wide: bool, mass: float, spare: Any) -> Any:
+def top_level(scores: Any, length: int, wide: bool, mass: float, scratch: Any) -> Any:
     """Return `sparsemax_threshold` for centred scores. A wide tile needs `length` spare vectors."""
     top, level = full(scores, 0.0), full(scores, -mass)
     has_peaks = is_long(scores, length, wide) if wide else length >= 3 * PEAKS_IN_LANES
     part, count = scores, length
     if has_peaks:
-        part, count = spare, PEAKS // lanes(scores) if wide else PEAKS_IN_LANES
-        set_peaks(spare, count, scores, length)
+        part, count = scratch, PEAKS // lanes(scores) if wide else PEAKS_IN_LANES
+        set_peaks(scratch, count, scores, length)
     while True:
         level = sparsemax_threshold(part, count, wide, top + mass, top, level, False)
         if not has_peaks:
             return level
         has_peaks = False
         part, count = (
-            (spare, set_shortlist(spare, scores, length, level)) if wide else (scores, length)
+            (scratch, set_shortlist(scratch, scores, length, level)) if wide else (scores, length)
         )

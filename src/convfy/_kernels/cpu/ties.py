@@ -3,13 +3,25 @@
 import math
 from typing import Any
 
+from convfy._arrays.scores import MASKED_BELOW
 from convfy._kernels.cpu.runtime.compiling import inlined
+from convfy._kernels.cpu.runtime.elementary import log
 from convfy._kernels.cpu.runtime.simd import fma, full, maximum, minimum, sqrt, where
-from convfy._kernels.cpu.tile import FACTOR, TERMS_IN_A_SUM, Tile, compensated_add, row_sum
+from convfy._kernels.cpu.tile import (
+    CONJUGATE,
+    FACTOR,
+    SOLVED,
+    STATUS,
+    TERMS_IN_A_SUM,
+    UNSOLVED,
+    Tile,
+    compensated_add,
+    row_sum,
+)
 
 
 @inlined
-def lead_share(heaviest: Any, rival: Any) -> Any:
+def margin_share(heaviest: Any, rival: Any) -> Any:
     return 0.5 * (1.0 + heaviest - rival)
 
 
@@ -32,7 +44,7 @@ def tilt(tile: Tile, favour: Any, length: int, nudge: float) -> None:
 
 
 @inlined
-def overtake(tile: Tile, edge: Any, share: Any) -> None:
+def move_past_boundary(tile: Tile, edge: Any, share: Any) -> None:
     """Move a normalised mean, in lanes, until the rival whose risk is more by `edge` is behind."""
     mean, nudge = tile.mean, tile.plan.nudge
     lead = squares = full(mean, 0.0)
@@ -44,3 +56,16 @@ def overtake(tile: Tile, edge: Any, share: Any) -> None:
     for j in range(tile.size):
         mean[j] = moved(mean[j], step * mean[j] * (edge[j] - lead))
     tile.row[FACTOR] = full(mean, 1.0)
+
+
+def take_logarithms(tile: Tile) -> None:
+    """A row with a probability too small for the tile's type is solved again in a wider one."""
+    row, vanished = tile.row, full(tile.row, 0.0)
+    for index in range(tile.length):
+        probability, score = tile.mean[index] * row[FACTOR], tile.scores[index]
+        is_normal = probability >= tile.plan.least_normal
+        # A mask stays one. Its shift, of at most the strength, is left out.
+        tile.mean[index] = where(is_normal, log(probability), score - row[CONJUGATE])
+        vanished = where(is_normal | (score < MASKED_BELOW), vanished, 1.0)
+    is_open = (row_sum(vanished, tile.wide) > 0.0) & (row[STATUS] == SOLVED)
+    row[STATUS], row[FACTOR] = where(is_open, UNSOLVED, row[STATUS]), full(row, 1.0)

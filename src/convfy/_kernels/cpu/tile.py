@@ -13,7 +13,7 @@ import numpy as np
 from numba import from_dtype, types
 
 from convfy._kernels.cpu.runtime.compiling import inlined
-from convfy._kernels.cpu.runtime.memory import load, numbers, skip
+from convfy._kernels.cpu.runtime.memory import advance, as_scalars, load
 from convfy._kernels.cpu.runtime.simd import (
     Vector,
     full,
@@ -35,7 +35,7 @@ PLAN = np.dtype(
         for names in (
             # The addresses of the stages, or 0 for one that is left out.
             "read_scores read_labels read_costs screen prepare solve finish convert write",
-            "encode normalize simplex cube offer fetch",
+            "encode normalize simplex cube oracle load_column",
             # The addresses of the task's own numbers, in float64, and of its table.
             "settings table",
             # The domain is `simplices` blocks of `width` scores, and then a cube.
@@ -50,14 +50,24 @@ PLAN = np.dtype(
 )
 """What stays the same in every call of one kind."""
 
-CONJUGATE, FACTOR, TOP_PROBABILITY, LOSS, WEIGHT, LABEL, TOTAL, CONSTANT, POISON, STATUS, OWN = (
-    range(11)
-)
-"""The vectors of `Tile.row`. The mean is `Tile.mean` times `FACTOR`. `POISON` is NaN for a row
-without a solution, and else 0. From `OWN` on, a task's stages may pass each other four vectors."""
-ROW_VECTORS = OWN + 4
+(
+    CONJUGATE,
+    FACTOR,
+    TOP_PROBABILITY,
+    LOSS,
+    WEIGHT,
+    LABEL,
+    TOTAL,
+    CONSTANT,
+    NAN_IF_INVALID,
+    STATUS,
+    TASK_SCRATCH,
+) = range(11)
+"""The vectors of `Tile.row`. The mean is `Tile.mean` times `FACTOR`. `NAN_IF_INVALID` is NaN for a row
+without a solution, and else 0. From `TASK_SCRATCH` on, a task's stages may pass each other four vectors."""
+ROW_VECTORS = TASK_SCRATCH + 4
 
-SOLVED, BAD_LABEL, UNSOLVED, CROWDED, TIED, UNWRITTEN = range(6)
+SOLVED, BAD_LABEL, UNSOLVED, OUT_OF_SLOTS, TIED, UNWRITTEN = range(6)
 """A row's `STATUS`. A crowded row needs more slots than the active-set method was given, and a tied
 one's mean is not yet clear of every rival. An unwritten one is solved, but its result was to
 replace its scores, in a tile that has an open row."""
@@ -76,7 +86,7 @@ class Tile(NamedTuple):
     """The mean, and in the end whatever is written out."""
     labels: Any
     costs: Any
-    spare: Any
+    scratch: Any
     settings: Any
     table: Any
     class_weights: Any
@@ -112,7 +122,7 @@ def compensated_add(total: Any, error: Any, part: Any) -> tuple[Any, Any]:
 
 
 @inlined
-def largest(values: Any, length: int, wide: bool) -> Any:
+def row_max(values: Any, length: int, wide: bool) -> Any:
     """Return each row's largest value. NaN is passed over."""
     top = other = full(values, -math.inf)
     for index in range(0, length, 2):
@@ -123,7 +133,7 @@ def largest(values: Any, length: int, wide: bool) -> Any:
 
 
 @inlined
-def first_largest(values: Any, length: int, wide: bool) -> Any:
+def row_argmax(values: Any, length: int, wide: bool) -> Any:
     """Return the class of each row's largest value; of equal ones, the first."""
     top, place, index = values[0], full(values, 0.0), full(values, 0.0)
     for step in range(1, length):
@@ -148,7 +158,7 @@ def by_class(tile: Tile, table: Any, index: int) -> Any:
     """Return the numbers of `table`, one for each class, that go with a vector."""
     if tile.wide:
         start = index * lanes(tile.row)
-        return load(skip(table, start), tile.size - start, full(tile.row, 0.0))
+        return load(advance(table, start), tile.size - start, full(tile.row, 0.0))
     return full(tile.row, table[index])
 
 
@@ -156,7 +166,7 @@ def by_class(tile: Tile, table: Any, index: int) -> Any:
 def entry(tile: Tile, values: Any, classes: Any) -> Any:
     """Return each row's value at one class."""
     if tile.wide:
-        return full(values, numbers(values)[int(lane(classes, 0))])
+        return full(values, as_scalars(values)[int(lane(classes, 0))])
     found = index = full(values, 0.0)
     for step in range(tile.size):
         found, index = where(classes == index, values[step], found), index + 1.0
@@ -167,7 +177,7 @@ def entry(tile: Tile, values: Any, classes: Any) -> Any:
 def add_to_entry(tile: Tile, values: Any, classes: Any, amount: Any) -> None:
     """Add to each row's value at one class."""
     if tile.wide:
-        numbers(values)[int(lane(classes, 0))] += lane(amount, 0)
+        as_scalars(values)[int(lane(classes, 0))] += lane(amount, 0)
         return
     index = full(values, 0.0)
     for step in range(tile.size):
@@ -179,13 +189,13 @@ def add_to_entry(tile: Tile, values: Any, classes: Any, amount: Any) -> None:
 def set_result(tile: Tile, place: int, value: Any) -> None:
     """Set one of the few numbers that are written out for each row."""
     if tile.wide:
-        numbers(tile.mean)[place] = lane(value, 0)
+        as_scalars(tile.mean)[place] = lane(value, 0)
     else:
         tile.mean[place] = value
     tile.row[FACTOR] = full(value, 1.0)
 
 
 @inlined
-def in_all_lanes(like: Any, flag: bool) -> Any:
+def uniform_mask(like: Any, flag: bool) -> Any:
     """Return a mask that is `flag` in every lane."""
     return full(like, 1.0 if flag else 0.0) > 0.0

@@ -1,12 +1,95 @@
-"""Top-k on the CPU."""
+"""What top-k and precision at k share on the CPU. Their first setting is k."""
 
-from convfy._core.problem import Problem
-from convfy._kernels.cpu.choosing import set_shares, solve, start_taking, take_best
-from convfy._kernels.cpu.runtime.simd import full
-from convfy._kernels.cpu.task_stages import Effort, TaskStages
+import math
+from typing import Any
+
+from convfy._kernels.cpu.program import Effort, TaskStages
+from convfy._kernels.cpu.runtime.compiling import call, inlined
+from convfy._kernels.cpu.runtime.simd import any_lane, full, lanes, maximum, minimum, where
+from convfy._kernels.cpu.thresholds import (
+    PEAKS,
+    is_long,
+    set_peaks,
+    set_shortlist,
+    sparsemax_threshold,
+    split,
+)
 from convfy._kernels.cpu.ties import tilt
-from convfy._kernels.cpu.tile import Tile, add_to_entry, set_result
+from convfy._kernels.cpu.tile import (
+    CONJUGATE,
+    TASK_SCRATCH,
+    Tile,
+    add_to_entry,
+    row_argmax,
+    set_result,
+)
+from convfy._problem import Problem
 from convfy.tasks import TopK
+
+_LEVEL = TASK_SCRATCH
+# Masked scores must still rank above those that are taken. This is in the range of float32.
+_LOWEST = -3e38
+
+
+def solve(tile: Tile) -> None:
+    """Lower each score by the strength times its share. Setting 1 adds to the conjugate."""
+    scores, length, strength = tile.scores, tile.length, tile.plan.strength
+    has_peaks = is_long(scores, length, tile.wide)
+    part, count = (tile.scratch, PEAKS // lanes(scores)) if has_peaks else (scores, length)
+    if has_peaks:
+        set_peaks(part, count, scores, length)
+    while True:
+        level, is_bound = _level(part, count, tile.wide, tile.settings[0], strength)
+        if not has_peaks:
+            break
+        floor = where(is_bound, level, -math.inf)
+        has_peaks, count = False, set_shortlist(tile.scratch, scores, length, floor)
+    for index in range(length):
+        tile.mean[index] = maximum(scores[index] - strength, minimum(level, scores[index]))
+    call(tile.plan.normalize, (tile, tile.mean))
+    tile.row[CONJUGATE] += tile.settings[1]
+    tile.row[_LEVEL] = level
+
+
+@inlined
+def _level(scores: Any, length: int, wide: bool, k: float, strength: float) -> Any:
+    """Return the level at which the shares sum to k, and whether there are scores enough for that.
+
+    Each pass finds the level as if no share beyond the full ones were capped. That level is too
+    high, so any score a whole strength above it is certain to have a full share.
+    """
+    level, known = full(scores, math.inf), full(scores, -1.0)
+    while True:
+        count, _, runner_up = split(scores, length, wide, level + strength)
+        mass = (k - count) * strength
+        may_fall = (count > known) & (mass > 0.0) & (runner_up > -math.inf)
+        if not any_lane(may_fall):
+            return level, (runner_up > -math.inf) | (mass <= 0.0)
+        lowered = sparsemax_threshold(scores, length, wide, mass, runner_up, runner_up - mass, True)
+        level, known = where(may_fall, minimum(lowered, level), level), count
+
+
+@inlined
+def set_shares(tile: Tile, shares: Any) -> None:
+    """Write the chance that the mixture chooses each item."""
+    level, inverse = tile.row[_LEVEL], 1 / tile.plan.strength
+    for index in range(tile.length):
+        shares[index] = minimum(maximum((tile.scores[index] - level) * inverse, 0.0), 1.0)
+
+
+@inlined
+def start_taking(tile: Tile) -> None:
+    """Copy the scores for `take_best` to the place of the labels, which such calls lack."""
+    for index in range(tile.length):
+        tile.labels[index] = maximum(tile.scores[index], _LOWEST)
+
+
+@inlined
+def take_best(tile: Tile) -> Any:
+    """Return the item of the highest score, and set that score to -inf."""
+    best = row_argmax(tile.labels, tile.length, tile.wide)
+    add_to_entry(tile, tile.labels, best, full(best, -math.inf))
+    return best
 
 
 def stages_for(problem: Problem, effort: Effort) -> TaskStages:
@@ -30,7 +113,7 @@ def decide(tile: Tile) -> None:
 
 
 def break_ties(tile: Tile) -> None:
-    k, favour = tile.settings[0], tile.spare
+    k, favour = tile.settings[0], tile.scratch
     set_shares(tile, favour)
     start_taking(tile)
     for place in range(int(k)):

@@ -9,18 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from convfy._core.problem import Problem
 from convfy._kernels.cpu.entropies import SHANNON, SQUARED
-from convfy._kernels.cpu.runtime.compiling import inlined
+from convfy._kernels.cpu.program import Effort, TaskStages
+from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.elementary import log
 from convfy._kernels.cpu.runtime.simd import absolute, fma, full, maximum, minimum, sqrt, where
-from convfy._kernels.cpu.runtime.stages import call
-from convfy._kernels.cpu.task_stages import Effort, TaskStages
-from convfy._kernels.cpu.ties import overtake
-from convfy._kernels.cpu.tile import FACTOR, OWN, Tile, set_result
-from convfy._solvers.active_set import limits
+from convfy._kernels.cpu.ties import move_past_boundary
+from convfy._kernels.cpu.tile import FACTOR, TASK_SCRATCH, Tile, set_result
+from convfy._problem import Problem
+from convfy._solvers import limits
 
-_WEIGHT = OWN
+_WEIGHT = TASK_SCRATCH
 
 
 def with_closed_form(stages: TaskStages, problem: Problem, effort: Effort) -> TaskStages:
@@ -34,8 +33,8 @@ def with_closed_form(stages: TaskStages, problem: Problem, effort: Effort) -> Ta
         # Weights that differ by less than the general solver resolves tie, as they do there.
         settings=np.append(0.5 + 256 * gap, stages.settings[1:]),
         slots=2,
-        offer=None,
-        fetch=None,
+        oracle=None,
+        load_column=None,
         nanoseconds_per_score=2,
         slowest_nanoseconds=0,
     )
@@ -75,9 +74,9 @@ def decide(tile: Tile) -> None:
 def break_ties(tile: Tile) -> None:
     (a0, a1), (b0, b1), weight = _regrets(tile, 0), _regrets(tile, 1), tile.row[_WEIGHT]
     sign = where(weight > tile.settings[0], -1.0, 1.0)
-    tile.spare[0], tile.spare[1] = sign * (b0 - a0), sign * (b1 - a1)
+    tile.scratch[0], tile.scratch[1] = sign * (b0 - a0), sign * (b1 - a1)
     tile.mean[0], tile.mean[1] = tile.mean[0] * tile.row[FACTOR], tile.mean[1] * tile.row[FACTOR]
-    overtake(tile, tile.spare, 0.5 + absolute(weight - 0.5))
+    move_past_boundary(tile, tile.scratch, 0.5 + absolute(weight - 0.5))
 
 
 def report_mixture(tile: Tile) -> None:

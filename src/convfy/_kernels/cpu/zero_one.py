@@ -2,17 +2,16 @@
 
 from typing import Any
 
-from convfy._core.problem import Problem
-from convfy._kernels.cpu.runtime.compiling import inlined
+from convfy._kernels.cpu.program import Effort, TaskStages
+from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.elementary import log
 from convfy._kernels.cpu.runtime.simd import fma, full, maximum, minimum, where
-from convfy._kernels.cpu.runtime.stages import call
-from convfy._kernels.cpu.task_stages import Effort, TaskStages
 from convfy._kernels.cpu.thresholds import top_level
 from convfy._kernels.cpu.ties import tilt
-from convfy._kernels.cpu.tile import CONJUGATE, FACTOR, OWN, Tile, first_largest, set_result
+from convfy._kernels.cpu.tile import CONJUGATE, FACTOR, TASK_SCRATCH, Tile, row_argmax, set_result
+from convfy._problem import Problem
 
-LEVEL = OWN
+LEVEL = TASK_SCRATCH
 
 
 def stages_for(problem: Problem, effort: Effort) -> TaskStages:
@@ -26,7 +25,7 @@ def solve(tile: Tile) -> None:
 @inlined
 def _lower_the_top(tile: Tile) -> None:
     strength = tile.plan.strength
-    level = top_level(tile.scores, tile.length, tile.wide, strength, tile.spare)
+    level = top_level(tile.scores, tile.length, tile.wide, strength, tile.scratch)
     lower_to(tile, level, level + strength)
 
 
@@ -39,17 +38,17 @@ def lower_to(tile: Tile, level: Any, offset: Any) -> None:
 
 
 def decide(tile: Tile) -> None:
-    set_result(tile, 0, first_largest(tile.scores, tile.length, tile.wide))
+    set_result(tile, 0, row_argmax(tile.scores, tile.length, tile.wide))
 
 
 def break_ties(tile: Tile) -> None:
-    favour_the_top(tile, tile.row[LEVEL] <= 0.0)
+    tilt_to_top(tile, tile.row[LEVEL] <= 0.0)
 
 
 @inlined
-def favour_the_top(tile: Tile, among: Any) -> None:
+def tilt_to_top(tile: Tile, among: Any) -> None:
     """Tilt the mean by each class's weight, and by 1 more at the top score, in some rows."""
-    level, favour, inverse = tile.row[LEVEL], tile.spare, 1 / tile.plan.strength
+    level, favour, inverse = tile.row[LEVEL], tile.scratch, 1 / tile.plan.strength
     for index in range(tile.length):
         favour[index] = where(among, _favour(tile.scores[index], level, inverse), 0.0)
     tilt(tile, favour, tile.length, tile.plan.nudge)

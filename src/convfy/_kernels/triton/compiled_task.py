@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from convfy._core.backends.torch import TORCH, working_dtype
-from convfy._kernels.interface import Reduction, Target
+from convfy._arrays.torch import TORCH, working_dtype
+from convfy._kernels.target import Reduction, Target
 from convfy._kernels.triton import pairwise, programs
 from convfy._kernels.triton.label_step import INDICES, LABEL_SETS, PROBABILITIES
 from convfy._kernels.triton.launch import Shape, count_programs, launch, slots_shape, tile_shape
 from convfy._kernels.triton.stages import Regrets, Stages
 from convfy._kernels.triton.tile import FOUND, RECORD
-from convfy._solvers.active_set import limits
+from convfy._solvers import limits
 from convfy._solvers.ties import nudge_for
 
 NO_TARGET = Target(None)
@@ -30,7 +30,7 @@ class CompiledTask(NamedTuple):
         size = scores.shape[1]
         return scores.numel() // size + 1, RECORD.value + (size if self.stages.regrets else 0)
 
-    def summarize(
+    def forward_pass(
         self, scores: Tensor, target: Target, reduction: Reduction
     ) -> tuple[Tensor, Tensor]:
         """Return the loss, or without labels each row's conjugate, and the records."""
@@ -45,15 +45,15 @@ class CompiledTask(NamedTuple):
         values = saved.new_empty(2 * tiles if reduces else len(saved) - 1)
         task = stages.search, stages.has_level, stages.constant
         own = values, stakes, target.ignore_index, *task, reduces, *self._labels(target)
-        self._run(programs.summarize, scores, own, table, saved, shape)
+        self._run(programs.forward_pass, scores, own, table, saved, shape)
         if not reduces:
             return values, saved
         loss, scale_at = saved.new_empty(()), saved.numel() - saved.shape[1]
         averages = int(reduction == "mean")
-        launch(programs.add_up, 1, 8, values, loss, saved, scale_at, tiles, averages)
+        launch(programs.reduce_loss, 1, 8, values, loss, saved, scale_at, tiles, averages)
         return loss, saved
 
-    def expand(
+    def backward_pass(
         self, scores: Tensor, target: Target, saved: Tensor, upstream: Tensor | None, out: Tensor
     ) -> Tensor:
         """Write the gradient, or without labels the mean, to `out`."""
@@ -63,7 +63,7 @@ class CompiledTask(NamedTuple):
         own = out, upstream, step, is_reduced, missing, *self._labels(target)
         table = saved if self.stages.regrets else self._table(scores)
         shape = self._tile(scores)
-        self._run(programs.expand, scores, own, table, saved, shape)
+        self._run(programs.backward_pass, scores, own, table, saved, shape)
         return out
 
     def decide(self, scores: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ class CompiledTask(NamedTuple):
         decisions, table = scores.new_empty(shape, dtype=torch.int64), self._table(scores)
         own = decisions, self.stages.decide, (LABEL_SETS if self.is_cube else INDICES).value
         tile = self._tile(scores)
-        self._run(programs.choose, scores, own, table, self._new_records(scores), tile)
+        self._run(programs.write_decisions, scores, own, table, self._new_records(scores), tile)
         return decisions
 
     def logits(self, scores: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ class CompiledTask(NamedTuple):
 
     def found(self, scores: Tensor) -> tuple[Tensor, ...]:
         """Return the three numbers that a closed form finds, each as (rows, 1)."""
-        saved = self.summarize(scores, NO_TARGET, "none")[1]
+        saved = self.forward_pass(scores, NO_TARGET, "none")[1]
         return saved[:-1, FOUND.value : FOUND.value + 3, None].unbind(1)
 
     def weights(self, scores: Tensor, costs: Tensor | None) -> Tensor:

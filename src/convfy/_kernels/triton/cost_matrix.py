@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from convfy._core.backends.torch import TORCH, working_dtype
-from convfy._core.problem import Problem
+from convfy._arrays.torch import TORCH, working_dtype
 from convfy._kernels.triton.stages import Regrets, Stages
 from convfy._kernels.triton.tile import INF, RECORD, Rows, Tile, by_class, row_max
+from convfy._problem import Problem
 from convfy._solvers.active_set.solver import Mixture
 from convfy.tasks import CostMatrix
 
@@ -23,8 +23,8 @@ def stages_for(problem: Problem) -> Stages:
     task = problem.task
     assert isinstance(task, CostMatrix)
     if task not in _tables:
-        least = task.least_losses()
-        _tables[task] = task.useful_regrets, (least - least.min()) / task.spread()
+        least = task._least_losses()
+        _tables[task] = task._useful_regrets, (least - least.min()) / task.spread()
     tables = _tables[task]
 
     def regrets(scores: Tensor, costs: None) -> Regrets:

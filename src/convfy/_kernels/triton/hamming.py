@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from convfy._core.problem import Problem
 from convfy._kernels.triton.stages import Stages
 from convfy._kernels.triton.tile import Rows, Tile, by_class, put, read, row_sum
+from convfy._problem import Problem
 from convfy._solvers.hamming import Chances, HammingSolver
 from convfy.entropies import Shannon
 from convfy.tasks import Hamming
@@ -28,7 +28,7 @@ def stages_for(problem: Problem) -> Stages:
 @lru_cache(maxsize=32)
 def _table(task: Hamming, size: int) -> np.ndarray:
     ones = np.ones(size)
-    _, _, threshold, stake = task.label_costs(ones)
+    _, _, threshold, stake = task._label_costs(ones)
     return np.stack([ones * threshold, Shannon().binary_slope(ones * threshold), ones * stake])
 
 

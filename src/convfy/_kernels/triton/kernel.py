@@ -7,24 +7,24 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from convfy._core.backends.torch import TORCH
-from convfy._core.backends.torch_private import is_batched_gradient
-from convfy._core.problem import Problem
-from convfy._kernels.array import ArrayKernel, centre
-from convfy._kernels.interface import Reduction, Target, laid_out_like, rows_of
+from convfy._arrays.torch import TORCH
+from convfy._arrays.torch_private import is_batched_gradient
+from convfy._kernels.base import Kernel, centre
+from convfy._kernels.target import Reduction, Target, laid_out_like, to_rows
 from convfy._kernels.triton.compiled_task import NO_TARGET, CompiledTask
-from convfy._kernels.triton.launch import ALIGNMENT, LEAST_INNER
-from convfy._kernels.triton.probe import Call, Output, Probe
+from convfy._kernels.triton.launch import ALIGNMENT, MIN_INNER
+from convfy._kernels.triton.probe import Output, Probe, ProbedCall
 from convfy._kernels.triton.stages import Stages
+from convfy._problem import Problem
 from convfy._solvers.base import Solver
 from convfy.domains import Cube
-from convfy.tasks.row_costs import RowCosts
+from convfy.tasks._row_costs import RowCosts
 
 _INDEX_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 @dataclass(frozen=True)
-class TritonKernel(ArrayKernel):
+class TritonKernel(Kernel):
     compiled: CompiledTask = field(compare=False)
     probe: Probe | None = field(compare=False)
     """What each kind of call must pass first. None if the user asked for this kernel."""
@@ -50,7 +50,7 @@ class TritonKernel(ArrayKernel):
         if not self._trains_on(scores, target):
             return super().forward(scores, target, reduction, with_grad)
         rows, readable = _readable(scores), _readable_target(target)
-        loss, saved = self.compiled.summarize(rows, readable, reduction)
+        loss, saved = self.compiled.forward_pass(rows, readable, reduction)
         return loss, saved
 
     def backward(
@@ -73,10 +73,12 @@ class TritonKernel(ArrayKernel):
         if not self._trains_on(scores, target):
             return super().losses_and_gradients(scores, target, may_overwrite)
         rows, target = _readable(scores), _readable_target(target)
-        values, saved = self.compiled.summarize(rows, target, "none")
+        values, saved = self.compiled.forward_pass(rows, target, "none")
         ones = values.new_ones(1).expand(len(values))
         out = rows if may_overwrite else torch.empty_like(rows)
-        return values, laid_out_like(scores, self.compiled.expand(rows, target, saved, ones, out))
+        return values, laid_out_like(
+            scores, self.compiled.backward_pass(rows, target, saved, ones, out)
+        )
 
     def on_device(self, scores: Tensor, target: Target, strength: Tensor) -> Self | None:
         kernel = replace(self, compiled=self.compiled._replace(schedule=strength))
@@ -84,7 +86,7 @@ class TritonKernel(ArrayKernel):
 
     def probabilities(self, scores: Tensor, costs: Tensor | None = None) -> Tensor:
         kernel = replace(self, takes_any_mixture=True)
-        probabilities: Tensor = ArrayKernel.probabilities(kernel, scores, costs)
+        probabilities: Tensor = Kernel.probabilities(kernel, scores, costs)
         return probabilities
 
     def logits(self, scores: Tensor, costs: Tensor | None = None) -> Tensor:
@@ -92,7 +94,7 @@ class TritonKernel(ArrayKernel):
         if is_direct and self._serves("logits", scores):
             logits: Tensor = laid_out_like(scores, self.compiled.logits(_readable(scores)))
         else:
-            logits = ArrayKernel.logits(replace(self, takes_any_mixture=True), scores, costs)
+            logits = Kernel.logits(replace(self, takes_any_mixture=True), scores, costs)
         return logits
 
     def decide(self, scores: Tensor, costs: Tensor | None = None) -> Tensor:
@@ -101,28 +103,28 @@ class TritonKernel(ArrayKernel):
         if is_direct and not TORCH.is_differentiated() and self._serves("decision", scores):
             decisions = laid_out_like(scores, self.compiled.decide(_readable(scores)))
         else:
-            decisions = ArrayKernel.decide(replace(self, takes_any_mixture=True), scores, costs)
+            decisions = Kernel.decide(replace(self, takes_any_mixture=True), scores, costs)
         return torch.as_tensor(decisions)
 
     def _exact_mean(self, scores: Tensor, table: Tensor) -> tuple[Tensor, ...]:
         def solve(table: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
             if not self._serves("mean", scores, target := _costs_in(table)):
-                return ArrayKernel(self.solver)._exact_mean(scores, table)
+                return Kernel(self.solver)._exact_mean(scores, table)
             scores, compiled = _readable(scores), self.compiled
-            conjugate, saved = compiled.summarize(scores, target, "none")
-            mean = compiled.expand(scores, target, saved, None, torch.empty_like(scores))
+            conjugate, saved = compiled.forward_pass(scores, target, "none")
+            mean = compiled.backward_pass(scores, target, saved, None, torch.empty_like(scores))
             if compiled.stages.regrets:  # they leave out the least cost of all
                 conjugate -= self.problem.for_rows(table).class_entropies(scores).amax(-1)
             return conjugate, mean
 
-        return tuple(TORCH.opaque(solve, table, scores))
+        return tuple(TORCH.without_autodiff(solve, table, scores))
 
     def _search(self, scores: Tensor, table: Tensor) -> tuple[Tensor, ...]:
         stages = self.compiled.stages
 
         def search(table: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
             if not self._serves("search", scores, target := _costs_in(table)):
-                return ArrayKernel(self.solver)._search(scores, table)
+                return Kernel(self.solver)._search(scores, table)
             scores, invalid = centre(self.solver, scores.contiguous())
             if stages.regrets:  # in float32 the weights are too rough to tell a tie
                 found: tuple[Tensor, ...] = (self.compiled.weights(scores.double(), target.costs),)
@@ -131,7 +133,7 @@ class TritonKernel(ArrayKernel):
             return scores, invalid, *stages.solution(scores, *found)
 
         if self.problem.strength and (self.takes_any_mixture or not stages.regrets):
-            return tuple(TORCH.opaque(search, table, scores))
+            return tuple(TORCH.without_autodiff(search, table, scores))
         return super()._search(scores, table)
 
     def _gradient(
@@ -139,7 +141,7 @@ class TritonKernel(ArrayKernel):
     ) -> Tensor:
         rows = _readable(scores)
         out = torch.empty_like(rows, dtype=dtype)
-        self.compiled.expand(rows, _readable_target(target), saved, upstream, out)
+        self.compiled.backward_pass(rows, _readable_target(target), saved, upstream, out)
         grads: Tensor = laid_out_like(scores, out)
         return grads
 
@@ -162,17 +164,19 @@ class TritonKernel(ArrayKernel):
         if self.probe is None:
             return True
         inner = scores.shape[2] if _stays(scores) else None
-        return self.probe.passes(Call.of(output, scores, inner, target, self.compiled.schedule))
+        return self.probe.passes(
+            ProbedCall.of(output, scores, inner, target, self.compiled.schedule)
+        )
 
 
 def _stays(array: Tensor) -> bool:
     """Tell whether an array is planes that the programs read as they lie."""
-    return array.ndim == 3 and bool(array.shape[2] >= LEAST_INNER)
+    return array.ndim == 3 and bool(array.shape[2] >= MIN_INNER)
 
 
 def _readable(array: Tensor) -> Tensor:
     """Return contiguous rows or planes at an aligned address, as the probe's are."""
-    readable: Tensor = (array if array.ndim < 3 or _stays(array) else rows_of(array)).contiguous()
+    readable: Tensor = (array if array.ndim < 3 or _stays(array) else to_rows(array)).contiguous()
     return readable.clone() if readable.data_ptr() % ALIGNMENT else readable
 
 

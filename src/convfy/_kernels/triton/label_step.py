@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from convfy._core.masks import MASKED_BELOW
+from convfy._arrays.scores import MASKED_BELOW
 from convfy._kernels.triton.tile import Rows, Tile, by_class, fetch, or_nan, read, row_sum
 from convfy.domains import EDGE_TOLERANCE
 
@@ -91,7 +91,7 @@ def label_terms(
             shares = shares_at(
                 rows, scores, columns, equal, labels, class_weight, smoothing, form, mixes
             )
-            if len(tile.gaps) > 0:
+            if len(tile.missing) > 0:
                 shares = tl.where(fetch(rows, labels, columns, 0) == ignore_index, 0.0, shares)
             linear = tl.where(shares == 0, 0.0, shares * scores)
             rest += row_sum(constant(rows, shares, columns) - linear)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-LEAST_INNER = 16
+MIN_INNER = 16
 """Planes with fewer rows side by side are copied to rows."""
 
 ALIGNMENT = 16
@@ -31,9 +31,9 @@ def rounded_up(count: int) -> int:
 
 
 @cache
-def tile_shape(size: int, is_planes: bool, is_heavy: bool) -> Shape:
+def tile_shape(size: int, has_inner_axis: bool, is_heavy: bool) -> Shape:
     """Return the tile of the shared programs."""
-    if is_planes:
+    if has_inner_axis:
         block = min(rounded_up(size), 32)
         return Shape(min(1024 // block, 256), block, 4)
     if is_heavy or size <= 256:

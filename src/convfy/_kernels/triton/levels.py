@@ -16,7 +16,7 @@ def _between(scores: tl.tensor, level: tl.tensor) -> tuple[tl.tensor, tl.tensor]
 def sum_and_count(tile: Tile, anchor: tl.tensor, level: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Add up the scores from `level` up to `anchor`. Both they and the level are relative to it."""
     total, count = tl.zeros_like(level), tl.zeros_like(level)
-    if hides(tile, anchor, level):
+    if hidden_reaches(tile, anchor, level):
         for start in range(0, tile.rows.size, tile.peaks.shape[1]):
             more, others = _between(read(tile, start) - anchor, level)
             total, count = total + more, count + others
@@ -26,13 +26,13 @@ def sum_and_count(tile: Tile, anchor: tl.tensor, level: tl.tensor) -> tuple[tl.t
 
 
 @triton.jit
-def hides(tile: Tile, anchor: tl.tensor, level: tl.tensor) -> tl.tensor:
+def hidden_reaches(tile: Tile, anchor: tl.tensor, level: tl.tensor) -> tl.tensor:
     """Tell whether a score that is not among the peaks may reach the level."""
     return (tile.rows.size > tile.peaks.shape[1]) & any_row(tile.hidden - anchor >= level)
 
 
 @triton.jit
-def level_of_excess(
+def projection_threshold(
     tile: Tile, anchor: tl.tensor, excess: tl.tensor, floor: tl.tensor
 ) -> tl.tensor:
     """Return the level that the scores up to `anchor` pass by `excess` in all, or a higher floor.
@@ -45,7 +45,7 @@ def level_of_excess(
     while goes_on:
         total, count = _between(tile.peaks - anchor, level)
         level, goes_on = _raised(level, total, count, excess)
-    goes_on = hides(tile, anchor, level)
+    goes_on = hidden_reaches(tile, anchor, level)
     while goes_on:
         total, count = sum_and_count(tile, anchor, level)
         level, goes_on = _raised(level, total, count, excess)

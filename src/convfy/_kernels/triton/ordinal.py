@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from convfy._core.problem import Problem
 from convfy._kernels.triton.stages import Stages
 from convfy._kernels.triton.tile import (
     INF,
@@ -25,6 +24,7 @@ from convfy._kernels.triton.tile import (
     read,
     row_sum,
 )
+from convfy._problem import Problem
 from convfy._solvers.ordinal import Neighbours
 from convfy.tasks import Ordinal
 
@@ -46,10 +46,10 @@ def stages_for(problem: Problem) -> Stages:
 
 @lru_cache(maxsize=32)
 def _table(task: Ordinal, size: int) -> np.ndarray:
-    values = task.values(np.arange(size))
+    values = task._values(np.arange(size))
     # A power of two, so that whole numbers stay exact in float32.
     unit = 2.0 ** math.ceil(math.log2(values[-1] - values[0]))
-    factors = (unit, 0, 0) if task.error == "squared" else (0, *task.slopes)
+    factors = (unit, 0, 0) if task.error == "squared" else (0, *task._slopes)
     factors = np.array(factors) * (unit / task.spread(size))
     return np.concatenate([factors, (values - values[0]) / unit, np.diff(values) / unit])
 

@@ -31,7 +31,7 @@ from convfy._kernels.triton.tile import (
 # Rounding builds up in the shifted scores, and stays within the tolerance for this many steps.
 _STEPS_IN_A_ROUND = tl.constexpr(128)
 # A random matrix of 100 classes at strength 1,000 takes 25,000, and a tree of 1,000 takes 9,000.
-_MOST_STEPS = tl.constexpr(2**17)
+_MAX_STEPS = tl.constexpr(2**17)
 _TINY = tl.constexpr(1e-30)
 
 
@@ -128,7 +128,7 @@ def solve(
         risks = tl.where(risks == risks, risks, INF)
         worst = row_max(tl.where(mixture > 0, risks, -INF))
         gap = worst - row_min(risks)
-        goes_on &= (gap > _goal(tolerance, worst, steps)) & (steps < _MOST_STEPS)
+        goes_on &= (gap > _goal(tolerance, worst, steps)) & (steps < _MAX_STEPS)
 
     is_open = rows.live & ~(is_wanted & (gap >= 0) & (gap <= tolerance))
     tl.debug_barrier()

@@ -11,13 +11,13 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 import torch
 from torch import Tensor
 
-from convfy._core.backends.torch import aside
-from convfy._kernels.array import ArrayKernel
+from convfy._arrays.torch import run_outside_tracing
+from convfy._kernels.base import Kernel
 from convfy._kernels.compile_errors import unless_it_fails
-from convfy._kernels.interface import Kernel, Target, laid_out_like
+from convfy._kernels.target import Target, laid_out_like
 from convfy._kernels.triton.launch import ALIGNMENT
 from convfy.tasks import SingleLabelTask
-from convfy.tasks.row_costs import RowTables
+from convfy.tasks._row_costs import RowTables
 
 Output: TypeAlias = Literal["loss", "mean", "search", "logits", "decision"]
 
@@ -27,7 +27,7 @@ PROBE_STRENGTH = 2.0
 _verdicts: dict[tuple[Any, ...], bool] = {}
 
 
-class Call(NamedTuple):
+class ProbedCall(NamedTuple):
     """What a call is compiled for, beside its task and sizes."""
 
     output: Output
@@ -62,21 +62,21 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class Probe:
-    tried: ArrayKernel
+    tried: Kernel
     """The Triton kernel at `PROBE_STRENGTH`, with no probe of its own."""
 
-    def passes(self, call: Call) -> bool:
+    def passes(self, call: ProbedCall) -> bool:
         """Tell whether the kernel gives what the array code gives for such a call."""
         task, size = self.tried.problem.task, self.tried.problem.size
         key = type(task), size, task.count_decisions(size), call
         if key not in _verdicts:
             check = partial(unless_it_fails, key, partial(self._compare, call))
-            _verdicts[key] = bool(aside(check, call.device))
+            _verdicts[key] = bool(run_outside_tracing(check, call.device))
         return _verdicts[key]
 
-    def _compare(self, call: Call) -> bool:
+    def _compare(self, call: ProbedCall) -> bool:
         scores, target = self._example(call)
-        expected = _results(ArrayKernel(self.tried.solver), call.output, scores.double(), target)
+        expected = _results(Kernel(self.tried.solver), call.output, scores.double(), target)
         scores = scores.to(call.device)
         kernel: Kernel = self.tried
         target = Target._make(it.to(call.device) if isinstance(it, Tensor) else it for it in target)
@@ -90,7 +90,7 @@ class Probe:
             torch.testing.assert_close(ours.cpu().double(), theirs.double(), rtol=rtol, atol=2e-4)
         return True
 
-    def _example(self, call: Call) -> tuple[Tensor, Target]:
+    def _example(self, call: ProbedCall) -> tuple[Tensor, Target]:
         """Return a few rows, with a masked class and an ignored row, and on the CPU."""
         task, size = self.tried.problem.task, self.tried.problem.size
         generator, rows = torch.Generator().manual_seed(0), call.inner or 5

@@ -1,6 +1,6 @@
 """The Triton programs that all tasks share. A task's `Stages` are among their arguments.
 
-`summarize` saves a few numbers for each row, from which `expand` writes the gradient or the mean
+`forward_pass` saves a few numbers for each row, from which `backward_pass` writes the gradient or the mean
 in one pass. So no array of the scores' size lives between the forward and the backward pass.
 """
 
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from convfy._kernels.triton.label_step import LABEL_SETS, label_terms, shares_at
-from convfy._kernels.triton.levels import hides
+from convfy._kernels.triton.levels import hidden_reaches
 from convfy._kernels.triton.tile import (
     EQUAL,
     FACTOR,
@@ -32,7 +32,7 @@ _SUMS_AT_ONCE = tl.constexpr(2048)
 
 
 @triton.jit(do_not_specialize=[*UNSPECIALIZED, "reduces"])
-def summarize(
+def forward_pass(
     scores: tl.tensor,
     values: tl.tensor,
     stakes: tl.tensor,
@@ -111,7 +111,7 @@ def _conjugate(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return Shannon's conjugate of the shifted scores, and what turns `_odds` into the mean."""
     rows = tile.rows
-    if has_level and not hides(tile, 0.0, found[0]):
+    if has_level and not hidden_reaches(tile, 0.0, found[0]):
         total = row_sum(tl.exp(shifted(rows, tile.peaks, None, found)))
         total += tile.hidden_odds * tl.exp(shifted(rows, tile.hidden, None, found))
     else:
@@ -141,7 +141,7 @@ def _odds(scores: tl.tensor, is_cube: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["programs", "scale_at", "averages"])
-def add_up(
+def reduce_loss(
     sums: tl.tensor,
     loss: tl.tensor,
     saved: tl.tensor,
@@ -165,7 +165,7 @@ def add_up(
 
 
 @triton.jit(do_not_specialize=[*UNSPECIALIZED, "upstream", "upstream_step", "is_reduced"])
-def expand(
+def backward_pass(
     scores: tl.tensor,
     out: tl.tensor,
     upstream: tl.tensor,
@@ -250,7 +250,7 @@ def write_logits(
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
-def choose(
+def write_decisions(
     scores: tl.tensor,
     decisions: tl.tensor,
     decide: tl.constexpr,

@@ -7,11 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from convfy._core.problem import Problem
-from convfy._kernels.triton.levels import best_class, hides, level_of_excess, sum_and_count
+from convfy._kernels.triton.levels import (
+    best_class,
+    hidden_reaches,
+    projection_threshold,
+    sum_and_count,
+)
 from convfy._kernels.triton.stages import Stages
 from convfy._kernels.triton.tile import INF, Tile, any_row, raised_peak, read, row_sum
 from convfy._kernels.triton.zero_one import shifted
+from convfy._problem import Problem
 from convfy._solvers.reject import CappedLevel
 from convfy.tasks import Reject
 
@@ -35,7 +40,7 @@ def search(tile: Tile) -> tuple[tl.tuple, tl.tensor]:
     """Find the level, and the strength that is left for rejecting."""
     cap, strength, zeros = tl.load(tile.rows.table), tile.rows.strength, tl.zeros_like(tile.top)
     capped = _level_at_cap(tile, cap)
-    level = level_of_excess(tile, zeros, strength, capped)
+    level = projection_threshold(tile, zeros, strength, capped)
     total, count = sum_and_count(tile, zeros, level)
     unspent = tl.where(level == capped, tl.maximum(strength - (total - count * level), 0.0), 0.0)
     return (level, unspent, zeros), level + strength - cap * unspent
@@ -47,7 +52,7 @@ def _level_at_cap(tile: Tile, cap: tl.tensor) -> tl.tensor:
     level, goes_on = tl.zeros_like(tile.top), tile.top == tile.top
     while any_row(goes_on):
         held = tl.zeros_like(level)
-        if hides(tile, 0.0, level):
+        if hidden_reaches(tile, 0.0, level):
             runner_up, odds = held - INF, held
             for start in range(0, tile.rows.size, tile.peaks.shape[1]):
                 held, runner_up, odds = _add_block(read(tile, start), level, held, runner_up, odds)

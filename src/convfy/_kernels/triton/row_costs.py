@@ -5,15 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from convfy._core.arrays import positions
-from convfy._core.backends.torch import working_dtype
-from convfy._core.problem import Problem
+from convfy._arrays import positions
+from convfy._arrays.torch import working_dtype
 from convfy._kernels.triton.cost_matrix import search, shifted
 from convfy._kernels.triton.launch import launch, rounded_up
 from convfy._kernels.triton.stages import Regrets, Stages
 from convfy._kernels.triton.tile import INF, Rows, or_nan, row_max, row_min
+from convfy._problem import Problem
 from convfy._solvers.active_set.solver import Mixture
-from convfy.tasks.row_costs import RowTables
+from convfy.tasks._row_costs import RowTables
 
 # A block holds every decision for some classes.
 _NUMBERS_IN_A_BLOCK = 1024

@@ -46,7 +46,7 @@ class Tile(NamedTuple):
 
     rows: Rows
     scores: tl.tensor
-    gaps: tl.tuple
+    missing: tl.tuple
     """Empty, or the labels and the value that marks a missing one, whose score reads as masked."""
     top: tl.tensor
     """NaN for a row that has no loss, which spreads to all that is computed from it."""
@@ -112,21 +112,21 @@ def by_class(rows: Rows, numbers: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def fetch_scores(rows: Rows, scores: tl.tensor, gaps: tl.tuple, columns: tl.tensor) -> tl.tensor:
-    """Read scores as they are stored; see `Tile.gaps`."""
+def fetch_scores(rows: Rows, scores: tl.tensor, missing: tl.tuple, columns: tl.tensor) -> tl.tensor:
+    """Read scores as they are stored; see `Tile.missing`."""
     block = fetch(rows, scores, columns, -INF)
-    if len(gaps) > 0:
-        block = tl.where(fetch(rows, gaps[0], columns, 0) == gaps[1], -INF, block)
+    if len(missing) > 0:
+        block = tl.where(fetch(rows, missing[0], columns, 0) == missing[1], -INF, block)
     return block
 
 
 @triton.jit
-def open_tile(rows: Rows, scores: tl.tensor, gaps: tl.tuple, is_cube: tl.constexpr) -> Tile:
+def open_tile(rows: Rows, scores: tl.tensor, missing: tl.tuple, is_cube: tl.constexpr) -> Tile:
     """Take the first pass over the scores."""
-    peaks = fetch_scores(rows, scores, gaps, rows.lanes)
+    peaks = fetch_scores(rows, scores, missing, rows.lanes)
     seconds, odds = tl.full(peaks.shape, _VERY_LOW, peaks.dtype), tl.zeros_like(peaks)
     for start in range(rows.lanes.shape[1], rows.size, rows.lanes.shape[1]):
-        block = fetch_scores(rows, scores, gaps, start + rows.lanes)
+        block = fetch_scores(rows, scores, missing, start + rows.lanes)
         # An online softmax of what the peaks leave over, relative to each lane's second best.
         lower = tl.minimum(peaks, block)
         ratio = tl.exp(-tl.abs(lower - seconds))
@@ -142,7 +142,7 @@ def open_tile(rows: Rows, scores: tl.tensor, gaps: tl.tuple, is_cube: tl.constex
     if rows.size > rows.lanes.shape[1]:
         hidden = row_max(seconds)
         hidden_odds = row_sum(odds * tl.exp(seconds - hidden))
-    return Tile(rows, scores, gaps, top, peaks - top, hidden - top, hidden_odds)
+    return Tile(rows, scores, missing, top, peaks - top, hidden - top, hidden_odds)
 
 
 @triton.jit
@@ -150,7 +150,9 @@ def read(tile: Tile, start: tl.tensor) -> tl.tensor:
     """Return the block of scores that begins at the column `start`."""
     scores = tile.peaks
     if tile.rows.size > tile.peaks.shape[1]:
-        scores = fetch_scores(tile.rows, tile.scores, tile.gaps, start + tile.rows.lanes) - tile.top
+        scores = (
+            fetch_scores(tile.rows, tile.scores, tile.missing, start + tile.rows.lanes) - tile.top
+        )
     return scores
 
 

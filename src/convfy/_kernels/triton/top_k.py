@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from convfy._core.problem import Problem
-from convfy._kernels.triton.levels import level_of_excess, next_best
+from convfy._kernels.triton.levels import next_best, projection_threshold
 from convfy._kernels.triton.stages import Stages
 from convfy._kernels.triton.tile import INF, Rows, Tile, any_row, read, row_max, row_sum
-from convfy._solvers.choice import AnchoredLevel
+from convfy._problem import Problem
+from convfy._solvers.top_k import AnchoredLevel
 from convfy.tasks import TopK
 
 
@@ -42,14 +42,16 @@ def search(tile: Tile) -> tuple[tl.tuple, tl.tensor]:
     """
     strength, k, zeros = tile.rows.strength, tl.load(tile.rows.table), tl.zeros_like(tile.top)
     anchor = zeros
-    offset = level_of_excess(tile, anchor, strength * k, zeros - INF)
+    offset = projection_threshold(tile, anchor, strength * k, zeros - INF)
     goes_on = (offset < -strength) & (tile.top == tile.top)
     while any_row(goes_on):
         full, below = _past_full_shares(tile, anchor, offset + strength)
         # With fewer than k classes that are not masked, each has a full share.
         goes_on &= below > -INF
         anchor = tl.where(goes_on, below, anchor)
-        lower = level_of_excess(tile, anchor, strength * tl.maximum(k - full, 0.0), zeros - INF)
+        lower = projection_threshold(
+            tile, anchor, strength * tl.maximum(k - full, 0.0), zeros - INF
+        )
         offset = tl.where(goes_on, lower, offset)
         goes_on &= offset < -strength
     level = anchor + offset

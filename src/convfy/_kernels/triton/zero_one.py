@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from convfy._core.problem import Problem
-from convfy._kernels.triton.levels import best_class, level_of_excess
+from convfy._kernels.triton.levels import best_class, projection_threshold
 from convfy._kernels.triton.stages import Stages
 from convfy._kernels.triton.tile import INF, Rows, Tile
+from convfy._problem import Problem
 from convfy._solvers.zero_one import Level
 
 
@@ -21,7 +21,7 @@ def stages_for(problem: Problem) -> Stages:
 @triton.jit
 def search(tile: Tile) -> tuple[tl.tuple, tl.tensor]:
     zeros = tl.zeros_like(tile.top)
-    level = level_of_excess(tile, zeros, tile.rows.strength, zeros - INF)
+    level = projection_threshold(tile, zeros, tile.rows.strength, zeros - INF)
     return (level, zeros, zeros), level + tile.rows.strength
 
 

@@ -12,23 +12,23 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from convfy._core.backends import Array
-from convfy._core.problem import Problem
-from convfy._solvers.active_set import limits
+from convfy._arrays import Array
+from convfy._problem import Problem
+from convfy._solvers import limits
 from convfy._solvers.active_set.solver import GeneralSolver, Mixture
 from convfy.entropies import Shannon, Squared
 from convfy.tasks import CostMatrix
 
 # With fewer slots than this, more of them are the quicker cure.
 _FEWEST_SLOTS = 64
-_STEPS_BETWEEN_GAPS, _MOST_GAPS = 20, 1000
+_STEPS_BETWEEN_GAPS, _MAX_GAPS = 20, 1000
 # The gap at which probabilities are exact to float32, also between decisions that differ little.
 _FLOAT32_GAP = 1e-7
 # The penalty, as a share of the mean eigenvalue, and the over-relaxation. On trees of 1,000 classes
 # these take 150 steps with three levels, and several times that with ten.
 _PENALTY, _RELAXATION = 0.4, 1.6
 # The Hessian changes with the exponential of the scores, so a step may spread them by only this.
-_MOST_REACH = 0.5
+_MAX_REACH = 0.5
 
 
 class _Basis(NamedTuple):
@@ -46,7 +46,7 @@ _bases: WeakKeyDictionary[CostMatrix, _Basis] = WeakKeyDictionary()
 
 def _basis_of(task: CostMatrix) -> _Basis:
     if task not in _bases:
-        table = task.useful_regrets - task.useful_regrets.mean(axis=0)
+        table = task._useful_regrets - task._useful_regrets.mean(axis=0)
         centred = table - table.mean(axis=1, keepdims=True)
         curvatures, vectors = np.linalg.eigh(centred @ centred.T)
         _bases[task] = _Basis(curvatures, vectors, vectors.T @ table)
@@ -75,13 +75,13 @@ class LargeSupportSolver(GeneralSolver):
     def search(self, scores: Array) -> Mixture:
         problem, task = self.problem, self.problem.task
         assert isinstance(task, CostMatrix)
-        table, least = task.useful_regrets, task.least_losses()
+        table, least = task._useful_regrets, task._least_losses()
         scores = scores + problem.scale * (least - least.min())
         tolerance = limits.tolerances(problem.strength, float(np.finfo(float).eps)).gap
         tolerance = max(tolerance, _FLOAT32_GAP * self.to_float32)
         weights, rows = np.full((len(scores), len(table)), 1 / len(table)), np.arange(len(scores))
         free, multipliers = weights @ _basis_of(task).vectors, np.zeros_like(weights)
-        for _ in range(_MOST_GAPS):
+        for _ in range(_MAX_GAPS):
             mean = problem.conjugate(scores[rows] + problem.strength * (weights[rows] @ table))[1]
             risks = mean @ table.T
             gaps = np.where(weights[rows] > 0, risks, 0).max(axis=1) - risks.min(axis=1)
@@ -107,7 +107,7 @@ class LargeSupportSolver(GeneralSolver):
         slopes = mean @ basis.encodings.T + (multipliers - penalty * weights) @ basis.vectors
         change = (slopes + penalty * free) / (scale * basis.curvatures + penalty)
         reach = strength * np.ptp(change @ basis.encodings, axis=1, keepdims=True)
-        free = free - change / np.maximum(reach / _MOST_REACH, 1)
+        free = free - change / np.maximum(reach / _MAX_REACH, 1)
         target = weights + _RELAXATION * (free @ basis.vectors.T - weights) + multipliers / penalty
         below_top = target - target.max(axis=1, keepdims=True)
         weights = np.maximum(below_top - Squared().threshold(below_top, 1.0), 0)

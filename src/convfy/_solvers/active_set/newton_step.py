@@ -7,15 +7,17 @@ its weight is 0. Loss encodings are divided by the spread.
 from functools import partial
 from typing import NamedTuple
 
-from convfy._core.arrays import (
+from convfy._arrays import (
+    Array,
     argmax,
     as_integers,
     at_least,
     at_most,
+    backend_of,
     cast,
     dot,
     fill_rows,
-    matmul,
+    namespace,
     one_hot,
     pick,
     positions,
@@ -23,9 +25,9 @@ from convfy._core.arrays import (
     row_sum,
     solve_positive,
 )
-from convfy._core.backends import Array, backend_of, namespace
-from convfy._core.problem import Problem
-from convfy._solvers.active_set import limits
+from convfy._problem import Problem
+from convfy._solvers import limits
+from convfy._solvers.slots import combine, encode, gram, inner_products, tolerances_for
 
 
 class Iterate(NamedTuple):
@@ -46,38 +48,6 @@ class Iterate(NamedTuple):
     blocked: Array
     """Whether the last step, in a row that has stalled, ended by dropping a decision."""
     steps: Array
-
-
-def encode(problem: Problem, decisions: Array, like: Array) -> tuple[Array, Array]:
-    """Return the loss encodings and offsets of decisions, in spreads and in the type of `like`."""
-    task, size = problem.task, problem.size
-    columns = cast(task.loss_encoding(decisions, size), like.dtype) / problem.spread
-    offsets = namespace(like).zeros_like(columns[..., 0]) + task.decision_offset(decisions, size)
-    return columns, cast(offsets, like.dtype) / problem.spread
-
-
-def combine(weights: Array, columns: Array) -> Array:
-    """Return each row's weighted sum of its slots."""
-    return matmul(weights[:, None, :], columns)[:, 0]
-
-
-def inner_products(columns: Array, mean: Array) -> Array:
-    """Return the inner product of each slot with its row's mean."""
-    return matmul(columns, mean[:, :, None])[..., 0]
-
-
-def gram(left: Array, right: Array) -> Array:
-    """Return the inner products of all pairs of slots, for each row."""
-    if backend_of(left).static_shapes and left.shape[1] <= 4:  # XLA is slow on tiny products
-        return dot(left[:, :, None], right[:, None])
-    return matmul(left, namespace(right).matrix_transpose(right))
-
-
-def tolerances(problem: Problem, like: Array) -> limits.Tolerances:
-    """Return the tolerances for the float type of `like`."""
-    xp = namespace(like)
-    minimum = xp.minimum if problem.is_scheduled else min
-    return limits.tolerances(problem.strength, float(xp.finfo(like.dtype).eps), minimum)
 
 
 def first_iterate(problem: Problem, scores: Array) -> Iterate:
@@ -116,7 +86,7 @@ def _measure(
 def newton_step(problem: Problem, state: Iterate) -> Iterate:
     """Move the weights of rows whose gap is open, and measure the gap again."""
     problem, xp = problem.for_rows(state.table), namespace(state.start)
-    weights, mean, tolerance = state.weights, state.mean, tolerances(problem, state.start)
+    weights, mean, tolerance = state.weights, state.mean, tolerances_for(problem, state.start)
 
     # The best decision takes a free slot, and everything is measured from the heaviest one.
     used, anchor = weights > 0, argmax(weights)
@@ -240,7 +210,7 @@ def _try(problem: Problem, line: Line) -> Line:
     distance = problem.strength * line.length
     value, mean = problem.conjugate(line.start + distance[:, None] * line.shift)
     slope = dot(mean, line.shift) + line.offset
-    rounding = tolerances(problem, mean).noise * (1 + xp.abs(line.value))
+    rounding = tolerances_for(problem, mean).noise * (1 + xp.abs(line.value))
     change = value + distance * line.offset - line.value
     fell = change <= limits.SUFFICIENT_DECREASE * distance * line.slope + rounding
     flat = xp.abs(slope) <= line.flat_slope

@@ -7,31 +7,34 @@ min over weights of  base(scores + scale * sum(weights * loss encodings))
 from functools import partial
 from typing import NamedTuple
 
-from convfy._core.arrays import (
+from convfy._arrays import (
+    Array,
     argmax,
-    best_first,
+    argsort_descending,
+    backend_of,
     cast,
     dot,
     fill_rows,
+    namespace,
     pad_slots,
     pick,
     row_max,
     widen,
 )
-from convfy._core.backends import Array, backend_of, namespace
-from convfy._core.problem import Problem
-from convfy._solvers.active_set import limits
-from convfy._solvers.active_set.newton_step import (
-    Iterate,
-    combine,
-    encode,
-    first_iterate,
-    newton_step,
-    tolerances,
-)
-from convfy._solvers.active_set.slots import capacities, most_slots, rows_at_once, rows_per_step
+from convfy._problem import Problem
+from convfy._solvers import limits
+from convfy._solvers.active_set.newton_step import Iterate, first_iterate, newton_step
 from convfy._solvers.active_set.ties import break_ties
 from convfy._solvers.base import Solver, heaviest_first
+from convfy._solvers.slots import (
+    capacities,
+    combine,
+    encode,
+    max_slots,
+    rows_at_once,
+    rows_per_step,
+    tolerances_for,
+)
 from convfy.tasks import NO_DECISION
 
 
@@ -44,7 +47,9 @@ class Mixture(NamedTuple):
 
 def ties_with_heaviest(problem: Problem, weights: Array) -> Array:
     """Return a mask of the weights that a search cannot tell from each row's largest."""
-    return (weights >= row_max(weights) * (1 - tolerances(problem, weights).tie)) & (weights > 0)
+    return (weights >= row_max(weights) * (1 - tolerances_for(problem, weights).tie)) & (
+        weights > 0
+    )
 
 
 class GeneralSolver(Solver[Mixture]):
@@ -59,8 +64,8 @@ class GeneralSolver(Solver[Mixture]):
     def search(self, scores: Array) -> Mixture:
         problem, backend = self.problem, backend_of(scores)
         xp, scores = backend.xp, widen(scores)
-        tolerance = tolerances(problem, scores).gap
-        most = most_slots(problem)
+        tolerance = tolerances_for(problem, scores).gap
+        most = max_slots(problem)
         step_limit = limits.max_steps(most)
 
         def is_active(state: Iterate) -> Array:
@@ -122,7 +127,7 @@ class GeneralSolver(Solver[Mixture]):
         return fill_rows(namespace(scores).isnan(found.weights[:, 0]), NO_DECISION, decision)
 
     def support(self, scores: Array, found: Mixture) -> tuple[Array, Array]:
-        decisions, weights = heaviest_first(*found, best_first(self._precedence(found)))
+        decisions, weights = heaviest_first(*found, argsort_descending(self._precedence(found)))
         return fill_rows(namespace(weights).isnan(weights), NO_DECISION, decisions), weights
 
     def break_ties(self, scores: Array, found: Mixture, mean: Array) -> Array:

@@ -3,28 +3,35 @@
 from functools import partial
 from typing import Any, NamedTuple
 
-from convfy._core.arrays import (
+from convfy._arrays import (
+    Array,
     argmax,
     at_least,
-    best_few,
+    backend_of,
     cast,
     dot,
     fill_rows,
+    namespace,
     one_hot,
     pick,
     positions,
     row_max,
     solve_positive,
     take,
+    top_k_indices,
 )
-from convfy._core.backends import Array, backend_of, namespace
-from convfy._core.problem import Problem
-from convfy._solvers.active_set.newton_step import combine, encode, gram
-from convfy._solvers.active_set.slots import capacities, rows_per_step
-from convfy._solvers.ties import lead_share, moved, nudge_for, overtake, response
+from convfy._problem import Problem
+from convfy._solvers.slots import capacities, combine, encode, gram, rows_per_step
+from convfy._solvers.ties import (
+    least_divergence_direction,
+    margin_share,
+    move_past_boundary,
+    moved,
+    nudge_for,
+)
 
 # Only a decision that is nowhere the single best one, such as an average of others, uses them all.
-_MOST_CORRECTIONS = 64
+_MAX_CORRECTIONS = 64
 # A short step past one boundary seldom crosses another. Steps shrink, to fit a narrow region too.
 _FIRST_SHARE, _SHRINKAGE = 1 / 8, 0.9
 
@@ -73,7 +80,7 @@ def break_ties(
     chosen = pick(decisions, argmax(precedence))
     return backend.iterate(
         partial(_lead_the_best_rival, problem, nudge, scores.dtype),
-        _Correction(table, mean, state.mean, chosen, 0 * count + _MOST_CORRECTIONS),
+        _Correction(table, mean, state.mean, chosen, 0 * count + _MAX_CORRECTIONS),
         lambda state: state.tries_left > 0,
         rows_per_step(problem, 1, mean),
     ).mean
@@ -84,20 +91,20 @@ def _has_rivals_within(slots: int, state: _Mixture) -> Array:
 
 
 def _lead_the_support(problem: Problem, nudge: float, slots: int, state: _Mixture) -> _Mixture:
-    """Do what `overtake` does for all rivals in the mixture at once, by one linear solve."""
-    xp, mean, order = namespace(state.mean), state.mean, best_few(state.precedence, slots)
+    """Do what `move_past_boundary` does for all rivals in the mixture at once, by one linear solve."""
+    xp, mean, order = namespace(state.mean), state.mean, top_k_indices(state.precedence, slots)
     weights = take(state.weights, order)
     columns, offsets = encode(problem.for_rows(state.table), take(state.decisions, order), mean)
     is_rival = cast(weights[:, 1:] > 0, mean.dtype)
     edges = (columns[:, 1:] - columns[:, :1]) * is_rival[..., None]
     leads = (dot(edges, mean[:, None]) + offsets[:, 1:] - offsets[:, :1]) * is_rival
-    directions = response(problem.domain, mean[:, None], edges)
+    directions = least_divergence_direction(problem.domain, mean[:, None], edges)
     # A free slot, or a rival that differs only where the mean is 0, must not make it singular.
     squares = dot(directions, edges)
     ridge = xp.where(squares > 0, 16 * float(xp.finfo(mean.dtype).eps) * squares, 1.0)
     identity = one_hot(positions(edges.shape[1], edges), edges.shape[1])
     is_rival = xp.where(squares > 0, is_rival, 0.0)
-    shares = lead_share(weights[:, :1], weights[:, 1:]) * is_rival
+    shares = margin_share(weights[:, :1], weights[:, 1:]) * is_rival
     goals = xp.stack([leads, shares, is_rival], axis=-1)
     system = gram(directions, edges) + xp.where(identity, ridge[..., None], 0.0)
     steps = solve_positive(system, goals)
@@ -120,8 +127,8 @@ def _lead_the_best_rival(
     rival, rival_offset = encode(problem, problem.task.best_decision(mean), mean)
     edge = rival - column
     lead = dot(edge, mean) + rival_offset - offset
-    share = _FIRST_SHARE * _SHRINKAGE ** cast(_MOST_CORRECTIONS - state.tries_left, mean.dtype)
-    change = overtake(problem.domain, mean, edge, 2 * lead, share, nudge) - state.exact
+    share = _FIRST_SHARE * _SHRINKAGE ** cast(_MAX_CORRECTIONS - state.tries_left, mean.dtype)
+    change = move_past_boundary(problem.domain, mean, edge, 2 * lead, share, nudge) - state.exact
     # With a fused multiply-add, the difference of two equal encodings need not be 0.
     is_behind = xp.any(rival != column, axis=1)
     return state._replace(

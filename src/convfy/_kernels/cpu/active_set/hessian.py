@@ -4,7 +4,7 @@ from typing import Any
 
 from convfy._kernels.cpu.active_set.slots import BLOCK, Slots
 from convfy._kernels.cpu.runtime.compiling import inlined
-from convfy._kernels.cpu.runtime.memory import skip
+from convfy._kernels.cpu.runtime.memory import advance
 from convfy._kernels.cpu.runtime.simd import fma, full, where
 from convfy._kernels.cpu.tile import Tile
 
@@ -14,11 +14,11 @@ _SCORES_AT_ONCE = 32
 
 @inlined
 def set_products(
-    products: Any, at: Slots, vector: Any, start: int, stop: int, size: int, height: int
+    products: Any, work: Slots, vector: Any, start: int, stop: int, size: int, n_used: int
 ) -> None:
     """Write each column's inner product with `vector`, over a range of the scores."""
-    for slot in range(0, height, BLOCK):
-        column = skip(at.columns, slot * size)
+    for slot in range(0, n_used, BLOCK):
+        column = advance(work.columns, slot * size)
         a = b = c = full(vector, 0.0)
         for j in range(start, stop):
             a = fma(vector[j], column[j], a)
@@ -27,12 +27,17 @@ def set_products(
 
 
 @inlined
-def _add_moments(at: Slots, curvature: Any, start: int, stop: int, size: int, height: int) -> None:
-    room = at.room
-    for slot in range(0, height, BLOCK):
-        left = skip(at.columns, slot * size)
+def _add_moments(
+    work: Slots, curvature: Any, start: int, stop: int, size: int, n_used: int
+) -> None:
+    room = work.room
+    for slot in range(0, n_used, BLOCK):
+        left = advance(work.columns, slot * size)
         for other in range(0, slot + 1, BLOCK):
-            right, block = skip(at.columns, other * size), skip(at.matrix, slot * room + other)
+            right, block = (
+                advance(work.columns, other * size),
+                advance(work.matrix, slot * room + other),
+            )
             a0 = a1 = a2 = b0 = b1 = b2 = c0 = c1 = c2 = full(curvature, 0.0)
             if start:
                 a0, a1, a2 = block[0], block[1], block[2]
@@ -52,74 +57,80 @@ def _add_moments(at: Slots, curvature: Any, start: int, stop: int, size: int, he
 
 @inlined
 def set_hessian(
-    tile: Tile, at: Slots, curvature: Any, height: int, anchor: Any, scale: float, is_mean: bool
+    tile: Tile, work: Slots, curvature: Any, n_used: int, anchor: Any, scale: float, is_mean: bool
 ) -> None:
     """Set `scale` times D' S D, where D holds each present column less the anchor's.
 
     On a simplex S is diag(curvature) less a matrix of rank 1; on a cube it is the diagonal alone.
     `is_mean` says that the curvature is a simplex's mean, whose products are the risks.
     """
-    size, width, room, zero = tile.size, tile.plan.width, at.room, full(anchor, 0.0)
+    size, width, room, zero = tile.size, tile.plan.width, work.room, full(anchor, 0.0)
     for start in range(0, size, _SCORES_AT_ONCE):
-        _add_moments(at, curvature, start, min(start + _SCORES_AT_ONCE, size), size, height)
+        _add_moments(work, curvature, start, min(start + _SCORES_AT_ONCE, size), size, n_used)
     for start in range(0, tile.plan.simplices * width, width):
-        sums, inverse = at.risks, zero + 1.0
+        sums, inverse = work.risks, zero + 1.0
         if not is_mean:
-            sums, total = at.line, zero
-            set_products(sums, at, curvature, start, start + width, size, height)
+            sums, total = work.line, zero
+            set_products(sums, work, curvature, start, start + width, size, n_used)
             for j in range(start, start + width):
                 total += curvature[j]
             inverse = 1.0 / total
-        for slot in range(height):
-            row, average = skip(at.matrix, slot * room), -sums[slot] * inverse
+        for slot in range(n_used):
+            row, average = advance(work.matrix, slot * room), -sums[slot] * inverse
             for other in range(slot + 1):
                 row[other] = fma(average, sums[other], row[other])
-    corner = gather_line(at, height, anchor)
-    for slot in range(height):
-        row = skip(at.matrix, slot * room)
-        own = corner - at.line[slot]
-        kept = at.present[slot] * scale
+    corner = gather_line(work, n_used, anchor)
+    for slot in range(n_used):
+        row = advance(work.matrix, slot * room)
+        own = corner - work.line[slot]
+        kept = work.present[slot] * scale
         for other in range(slot + 1):
-            row[other] = ((row[other] - at.line[other]) + own) * (kept * at.present[other])
+            row[other] = ((row[other] - work.line[other]) + own) * (kept * work.present[other])
 
 
 @inlined
-def gather_line(at: Slots, height: int, chosen: Any) -> Any:
+def gather_line(work: Slots, n_used: int, chosen: Any) -> Any:
     """Copy each lane's `chosen` matrix row to `Slots.line`, and return its diagonal entry."""
     corner = full(chosen, 0.0)
-    for slot in range(height):
-        row, is_chosen, found = skip(at.matrix, slot * at.room), chosen == slot, full(chosen, 0.0)
+    for slot in range(n_used):
+        row, is_chosen, found = (
+            advance(work.matrix, slot * work.room),
+            chosen == slot,
+            full(chosen, 0.0),
+        )
         for other in range(slot):
             found = where(chosen == other, row[other], found)
-            at.line[other] = where(is_chosen, row[other], at.line[other])
-        at.line[slot] = where(is_chosen, row[slot], found)
+            work.line[other] = where(is_chosen, row[other], work.line[other])
+        work.line[slot] = where(is_chosen, row[slot], found)
         corner = where(is_chosen, row[slot], corner)
     return corner
 
 
 @inlined
-def subtract_line(at: Slots, height: int, inverse: Any, amount: Any) -> None:
+def subtract_line(work: Slots, n_used: int, inverse: Any, amount: Any) -> None:
     """Take line * line' * inverse from the matrix, and line * amount * inverse from `direction`."""
-    for slot in range(height):
-        row, factor = skip(at.matrix, slot * at.room), -at.line[slot] * inverse
-        at.direction[slot] = fma(factor, amount, at.direction[slot])
+    for slot in range(n_used):
+        row, factor = advance(work.matrix, slot * work.room), -work.line[slot] * inverse
+        work.direction[slot] = fma(factor, amount, work.direction[slot])
         for other in range(slot + 1):
-            row[other] = fma(factor, at.line[other], row[other])
+            row[other] = fma(factor, work.line[other], row[other])
 
 
 @inlined
-def sweep(at: Slots, height: int, slot: int, among: Any, pivot: Any) -> None:
+def sweep(work: Slots, n_used: int, slot: int, among: Any, pivot: Any) -> None:
     """Free one slot's weight in some lanes, by a step of Gauss-Jordan elimination.
 
     Between free slots the matrix then holds minus the Hessian's inverse, and `direction` holds
     Newton's step. For the other slots they hold the curvature and the gain that remain.
     """
-    room, inverse, gain = at.room, where(among, 1.0 / pivot, 0.0), at.direction[slot]
-    for other in range(height):
-        at.line[other] = at.matrix[max(slot, other) * room + min(slot, other)]
-    subtract_line(at, height, inverse, gain)
-    for other in range(height):
-        scaled = -inverse if other == slot else at.line[other] * inverse
-        at.matrix[max(slot, other) * room + min(slot, other)] = where(among, scaled, at.line[other])
-    at.direction[slot] = where(among, gain * inverse, gain)
-    at.free[slot] = where(among, 1.0, at.free[slot])
+    room, inverse, gain = work.room, where(among, 1.0 / pivot, 0.0), work.direction[slot]
+    for other in range(n_used):
+        work.line[other] = work.matrix[max(slot, other) * room + min(slot, other)]
+    subtract_line(work, n_used, inverse, gain)
+    for other in range(n_used):
+        scaled = -inverse if other == slot else work.line[other] * inverse
+        work.matrix[max(slot, other) * room + min(slot, other)] = where(
+            among, scaled, work.line[other]
+        )
+    work.direction[slot] = where(among, gain * inverse, gain)
+    work.free[slot] = where(among, 1.0, work.free[slot])

@@ -9,130 +9,136 @@ from convfy._kernels.cpu.active_set.slots import (
     ACCURACY,
     CODE_LENGTH,
     GAP,
-    HEIGHT,
+    MAX_CANDIDATES,
+    MAX_STEPS,
     MAY_GROW,
-    MOST_OFFERS,
-    MOST_STEPS,
+    N_CANDIDATES,
+    N_USED,
     NOISE,
-    OFFERED,
     PIVOT,
     SLOTS,
     WEIGHT_ERROR,
     Slots,
-    lay_out,
+    slots_of,
 )
-from convfy._kernels.cpu.runtime.compiling import inlined
-from convfy._kernels.cpu.runtime.memory import skip
-from convfy._kernels.cpu.runtime.simd import absolute, bits, full, maximum, minimum, sqrt, where
-from convfy._kernels.cpu.runtime.stages import call
+from convfy._kernels.cpu.runtime.compiling import call, inlined
+from convfy._kernels.cpu.runtime.memory import advance
+from convfy._kernels.cpu.runtime.simd import absolute, any_lane, full, maximum, minimum, sqrt, where
 from convfy._kernels.cpu.tile import (
     CONJUGATE,
-    CROWDED,
-    POISON,
+    NAN_IF_INVALID,
+    OUT_OF_SLOTS,
     SOLVED,
     STATUS,
     UNSOLVED,
     Tile,
-    in_all_lanes,
+    uniform_mask,
 )
-from convfy._solvers.active_set import limits
+from convfy._solvers import limits
 
 
 def solve(tile: Tile) -> None:
     """Close each row's gap, or give it a `STATUS` that says why not."""
-    at, settings = lay_out(tile), tile.settings
+    work, settings = slots_of(tile), tile.settings
     zero = full(tile.row, 0.0)
     for j in range(tile.size):
-        at.shifted[j], at.shift[j], at.first[j] = tile.scores[j], zero, zero
-    for slot in range(at.room):
-        at.weights[slot] = zero
-    evaluate(tile, at, zero)
-    is_open, blocked = tile.row[POISON] == 0.0, in_all_lanes(zero, False)
-    height, softest, status, error = 0, zero + math.inf, zero + SOLVED, zero
-    for step in range(int(settings[MOST_STEPS])):
-        call(tile.plan.offer, (tile, height))
+        work.shifted[j], work.shift[j], work.first[j] = tile.scores[j], zero, zero
+    for slot in range(work.room):
+        work.weights[slot] = zero
+    evaluate(tile, work, zero)
+    is_open, blocked = tile.row[NAN_IF_INVALID] == 0.0, uniform_mask(zero, False)
+    n_used, min_pivot, status, error = 0, zero + math.inf, zero + SOLVED, zero
+    for step in range(int(settings[MAX_STEPS])):
+        call(tile.plan.oracle, (tile, n_used))
         if step == 0:
-            _start_at_the_best(tile, at)
-        height = take_offers(tile, at, max(height, 1), is_open, 1 if step == 0 else 0)
-        set_products(at.risks, at, tile.mean, 0, tile.size, tile.size, height)
+            _start_at_the_best(tile, work)
+        n_used = add_candidates(tile, work, max(n_used, 1), is_open, 1 if step == 0 else 0)
+        set_products(work.risks, work, tile.mean, 0, tile.size, tile.size, n_used)
         highest, lowest, outside, count = zero - math.inf, zero + math.inf, zero + math.inf, zero
-        for slot in range(height):
-            risk, is_used = at.risks[slot], at.weights[slot] > 0.0
+        for slot in range(n_used):
+            risk, is_used = work.risks[slot], work.weights[slot] > 0.0
             highest = where(is_used, maximum(risk, highest), highest)
             lowest = where(is_used, minimum(risk, lowest), lowest)
             count = where(is_used, count + 1.0, count)
-            outside = where(~is_used & (at.present[slot] > 0.0), minimum(risk, outside), outside)
+            outside = where(~is_used & (work.present[slot] > 0.0), minimum(risk, outside), outside)
         best = minimum(outside, lowest)
         gap, tolerance = highest - best, zero + settings[GAP]
 
         # Float32 must also bound the error of the mean, which is the gap over the root of the least
         # curvature. It cannot where that is small, or where another decision is all but tied.
-        is_doubtful = in_all_lanes(zero, False)
+        is_uncertain = uniform_mask(zero, False)
         if settings[ACCURACY]:
             knows_curvature = (count > 1.0) & (outside > highest)
-            tolerance = minimum(settings[ACCURACY] * sqrt(softest), tolerance)
+            tolerance = minimum(settings[ACCURACY] * sqrt(min_pivot), tolerance)
             tolerance = where(knows_curvature, tolerance, 0.0)
-            is_doubtful = (absolute(outside - lowest) <= 2 * settings[NOISE]) & (
+            is_uncertain = (absolute(outside - lowest) <= 2 * settings[NOISE]) & (
                 gap <= settings[GAP]
             )
-            is_doubtful = is_doubtful | ((count > 1.0) & (softest <= settings[PIVOT]))
+            is_uncertain = is_uncertain | ((count > 1.0) & (min_pivot <= settings[PIVOT]))
         # A step that overflows leaves no weights, whose gap is -inf, or no finite conjugate.
-        is_lost = (count == 0.0) | ~(absolute(tile.row[CONJUGATE]) < math.inf)
-        is_doubtful = is_doubtful | is_lost
+        has_overflowed = (count == 0.0) | ~(absolute(tile.row[CONJUGATE]) < math.inf)
+        is_uncertain = is_uncertain | has_overflowed
         # The first offers were made before the first shift, so they do not show the gap.
-        is_closed = is_open & (gap <= tolerance) & in_all_lanes(zero, step > 0)
-        is_crowded = is_open & (count * settings[MAY_GROW] >= settings[SLOTS])
-        status = where(is_crowded, CROWDED, where(is_open & is_doubtful, UNSOLVED, status))
-        error = where(is_closed, (gap + settings[NOISE]) / softest, error)
+        is_closed = is_open & (gap <= tolerance) & uniform_mask(zero, step > 0)
+        is_out_of_slots = is_open & (count * settings[MAY_GROW] >= settings[SLOTS])
+        status = where(
+            is_out_of_slots, OUT_OF_SLOTS, where(is_open & is_uncertain, UNSOLVED, status)
+        )
+        error = where(is_closed, (gap + settings[NOISE]) / min_pivot, error)
         is_open = is_open & ~is_closed & (status == SOLVED)
-        if not bits(is_open) or tile.interrupted[0]:
+        if not any_lane(is_open) or tile.interrupted[0]:
             break
         moves = is_open & (gap > tolerance)
-        if bits(moves):
-            pivot = set_direction(tile, at, height, step, moves, (highest, lowest, best), blocked)
+        if any_lane(moves):
+            pivot = set_direction(tile, work, n_used, step, moves, (highest, lowest, best), blocked)
             has_stalled = step >= limits.PATIENCE
-            blocked = line_search(tile, at, height, has_stalled) & in_all_lanes(zero, has_stalled)
-            softest = where(moves, pivot, softest)
-        while not bits(at.weights[height - 1] > 0.0):
-            height -= 1
+            blocked = line_search(tile, work, n_used, has_stalled) & uniform_mask(zero, has_stalled)
+            min_pivot = where(moves, pivot, min_pivot)
+        while not any_lane(work.weights[n_used - 1] > 0.0):
+            n_used -= 1
     tile.row[STATUS] = where(is_open, UNSOLVED, status)
-    tile.row[HEIGHT], tile.row[WEIGHT_ERROR] = zero + height, error
+    tile.row[N_USED], tile.row[WEIGHT_ERROR] = zero + n_used, error
 
 
 @inlined
-def _start_at_the_best(tile: Tile, at: Slots) -> None:
+def _start_at_the_best(tile: Tile, work: Slots) -> None:
     zero = full(tile.row, 0.0)
-    call(tile.plan.fetch, (tile, at.offers, at.shift, zero + 1.0))
+    call(tile.plan.load_column, (tile, work.candidates, work.shift, zero + 1.0))
     for place in range(int(tile.settings[CODE_LENGTH])):
-        at.codes[place] = at.offers[place]
-    evaluate(tile, at, zero + tile.plan.strength)
+        work.codes[place] = work.candidates[place]
+    evaluate(tile, work, zero + tile.plan.strength)
     for j in range(tile.size):
-        at.first[j], at.columns[j] = at.shift[j], zero
-        at.shifted[j] += tile.plan.strength * at.shift[j]
-    at.weights[0] = zero + 1.0
+        work.first[j], work.columns[j] = work.shift[j], zero
+        work.shifted[j] += tile.plan.strength * work.shift[j]
+    work.weights[0] = zero + 1.0
 
 
 @inlined
-def take_offers(tile: Tile, at: Slots, height: int, among: Any, skipped: int) -> int:
-    """Put the offers, but the first `skipped`, in the free slots. Return the slots then in use."""
-    length, offered = int(tile.settings[CODE_LENGTH]), where(among, tile.row[OFFERED], 0.0)
-    turn, most = full(offered, skipped), skipped
+def add_candidates(tile: Tile, work: Slots, n_used: int, among: Any, skipped: int) -> int:
+    """Put the candidates, but the first `skipped`, in the free slots. Return the slots then in use."""
+    length, n_candidates = (
+        int(tile.settings[CODE_LENGTH]),
+        where(among, tile.row[N_CANDIDATES], 0.0),
+    )
+    turn, most = full(n_candidates, skipped), skipped
     for slot in range(int(tile.settings[SLOTS])):
-        if slot >= height and not bits(turn < offered):
+        if slot >= n_used and not any_lane(turn < n_candidates):
             return slot
-        takes = (at.weights[slot] == 0.0) & (turn < offered)
-        at.present[slot] = where(takes | (at.weights[slot] > 0.0), 1.0, 0.0)
-        if not bits(takes):
+        takes = (work.weights[slot] == 0.0) & (turn < n_candidates)
+        work.present[slot] = where(takes | (work.weights[slot] > 0.0), 1.0, 0.0)
+        if not any_lane(takes):
             continue
-        code, most = skip(at.codes, slot * length), most + 1
-        for offer in range(skipped, min(most, int(tile.settings[MOST_OFFERS]))):
+        code, most = advance(work.codes, slot * length), most + 1
+        for candidate in range(skipped, min(most, int(tile.settings[MAX_CANDIDATES]))):
             for place in range(length):
                 code[place] = where(
-                    takes & (turn == offer), at.offers[offer * length + place], code[place]
+                    takes & (turn == candidate),
+                    work.candidates[candidate * length + place],
+                    code[place],
                 )
         call(
-            tile.plan.fetch,
-            (tile, code, skip(at.columns, slot * tile.size), where(takes, 1.0, 0.0)),
+            tile.plan.load_column,
+            (tile, code, advance(work.columns, slot * tile.size), where(takes, 1.0, 0.0)),
         )
         turn = where(takes, turn + 1.0, turn)
     return int(tile.settings[SLOTS])

@@ -1,4 +1,4 @@
-"""The stages of the active-set method, around a task's own `offer` and `fetch`."""
+"""The stages of the active-set method, around a task's own `offer` and `load_column`."""
 
 import math
 from collections.abc import Sequence
@@ -6,18 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from convfy._core.problem import Problem
 from convfy._kernels.cpu.active_set import slots as places
-from convfy._kernels.cpu.active_set.prices import offers_for
 from convfy._kernels.cpu.active_set.results import break_ties, decide, report_mixture
+from convfy._kernels.cpu.active_set.slots import MAX_CANDIDATES, N_CANDIDATES, PRICE_NOISE, Slots
 from convfy._kernels.cpu.active_set.solve import solve
-from convfy._kernels.cpu.task_stages import Effort, TaskStages
-from convfy._solvers.active_set import limits
+from convfy._kernels.cpu.program import Effort, TaskStages
+from convfy._kernels.cpu.runtime.compiling import inlined
+from convfy._kernels.cpu.runtime.memory import advance, as_scalars
+from convfy._kernels.cpu.runtime.simd import any_lane, full, lanes, minimum, where
+from convfy._kernels.cpu.tile import Tile
+from convfy._problem import Problem
+from convfy._solvers import limits
 
 # Shifted scores are as large as the strength, and past this float32 resolves too little of them.
-_MOST_STRENGTH_IN_FLOAT32 = 100
+_MAX_STRENGTH_IN_FLOAT32 = 100
 # Float32 takes a curvature from here up: decisions that differ by a two-hundredth of the spread.
-_LEAST_CURVATURE = 2.5e-5
+_MIN_CURVATURE = 2.5e-5
 
 
 def active_set_stages(
@@ -25,43 +29,49 @@ def active_set_stages(
     effort: Effort,
     *,
     n_decisions: int,
-    offers: int,
+    candidates: int,
     slots: int,
     code_length: int,
     task_settings: Sequence[float] | np.ndarray,
-    task_spare: int,
-    products_per_offer: int,
+    task_scratch: int,
+    products_per_call: int,
     **stages: Any,
 ) -> TaskStages:
     """Return the stages for a task that makes `offers` at a time, and usually needs `slots`."""
     size, strength = problem.size, problem.strength
     most = min(n_decisions, size + 1) + 1
-    slots, offers = min(slots * effort.room, most), min(offers * effort.room, n_decisions)
+    slots, candidates = min(slots * effort.room, most), min(candidates * effort.room, n_decisions)
     epsilon = float(np.finfo(effort.dtype).eps)
     gap, noise, pivot, tie = limits.tolerances(strength, epsilon)
     settings = np.zeros(places.TASK_SETTINGS)
-    settings[[places.SLOTS, places.MAY_GROW, places.MOST_OFFERS]] = slots, slots < most, offers
-    settings[[places.CODE_LENGTH, places.MOST_STEPS]] = code_length, limits.max_steps(most)
+    settings[[places.SLOTS, places.MAY_GROW, places.MAX_CANDIDATES]] = (
+        slots,
+        slots < most,
+        candidates,
+    )
+    settings[[places.CODE_LENGTH, places.MAX_STEPS]] = code_length, limits.max_steps(most)
     settings[[places.GAP, places.NOISE, places.RIDGE, places.PIVOT]] = gap, noise, gap, pivot
     settings[[places.PRICE_NOISE, places.EPSILON, places.TIE]] = noise, epsilon, tie
     if effort.dtype == np.float32:
         # Risks in a slot are far more exact than the tolerances allow for, as they are differences.
         # A row that is slow to close, or nearly singular, is left to float64.
         settings[[places.NOISE, places.RIDGE]] = epsilon / 4, epsilon * strength + 1e-30
-        settings[places.PIVOT] = _LEAST_CURVATURE * strength + 2e-30
-        settings[places.MOST_STEPS] = limits.PATIENCE
+        settings[places.PIVOT] = _MIN_CURVATURE * strength + 2e-30
+        settings[places.MAX_STEPS] = limits.PATIENCE
         settings[places.ACCURACY] = 2 * gap / np.sqrt(strength or 1)
     return TaskStages(
         solve,
         decide,
         break_ties,
         settings=np.append(settings, task_settings),
-        spare=places.spare_vectors(size, slots, offers, code_length) + task_spare,
+        scratch=places.scratch_vectors(size, slots, candidates, code_length) + task_scratch,
         wide_from=math.inf,
-        needs_float64=stages.pop("needs_float64", False) or strength > _MOST_STRENGTH_IN_FLOAT32,
-        nanoseconds_per_score=8 + products_per_offer / size / 16,
-        # A support that fills its slots takes that many offers, at about 32 products a nanosecond.
-        slowest_nanoseconds=(8 + slots / offers) * (products_per_offer + size * slots**2 / 2) / 32,
+        needs_float64=stages.pop("needs_float64", False) or strength > _MAX_STRENGTH_IN_FLOAT32,
+        nanoseconds_per_score=8 + products_per_call / size / 16,
+        # A support that fills its slots takes that many candidates, at about 32 products a nanosecond.
+        slowest_nanoseconds=(8 + slots / candidates)
+        * (products_per_call + size * slots**2 / 2)
+        / 32,
         report_mixture=report_mixture,
         slots=slots,
         code_length=code_length,
@@ -70,15 +80,53 @@ def active_set_stages(
 
 
 def listed_stages(problem: Problem, effort: Effort, n_decisions: int, **stages: Any) -> TaskStages:
-    """Return the stages for a task that prices each of its decisions, for `offer_cheapest`."""
-    offers = offers_for(n_decisions)
+    """Return the stages for a task that prices each of its decisions, for `propose_cheapest`."""
+    candidates = candidates_for(n_decisions)
     return active_set_stages(
         problem,
         effort,
         n_decisions=n_decisions,
-        offers=offers,
-        slots=max(24, 6 * offers),
+        candidates=candidates,
+        slots=max(24, 6 * candidates),
         code_length=1,
-        products_per_offer=n_decisions * problem.size,
+        products_per_call=n_decisions * problem.size,
         **stages,
     )
+
+
+def candidates_for(n_decisions: int) -> int:
+    """Return how many decisions to offer at once. More save steps, and make each step dearer."""
+    return min(max(2, round(n_decisions**0.5 / 1.6)), 32)
+
+
+@inlined
+def propose_cheapest(tile: Tile, work: Slots, n_used: int, prices: Any, count: int) -> None:
+    """Offer the decisions whose risk, in `prices`, is not clearly above the support's lowest."""
+    width, zero = lanes(prices), full(prices, 0.0)
+    ceiling, own = zero + math.inf, as_scalars(work.line)
+    for slot in range(n_used):
+        codes, weights = (
+            as_scalars(advance(work.codes, slot)),
+            as_scalars(advance(work.weights, slot)),
+        )
+        for row in range(width):
+            place = int(codes[row]) * width + row
+            own[row] = price = as_scalars(prices)[place]
+            as_scalars(prices)[place] = math.inf if weights[row] > 0 else price
+        ceiling = where(work.weights[slot] > 0.0, minimum(work.line[0], ceiling), ceiling)
+    ceiling, n_candidates = ceiling + tile.settings[PRICE_NOISE], zero
+    best = zero - 1.0
+    for candidate in range(int(tile.settings[MAX_CANDIDATES])):
+        taken, best, least, index = best, zero, zero + math.inf, zero
+        for decision in range(count):
+            prices[decision] = price = where(taken == index, math.inf, prices[decision])
+            best = where(price < least, index, best)
+            least = minimum(price, least)
+            index = index + 1.0
+        if not any_lane(least < ceiling):
+            break
+        work.candidates[candidate], n_candidates = (
+            best,
+            where(least < ceiling, n_candidates + 1.0, n_candidates),
+        )
+    tile.row[N_CANDIDATES] = n_candidates

@@ -14,9 +14,9 @@ from convfy._kernels.cpu.hierarchy.nodes import (
     numbers_of,
     vectors_of,
 )
+from convfy._kernels.cpu.runtime.compiling import call
 from convfy._kernels.cpu.runtime.elementary import log
-from convfy._kernels.cpu.runtime.simd import bits, full, maximum, minimum, where
-from convfy._kernels.cpu.runtime.stages import call
+from convfy._kernels.cpu.runtime.simd import any_lane, full, maximum, minimum, where
 from convfy._kernels.cpu.tile import Tile
 
 _OUTSIDE = SECOND
@@ -34,9 +34,9 @@ def solve_with_back_off(tile: Tile) -> None:
     vectors_of(tile, 0)[AMOUNT], vectors_of(tile, 0)[_OUTSIDE] = zero + whole, zero
     for node in range(count):
         (first, end), at = children_of(tile, node), vectors_of(tile, node)
-        if first == end or not bits(at[AMOUNT] > 0.0):
+        if first == end or not any_lane(at[AMOUNT] > 0.0):
             continue
-        top, others, left, own_tip = zero, at[_OUTSIDE], at[AMOUNT], first
+        top, others, left, own_leaf = zero, at[_OUTSIDE], at[AMOUNT], first
         for child in range(first, end):
             odds = vectors_of(tile, child)[MASS]
             top, others = maximum(odds, top), others + minimum(odds, top)
@@ -45,11 +45,11 @@ def solve_with_back_off(tile: Tile) -> None:
             own, below = numbers_of(tile, child), vectors_of(tile, child)
             is_open = goes_on & (below[MASS] == top)
             if own[LENGTH] == 0:
-                own_tip = child
-            elif bits(is_open):
+                own_leaf = child
+            elif any_lane(is_open):
                 is_past = top >= others * own[GROWTH] ** 2
                 amount = where(is_past, whole, minimum(log(top / others) / own[LENGTH], whole))
                 below[AMOUNT], below[_OUTSIDE] = where(is_open, amount, 0.0), others * own[GROWTH]
                 left -= below[AMOUNT]
-        vectors_of(tile, own_tip)[AMOUNT] = left
+        vectors_of(tile, own_leaf)[AMOUNT] = left
     evaluate(tile)

@@ -2,16 +2,15 @@
 
 from typing import Any
 
-from convfy._kernels.cpu.runtime.compiling import inlined
-from convfy._kernels.cpu.runtime.memory import skip
-from convfy._kernels.cpu.runtime.simd import bits, fma, full
-from convfy._kernels.cpu.runtime.stages import call
+from convfy._kernels.cpu.runtime.compiling import call, inlined
+from convfy._kernels.cpu.runtime.memory import advance
+from convfy._kernels.cpu.runtime.simd import any_lane, fma, full
 from convfy._kernels.cpu.tile import CONJUGATE, Tile
 
-N_NODES, N_TIPS, SCALE, GAP, TIE, MOST_STEPS, HEAD = range(7)
-"""The first settings. Those of each node follow, and then those of each tip."""
+N_NODES, N_LEAVES, SCALE, GAP, TIE, MAX_STEPS, HEAD = range(7)
+"""The first settings. Those of each node follow, and then those of each leaf."""
 FIRST_CHILD, N_CHILDREN, CLASS, LENGTH, HALF_DETOUR, GROWTH, PER_NODE = range(7)
-NODE, DECISION, ANCHORS, PER_TIP = 0, 1, 2, 5
+NODE, DECISION, ANCHORS, PER_LEAF = 0, 1, 2, 5
 
 AMOUNT, OLD_AMOUNT, MASS, GAIN, BY_FALL, COUPLING, CURVATURE, FIRST, SECOND, TRUE_MASS = range(10)
 VECTORS = TRUE_MASS + 1
@@ -21,17 +20,17 @@ VECTORS = TRUE_MASS + 1
 
 @inlined
 def numbers_of(tile: Tile, node: int) -> Any:
-    return skip(tile.settings, HEAD + PER_NODE * node)
+    return advance(tile.settings, HEAD + PER_NODE * node)
 
 
 @inlined
-def numbers_of_tip(tile: Tile, tip: int) -> Any:
-    return skip(numbers_of(tile, int(tile.settings[N_NODES])), PER_TIP * tip)
+def numbers_of_leaf(tile: Tile, leaf: int) -> Any:
+    return advance(numbers_of(tile, int(tile.settings[N_NODES])), PER_LEAF * leaf)
 
 
 @inlined
 def vectors_of(tile: Tile, node: int) -> Any:
-    return skip(tile.spare, VECTORS * node)
+    return advance(tile.scratch, VECTORS * node)
 
 
 @inlined
@@ -56,7 +55,7 @@ def evaluate(tile: Tile) -> None:
         if first == end:
             continue
         above, part = vectors_of(tile, node)[FIRST], zero
-        has_weight = bits(vectors_of(tile, node)[AMOUNT] > 0.0) != 0
+        has_weight = any_lane(vectors_of(tile, node)[AMOUNT] > 0.0) != 0
         for child in range(first, end):
             own, at = numbers_of(tile, child), vectors_of(tile, child)
             amount = at[AMOUNT] if has_weight else zero

@@ -11,9 +11,9 @@ from numba import int64, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from convfy._core.threads import Threads, run_interruptibly
-from convfy._kernels.cpu.runtime.addresses import ADDRESS
+from convfy._arrays.threads import Threads, run_interruptibly
 from convfy._kernels.cpu.runtime.compiling import OPTIONS, compiled, unchecked, writes
+from convfy._kernels.cpu.runtime.memory import ADDRESS
 from convfy._kernels.cpu.runtime.simd import VECTOR_BYTES
 
 # The least work, in nanoseconds, that gains from a thread: OpenMP's workers are already spinning,

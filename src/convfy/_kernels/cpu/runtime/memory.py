@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
 from convfy._kernels.cpu.runtime.simd import VECTOR_BYTES, Vector, broadcast, call_llvm, shuffle
 
@@ -31,7 +31,7 @@ def vectors(_: Any, scratch: Any) -> Any:
 
 
 @intrinsic
-def skip(_: Any, pointer: Any, count: Any) -> Any:
+def advance(_: Any, pointer: Any, count: Any) -> Any:
     """`pointer`, moved on by `count` of what it points to."""
     return pointer(pointer, types.intp), lambda _, builder, __, values: builder.gep(
         values[0], [values[1]]
@@ -39,7 +39,7 @@ def skip(_: Any, pointer: Any, count: Any) -> Any:
 
 
 @intrinsic
-def numbers(_: Any, pointer: Any) -> Any:
+def as_scalars(_: Any, pointer: Any) -> Any:
     """The same memory as numbers: lane j of vector i is at `i * lanes + j`."""
     result = types.CPointer(pointer.dtype.dtype)
 
@@ -171,3 +171,51 @@ def transpose(_: Any, pointer: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(pointer), emit
+
+
+class Address(types.Type):
+    """The type of an argument that is a contiguous NumPy array, or None for the address 0."""
+
+    def __init__(self) -> None:
+        super().__init__("address")
+
+
+@register_model(Address)
+class _AddressModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, address: Address) -> None:
+        super().__init__(manager, address, _INT64)
+
+
+ADDRESS = Address()
+
+
+@unbox(Address)
+def _address_of_data(_: Any, value: Any, unboxing: Any) -> Any:
+    builder, result = unboxing.builder, unboxing.builder.alloca(_INT64)
+    builder.store(_INT64(0), result)
+    with builder.if_then(builder.icmp_unsigned("!=", value, unboxing.pyapi.borrow_none())):
+        # In NumPy's binary interface, this pointer follows the header that every object has.
+        field = builder.add(builder.ptrtoint(value, _INT64), _INT64(object.__basicsize__))
+        builder.store(builder.load(builder.inttoptr(field, _INT64.as_pointer())), result)
+    return NativeValue(builder.load(result))
+
+
+@intrinsic
+def address_of(_: Any, array: Any) -> Any:
+    """The address of the first element of an array that Numba knows."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, _INT64)
+
+    return types.int64(array), emit
+
+
+@intrinsic
+def pointer_at(_: Any, address: Any, like: Any) -> Any:
+    """A pointer to the numbers at `address`, of a type such as `np.int64`, or an array's."""
+    result = types.CPointer(like.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(result))
+
+    return result(address, like), emit

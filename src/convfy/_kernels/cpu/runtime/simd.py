@@ -237,7 +237,7 @@ def where(_: Any, mask: Any, chosen: Any, other: Any) -> Any:
 
 
 @intrinsic
-def bits(_: Any, mask: Any) -> Any:
+def any_lane(_: Any, mask: Any) -> Any:
     """An integer whose bit i is lane i of `mask`; 0 if no lane is set."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:

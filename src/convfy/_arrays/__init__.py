@@ -1,0 +1,187 @@
+"""Array operations for NumPy, torch and JAX alike, beyond those of the array API standard.
+
+Each library has a `Backend`, which `backend_of` finds from an array's type.
+"""
+
+import sys
+import typing
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+from convfy._arrays.backend import Array as Array
+from convfy._arrays.backend import Backend
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_NUMPY = Backend()
+_BY_TYPE: dict[type, Backend] = {}
+
+
+def backend_of(array: object) -> Backend:
+    """Return the back end of `array`. Lists, scalars and tables count as NumPy."""
+    if (backend := _BY_TYPE.get(type(array))) is None:
+        backend = _BY_TYPE[type(array)] = _find_backend(array)
+    return backend
+
+
+def _find_backend(array: object) -> Backend:
+    # A framework that was never imported cannot have made the array.
+    if (torch := sys.modules.get("torch")) is not None and isinstance(array, torch.Tensor):
+        from convfy._arrays.torch import TORCH
+
+        return TORCH
+    if (jax := sys.modules.get("jax")) is not None and isinstance(array, jax.Array):
+        from convfy._arrays.jax import JAX
+
+        return JAX
+    return _NUMPY
+
+
+def keeps_sharding(method: Method) -> Method:
+    """Let a method whose first argument is a batch of rows take one that is spread over devices."""
+    first = method.__code__.co_varnames[1]
+
+    @wraps(method)
+    def call(self: object, *arguments: Any, **options: Any) -> Any:
+        backend = backend_of(arguments[0] if arguments else options.get(first))
+        return backend.sharded_call(method, self, *arguments, **options)
+
+    return typing.cast(Method, call)
+
+
+def namespace(array: object) -> Any:
+    """Return the array API namespace of `array`."""
+    return backend_of(array).xp
+
+
+def positions(count: int, like: Array) -> Array:
+    """Return 0, 1, ..., count - 1 on the device of `like`."""
+    backend = backend_of(like)
+    return backend.xp.arange(count, device=backend.device(like))
+
+
+def one_hot(indices: Array, size: int) -> Array:
+    """Return a boolean array with a new last axis that is true at each index."""
+    return indices[..., None] == positions(size, indices)
+
+
+def pick(values: Array, indices: Array) -> Array:
+    """Return `values[row, indices[row]]` for each row. Further axes of `values` are kept."""
+    return take(values, indices[:, None])[:, 0]
+
+
+def take(values: Array, indices: Array) -> Array:
+    """Return `values[row, indices[row, j]]`. Further axes of `values` are kept."""
+    return backend_of(values).take(values, indices)
+
+
+def argsort_descending(values: Array) -> Array:
+    """Return the indices that sort the last axis downwards; a tie goes to the lower index."""
+    return backend_of(values).argsort_descending(values)
+
+
+def top_k_indices(values: Array, count: int) -> Array:
+    """Return the first `count` indices of `argsort_descending`."""
+    return backend_of(values).top_k_indices(values, count)
+
+
+def argmax(values: Array) -> Array:
+    """Return the first index of `argsort_descending`."""
+    return backend_of(values).argmax(values)
+
+
+def row_sum(values: Array) -> Array:
+    """Add up the last axis, and keep it with length 1."""
+    return backend_of(values).row_sum(values)
+
+
+def row_max(values: Array) -> Array:
+    """Like `row_sum`, for the largest value. A row with NaN gives NaN."""
+    return backend_of(values).row_max(values)
+
+
+def sum_and_count(values: Array, among: Array) -> tuple[Array, ...]:
+    """Like `row_sum`, over a mask: return the sum of those values, and their number as a float."""
+    return backend_of(values).sum_and_count(values, among)
+
+
+def top_k_values(values: Array, count: int) -> Array:
+    """Return the `count` largest values along the last axis, in falling order."""
+    return backend_of(values).top_k_values(values, count)
+
+
+def scatter(indices: Array, values: Array, size: int) -> Array:
+    """Return rows of `size` zeros that have `values` at `indices`."""
+    return backend_of(indices).scatter(indices, values, size)
+
+
+def multi_hot(indices: Array, size: int) -> Array:
+    """Return a boolean array whose last axis, of length `size`, is true at each of `indices`."""
+    return scatter(indices, positions(1, indices) == 0, size)
+
+
+def as_integers(values: Array) -> Array:
+    """Convert `values` to the type of an index."""
+    return cast(values, positions(0, values).dtype)
+
+
+def dot(left: Array, right: Array) -> Array:
+    """Return the inner product along the last axis."""
+    return row_sum(left * right)[..., 0]
+
+
+def average(values: Array, among: Array) -> Array:
+    """Return each row's average over a mask, or 0 over none, on a last axis of length 1."""
+    chosen = cast(among, values.dtype)
+    return row_sum(chosen * values) / at_least(row_sum(chosen), 1.0)
+
+
+def matmul(left: Array, right: Array) -> Array:
+    """Return `left @ right` at full precision, whatever the array library's global setting."""
+    return backend_of(left).matmul(left, right)
+
+
+def solve_positive(matrices: Array, sides: Array) -> Array:
+    """Solve (rows, n, n) positive definite systems for (rows, n, count) right-hand sides."""
+    return backend_of(matrices).solve_positive(matrices, sides)
+
+
+def dot_with_scores(scores: Array, weights: Array) -> Array:
+    """Return the inner product in which a masked score counts for nothing at weight 0."""
+    xp = namespace(scores)
+    return dot(xp.where((scores == -xp.inf) & (weights == 0), 0.0, scores), weights)
+
+
+def at_least(values: Array, floor: float) -> Array:
+    """Raise `values` to `floor`. NaN stays NaN."""
+    return namespace(values).where(values < floor, floor, values)
+
+
+def at_most(values: Array, ceiling: float) -> Array:
+    """Lower `values` to `ceiling`. NaN stays NaN."""
+    return namespace(values).where(values > ceiling, ceiling, values)
+
+
+def cast(values: Array, dtype: Any) -> Array:
+    """Convert `values` to `dtype`, with no copy if it has that type."""
+    return values if values.dtype == dtype else namespace(values).astype(values, dtype)
+
+
+def widen(values: Array) -> Array:
+    """Convert `values` to the most precise float type of its device."""
+    return cast(values, backend_of(values).widest(values))
+
+
+def fill_rows(rows: Array, fill: Array, values: Array) -> Array:
+    """Return `values` with `fill` wherever `rows`, a mask over its leading axes, is set."""
+    mask = rows[(..., *[None] * (values.ndim - rows.ndim))]
+    return namespace(values).where(mask, fill, values)
+
+
+def pad_slots(values: Array, slots: int, fill: Array = None) -> Array:
+    """Lengthen axis 1 to `slots`, with zeros or with copies of the single slot `fill`."""
+    xp = namespace(values)
+    fill = xp.zeros_like(values[:, :1]) if fill is None else fill
+    shape = (values.shape[0], slots - values.shape[1], *values.shape[2:])
+    return xp.concat([values, xp.broadcast_to(fill, shape)], axis=1)

@@ -1,0 +1,243 @@
+"""The JAX back end."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from convfy._arrays import jax_rows as rows
+from convfy._arrays import jax_sharding as sharding
+from convfy._arrays.backend import Array, Backend, Device, HessianProduct, State
+
+
+class JaxBackend(Backend):
+    xp = jnp
+    static_shapes = True
+    sorts_slowly = True
+
+    def asarray(self, values: object, like: Array = None) -> Array:
+        return jnp.asarray(values)
+
+    def scalar(self, value: Array, like: Array) -> Array:
+        return sharding.in_current_mesh(value).astype(like.dtype)
+
+    def constant(self, values: np.ndarray, like: Array) -> Array:
+        return jnp.asarray(values, self.widest(like))
+
+    def widest(self, like: Array) -> Any:
+        return jax.dtypes.canonicalize_dtype(jnp.float64)
+
+    def detach(self, array: Array) -> Array:
+        return jax.lax.stop_gradient(array)
+
+    def readable(self, array: Array) -> bool:
+        return not isinstance(array, jax.core.Tracer) and all(
+            device.platform == "cpu" for device in array.devices()
+        )
+
+    def is_differentiated(self, *arrays: Array) -> bool:
+        return any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+    def kernel_device(self, array: Array) -> Device:
+        # XLA compiles the array code, and gives the same numbers with and without `jit`.
+        return "array"
+
+    def uniform(self, rng: Any, shape: tuple[int, ...], like: Array) -> Array:
+        if isinstance(rng, jax.Array):
+            return jax.random.uniform(rng, shape, like.dtype)
+        if isinstance(like, jax.core.Tracer):
+            raise TypeError(f"rng must be a JAX key in a traced function, got {rng!r}")
+        return super().uniform(rng, shape, like)
+
+    def without_autodiff(self, function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
+        return _compiled(function, *map(self.detach, arrays))
+
+    def call_on_host(
+        self, function: Callable[..., tuple[np.ndarray, ...]], *arrays: Array, name: str
+    ) -> Any:
+        # Under `grad` alone a tracer still knows its value.
+        values = [getattr(a, "to_concrete_value", partial(np.asarray, a))() for a in arrays]
+        if any(value is None for value in values):
+            raise TypeError(
+                f"{name} is written for NumPy, which cannot run under jax.jit or jax.vmap. Call "
+                "the loss outside them, or write the task's methods for any array type and set "
+                "array_api = True on its class."
+            )
+        # Inside a derivative's rule the results would be tracers, which the next call cannot read.
+        with jax.core.eval_context():
+            return tuple(map(jnp.asarray, function(*map(np.asarray, values))))
+
+    def undifferentiated(self, array: Array, name: str) -> Array:
+        return _undifferentiated(name, array)
+
+    def with_derivatives(
+        self, hvp: HessianProduct, table: Array, scores: Array, conjugate: Array, mean: Array
+    ) -> tuple[Array, Array]:
+        return _conjugate(hvp, table, scores, mean, conjugate), _mean(hvp, table, scores, mean)
+
+    def matmul(self, left: Array, right: Array) -> Array:
+        return jnp.matmul(left, right, precision="highest")
+
+    def solve_positive(self, matrices: Array, sides: Array) -> Array:
+        # JAX's LAPACK calls wait on its thread pool, and hang when CPU devices have filled that.
+        product = partial(self.matmul, matrices)
+        eliminate = partial(_eliminate, self.detach(matrices))
+        return jax.lax.custom_linear_solve(
+            product, sides, lambda _, it: eliminate(it), symmetric=True
+        )
+
+    def take(self, values: Array, indices: Array) -> Array:
+        # With the rows as a batch axis, and not as an index, sharded rows stay where they are.
+        return jax.vmap(lambda row, places: row[places])(values, indices)
+
+    def scatter(self, indices: Array, values: Array, size: int) -> Array:
+        return rows.scatter(indices, values, size)
+
+    def row_sum(self, values: Array) -> Array:
+        return rows.row_sum(values)
+
+    def row_max(self, values: Array) -> Array:
+        return rows.row_max(values)
+
+    def sum_and_count(self, values: Array, among: Array) -> tuple[Array, ...]:
+        results: tuple[Array, ...] = rows.sum_and_count(values, among)
+        return results
+
+    def top_k_values(self, values: Array, count: int) -> Array:
+        return rows.top_k_values(values, count)
+
+    def argmax(self, values: Array) -> Array:
+        return rows.argmax(values)
+
+    def top_k_indices(self, values: Array, count: int) -> Array:
+        return rows.top_k_indices(values, count)
+
+    def running_sum(self, values: Array) -> Array:
+        return rows.running_sum(values)
+
+    def running_max(self, values: Array) -> Array:
+        return jax.lax.cummax(values, axis=1)
+
+    def group_sums(self, values: Array, groups: np.ndarray) -> Array:
+        return jax.ops.segment_sum(values.T, groups, groups[-1] + 1, indices_are_sorted=True).T
+
+    def group_maxima(self, values: Array, groups: np.ndarray) -> Array:
+        return jax.ops.segment_max(values.T, groups, groups[-1] + 1, indices_are_sorted=True).T
+
+    def sharded_call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        with _broadcasting():
+            return sharding.call_with_automatic_axes(function, arguments, options)
+
+    def repeat(self, count: int, step: Callable[[State], State], state: State) -> State:
+        result: State = jax.lax.fori_loop(
+            0, count, lambda _, old: step(old), sharding.unify_varying_axes(state)
+        )
+        return result
+
+    def can_stop_early(self, array: Array) -> bool:
+        return True
+
+    def repeat_while(
+        self, goes_on: Callable[[State], Array], step: Callable[[State], State], state: State
+    ) -> State:
+        return jax.lax.while_loop(
+            lambda old: jnp.any(goes_on(old)), step, sharding.unify_varying_axes(state)
+        )
+
+    def rows_per_step(self, rows: int) -> int | None:
+        # A step costs the same however few of its rows are active. An accelerator takes a whole
+        # batch about as fast as a part, but a CPU is best with parts that stay in its cache.
+        if jax.default_backend() != "cpu" or jax.export.is_symbolic_dim(rows) or rows <= 128:
+            return None
+        return min(max(rows // 16, 64), 256)
+
+    def iterate(
+        self,
+        step: Callable[[State], State],
+        state: State,
+        is_active: Callable[[State], Array],
+        rows_at_once: int,
+    ) -> State:
+        count = state[0].shape[0]
+        if not jax.export.is_symbolic_dim(count) and count > rows_at_once:
+            return sharding.iterate_in_parts(step, state, is_active, rows_at_once)
+
+        def masked_step(old: State) -> Any:
+            active = is_active(old)
+
+            def update(new: Array, kept: Array) -> Array:
+                mask = jnp.expand_dims(active, range(1, kept.ndim))
+                return kept if new is kept else jnp.where(mask, new, kept)
+
+            return jax.tree.map(update, step(old), old)
+
+        return self.repeat_while(is_active, masked_step, state)
+
+
+JAX = JaxBackend()
+
+# The array code broadcasts as NumPy does, whatever a program has chosen for its own code.
+_broadcasting = partial(jax.numpy_rank_promotion, "allow")
+
+
+@partial(jax.jit, static_argnums=0)
+def _compiled(function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
+    # A user's task may have products too, which accelerators round to 10 bits by default.
+    with jax.default_matmul_precision("highest"), _broadcasting(), rows.solving():
+        return tuple(function(*arrays))
+
+
+def _eliminate(matrices: Array, sides: Array) -> Array:
+    """Solve by Gauss-Jordan elimination, as far as the last column that is not diagonal."""
+    size = matrices.shape[1]
+    places = jnp.arange(size)
+
+    def clear_column(place: Array, system: Array) -> Array:
+        row = system[:, place]
+        factors = jnp.where(places == place, 0, system[:, :, place] / row[:, place, None])
+        return system - factors[:, :, None] * row[:, None]
+
+    count: Array = size
+    if size > 4:  # a smaller system is solved sooner than it is searched
+        is_coupled = jnp.any((matrices != 0) & (places[:, None] != places), axis=(0, 1))
+        count = jnp.max(jnp.where(is_coupled, places + 1, 0), initial=0)
+    system = jax.lax.fori_loop(0, count, clear_column, jnp.concat([matrices, sides], axis=2))
+    return system[:, :, size:] / jnp.diagonal(system[:, :, :size], axis1=1, axis2=2)[:, :, None]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _undifferentiated(name: str, array: Array) -> Array:
+    return array
+
+
+@_undifferentiated.defjvp
+def _refuse_jvp(name: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    raise NotImplementedError(f"the loss has no derivative in {name}: use jax.lax.stop_gradient")
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _mean(hvp: HessianProduct, table: Array, scores: Array, mean: Array) -> Array:
+    return mean
+
+
+@_mean.defjvp
+def _mean_jvp(hvp: HessianProduct, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # The Jacobian is written in terms of this same function, which makes every order right.
+    mean = _mean(hvp, *primals)
+    with _broadcasting():
+        return mean, hvp(primals[0], primals[1], mean, tangents[1])
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _conjugate(
+    hvp: HessianProduct, table: Array, scores: Array, mean: Array, value: Array
+) -> Array:
+    return value
+
+
+@_conjugate.defjvp
+def _conjugate_jvp(hvp: HessianProduct, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _conjugate(hvp, *primals), jnp.sum(_mean(hvp, *primals[:3]) * tangents[1], axis=-1)

@@ -1,0 +1,219 @@
+"""The torch back end."""
+
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+import array_api_compat.torch
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from convfy._arrays.backend import Array, Backend, Device, HessianProduct
+from convfy._arrays.threads import Threads
+from convfy._arrays.torch_private import (
+    is_transformed,
+    is_vmapped,
+    openmp_team,
+)
+from convfy._arrays.torch_rules import (
+    Conjugate,
+    Mean,
+    Opaque,
+    Undifferentiated,
+    without_autocast,
+)
+
+Result = TypeVar("Result")
+
+
+def working_dtype(scores: Tensor) -> torch.dtype:
+    """Return the type in which floating-point scores are solved, and their loss is returned."""
+    return torch.float64 if scores.dtype == torch.float64 else torch.float32
+
+
+def is_exporting_to_onnx() -> bool:
+    """Tell whether either ONNX exporter is at work, without importing them."""
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def run_outside_tracing(function: Callable[[], Result], device: torch.device) -> Result:
+    """Do work that is done once, and outlives the present call, in a thread of its own.
+
+    Transforms, tracing, inference mode, autocast and the memory pool of a CUDA graph all belong
+    to a thread, so none of them reaches it.
+    """
+    if _is_capturing(device):
+        raise RuntimeError(
+            "run the loss once, with the same options, before capturing a CUDA graph"
+        )
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+class _TorchThreads(Threads):
+    """As many threads as `torch.set_num_threads` allows, and torch's own where possible.
+
+    After each operation torch's OpenMP workers spin for milliseconds, so a second pool would find
+    the cores taken.
+    """
+
+    def __init__(self) -> None:
+        self.team = openmp_team()
+        if self.team:
+            # A forked child would wait for ever on its parent's workers.
+            os.register_at_fork(after_in_child=lambda: setattr(self, "team", 0))
+
+    def limit(self) -> int:
+        return torch.get_num_threads()
+
+
+class TorchBackend(Backend):
+    xp = array_api_compat.torch
+    threads = _TorchThreads()
+
+    def __init__(self) -> None:
+        self._constants: dict[tuple[int, torch.device, torch.dtype], Tensor] = {}
+        self._captured: dict[int, Tensor] = {}
+
+    def asarray(self, values: object, like: Array = None) -> Array:
+        if not isinstance(values, Tensor):
+            # torch cannot share memory that is read-only or runs backwards.
+            values = torch.from_numpy(np.require(values, requirements=["C", "W", "E"]))
+        if like is None:
+            return values
+        # Apple's GPUs refuse float64, so it is narrowed before it is sent.
+        values = values.to(self.widest(like)) if values.dtype == torch.float64 else values
+        return values.to(like.device)
+
+    def constant(self, values: np.ndarray, like: Array, dtype: Any = None) -> Array:
+        _, device, dtype = key = id(values), like.device, dtype or self.widest(like)
+        if (table := self._constants.get(key)) is None:
+            copy = partial(torch.tensor, values, dtype=dtype, device=device)
+            table = self._constants[key] = run_outside_tracing(copy, device)
+            weakref.finalize(values, self._constants.pop, key, None)
+        if _is_capturing(device):  # a graph keeps only the address
+            self._captured[id(table)] = table
+        return table
+
+    def widest(self, like: Array) -> Any:
+        return torch.float32 if like.device.type == "mps" else torch.float64
+
+    def device(self, array: Array) -> Any:
+        return array.device
+
+    def detach(self, array: Array) -> Array:
+        return array.detach()
+
+    def readable(self, array: Array) -> bool:
+        is_traced = torch.compiler.is_compiling() or is_exporting_to_onnx()
+        return array.is_cpu and not is_traced and not is_vmapped(array)
+
+    def is_differentiated(self, *arrays: Array) -> bool:
+        return is_transformed() or (
+            torch.is_grad_enabled() and any(getattr(it, "requires_grad", False) for it in arrays)
+        )
+
+    def is_variable(self, array: Array) -> bool:
+        is_learned = torch.is_grad_enabled() and array.requires_grad
+        is_wrapped = torch.func.debug_unwrap(array) is not array
+        return bool(is_learned or is_wrapped or unpack_dual(array).tangent is not None)
+
+    def kernel_device(self, array: Array) -> Device:
+        return "cpu" if array.is_cpu else "cuda" if array.is_cuda else "array"
+
+    def to_host(self, array: Array) -> np.ndarray:
+        # NumPy has no bfloat16.
+        array = array.float() if array.dtype is torch.bfloat16 else array
+        # Forcing is slow, and only needed to leave a graph or a device.
+        is_plain = array.is_cpu and not torch.is_grad_enabled()
+        view: np.ndarray = array.numpy() if is_plain else array.numpy(force=True)
+        return view
+
+    def from_host(self, array: np.ndarray) -> Array:
+        return torch.from_numpy(array)
+
+    def bits_to_host(self, array: Array) -> np.ndarray:
+        bits: np.ndarray = array.view(torch.int16).numpy()
+        return bits
+
+    def bits_from_host(self, bits: np.ndarray) -> Array:
+        return torch.from_numpy(bits).view(torch.bfloat16)
+
+    def uniform(self, rng: Any, shape: tuple[int, ...], like: Array) -> Array:
+        if rng is None or isinstance(rng, torch.Generator):
+            device = like.device if rng is None else rng.device
+            return torch.rand(shape, generator=rng, dtype=like.dtype, device=device).to(like)
+        return super().uniform(rng, shape, like)
+
+    def without_autodiff(self, function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
+        return Opaque.apply(function, *(array.detach() for array in arrays))
+
+    def call_on_host(
+        self, function: Callable[..., tuple[np.ndarray, ...]], *arrays: Array, name: str
+    ) -> Any:
+        def on_host(*tensors: Tensor) -> tuple[Tensor, ...]:
+            results = function(*map(self.to_host, tensors))
+            return tuple(self.asarray(np.array(result), tensors[0]) for result in results)
+
+        return self.without_autodiff(on_host, *arrays)
+
+    def undifferentiated(self, array: Array, name: str) -> Array:
+        return Undifferentiated.apply(array, name) if self.is_differentiated(array) else array
+
+    def with_derivatives(
+        self, hvp: HessianProduct, table: Array, scores: Array, conjugate: Array, mean: Array
+    ) -> tuple[Array, Array]:
+        if not self.is_differentiated(scores):
+            return conjugate, mean
+        point = hvp, table, scores, mean
+        return Conjugate.apply(*point, conjugate), Mean.apply(*point)
+
+    def matmul(self, left: Array, right: Array) -> Array:
+        # Neither autocast nor the setting for float32 products touches float64.
+        wide = self.widest(left)
+        with without_autocast(left):
+            return (left.to(wide) @ right.to(wide)).to(left.dtype)
+
+    def scatter(self, indices: Array, values: Array, size: int) -> Array:
+        blank = torch.zeros((*indices.shape[:-1], size), dtype=values.dtype, device=indices.device)
+        return blank.scatter(-1, indices, values.expand(indices.shape))
+
+    def row_max(self, values: Array) -> Array:
+        top = torch.amax(values, -1, keepdim=True)
+        if is_exporting_to_onnx():  # onnxruntime's maximum passes over NaN
+            return torch.where(values.isnan().any(-1, keepdim=True), torch.nan, top)
+        return top
+
+    def top_k_values(self, values: Array, count: int) -> Array:
+        return torch.topk(values, count).values
+
+    def argsort_descending(self, values: Array) -> Array:
+        # ONNX has no stable sort, but its TopK breaks ties by index, as torch's does not.
+        if is_exporting_to_onnx():
+            return torch.topk(values, values.shape[-1]).indices
+        return super().argsort_descending(values)
+
+    def group_sums(self, values: Array, groups: np.ndarray) -> Array:
+        blank = values.new_zeros((len(values), int(groups[-1]) + 1))
+        return blank.index_add(1, self.constant(groups, values, torch.int64), values)
+
+    def group_maxima(self, values: Array, groups: np.ndarray) -> Array:
+        blank = values.new_zeros((len(values), int(groups[-1]) + 1))
+        places = self.constant(groups, values, torch.int64).expand(values.shape)
+        return blank.scatter_reduce(1, places, values, "amax", include_self=False)
+
+    def running_max(self, values: Array) -> Array:
+        return torch.cummax(values, 1).values
+
+
+TORCH = TorchBackend()

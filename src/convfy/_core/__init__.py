@@ -1,1 +1,0 @@
-"""What the whole package builds on: array libraries, problems and batches."""

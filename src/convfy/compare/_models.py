@@ -1,0 +1,155 @@
+"""The models that are compared, each tuned on its own training rows."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, TypeAlias
+
+import numpy as np
+from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+from convfy._labels import Coding
+from convfy._labels.cost_columns import CostColumns
+from convfy.compare._splitting import Splitting
+from convfy.metrics import Metric
+from convfy.sklearn import DecisionClassifier
+from convfy.sklearn._tuned import default_strengths
+from convfy.tasks import CostMatrix, Hierarchy, Reject, Task, ZeroOne
+
+TUNERS = {
+    "linear": ("convfy.sklearn", "ConvFYClassifierCV"),
+    "lightgbm": ("convfy.lightgbm", "BoostedClassifierCV"),
+    "xgboost": ("convfy.xgboost", "BoostedClassifierCV"),
+}
+"""The module and class of each model."""
+
+Goal: TypeAlias = Task | Metric | CostColumns
+
+# Half the default grid, since every outer fold tunes twice.
+_CS_FOR_EACH_STRENGTH = 5
+MAX_CATEGORIES = 64
+"""The most columns that one column of text becomes."""
+
+
+def make_preprocessor() -> Any:
+    """Return the transformer that `compare` puts before every model.
+
+    It fills in, flags and standardises the numbers of a DataFrame, and one-hot encodes the rest.
+    """
+    numbers = make_pipeline(
+        SimpleImputer(strategy="median", add_indicator=True, keep_empty_features=True),
+        StandardScaler(),
+    )
+    categories = OneHotEncoder(
+        handle_unknown="ignore", max_categories=MAX_CATEGORIES, sparse_output=False
+    )
+    return make_column_transformer(
+        (numbers, make_column_selector(dtype_include="number")),
+        (categories, make_column_selector(dtype_exclude="number")),
+    )
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to build either side's model, as an estimator and as code."""
+
+    model: str
+    task: Task
+    """What the tuner trains for."""
+    goal: Goal
+    """What the methods are judged by."""
+    splitting: Splitting
+    other_columns: list[Any]
+    """The label, and then any other column that is no feature."""
+
+    def settings(self, coding: Coding) -> list[dict[str, Any]]:
+        """Return the tuner's arguments for cross-entropy, and for convfy."""
+        shared = {"cv": self.splitting.inner_cv}
+        # With costs per row the default strength is 0, which would leave nothing to compare.
+        has_row_costs = isinstance(self.goal, CostColumns)
+        if self.model != "linear":
+            return [
+                shared | {"strength": 0.0},
+                shared | ({"strength": 4.0} if has_row_costs else {}),
+            ]
+        strengths = default_strengths(coding.task, coding.size)
+
+        def grid(count: int) -> dict[str, Any]:
+            Cs = np.logspace(-3, 3, count * _CS_FOR_EACH_STRENGTH)
+            return shared | {"Cs": [float(f"{C:.2g}") for C in Cs]}
+
+        ours = grid(1) | ({"strengths": strengths} if has_row_costs else {})
+        return [{"strengths": [0.0]} | grid(len(strengths)), ours]
+
+    def build(self, settings: dict[str, Any], coding: Coding, random_state: int) -> Any:
+        """Return the estimator that goes after `make_preprocessor`."""
+        module, name = TUNERS[self.model]
+        shared: dict[str, Any] = {"random_state": random_state, "verbose": False}
+        if isinstance(self.task, Reject):
+            shared["reject_label"] = coding.decisions.tolist()[-1]
+        tuner = getattr(import_module(module), name)(self.task, **settings, **shared)
+        if not isinstance(self.goal, Metric):
+            return tuner
+        return DecisionClassifier(tuner, self.goal, cv=self.splitting.inner_cv, **shared)
+
+    def code(self, settings: dict[str, Any], source: str, by_argmax: bool) -> str:
+        """Return lines that fit that model, or one that takes the likeliest class, on a table."""
+        (module, name), (groups, time), label = (
+            TUNERS[self.model],
+            self.splitting,
+            self.other_columns[0],
+        )
+        imports = [
+            "from sklearn.pipeline import make_pipeline",
+            "from convfy import compare, tasks",
+        ]
+        imports.append(f"from {module} import {name}")
+        lines = [
+            *filter(None, [source]),
+            f"task = tasks.{_source(ZeroOne() if by_argmax else self.task)}",
+        ]
+        estimator = f"{name}(task{''.join(f', {key}={it!r}' for key, it in settings.items())})"
+        options = {"groups": f"table[{groups!r}]"} if groups is not None else {}
+        if time is not None:
+            imports.insert(0, "from sklearn.model_selection import TimeSeriesSplit")
+            lines.append(f"table = compare.in_time_order(table, {time!r})")
+        if isinstance(self.goal, Metric) and not by_argmax:
+            imports += [
+                "from convfy import metrics",
+                "from convfy.sklearn import DecisionClassifier",
+            ]
+            name, cv = "DecisionClassifier", self.splitting.inner_cv
+            estimator = f"{name}({estimator}, metrics.{self.goal!r}, cv={cv!r})"
+        if isinstance(self.goal, CostColumns) and not by_argmax:
+            imports.append("from convfy.sklearn import CostColumns")
+            lines.append(
+                f"costs = {self.goal!r}(table, table[{label!r}])  # predict takes costs= too"
+            )
+            options["costs"] = "costs"
+        given = "".join(f", {name.lower()}__{key}={it}" for key, it in options.items())
+        lines.append(f"model = make_pipeline(compare.make_preprocessor(), {estimator})")
+        lines.append(
+            f"model.fit(table.drop(columns={self.other_columns!r}), table[{label!r}]{given})"
+        )
+        return "\n".join([*imports, "", *lines])
+
+
+def losses_by_strength(tuner: Any) -> dict[float, float]:
+    """Return a fitted tuner's least held-out loss at each strength that it tried."""
+    if not hasattr(tuner, "strengths_"):
+        return {tuner.best_params_["strength"]: tuner.losses_.min()}
+    least = np.nanmin(tuner.losses_.mean(axis=0), axis=1)
+    return dict(zip(tuner.strengths_.tolist(), least, strict=True))
+
+
+def _source(task: Task) -> str:
+    """Return an expression for `task`. The repr of a large one leaves out its table."""
+    if isinstance(task, Hierarchy):
+        return f"Hierarchy({[list(path) for path in task.paths]}, back_off={task.back_off})"
+    if not isinstance(task, CostMatrix):
+        return repr(task)
+    names = {"classes": task.classes, "decisions": task.decisions}
+    named = "".join(f", {axis}={list(values)}" for axis, values in names.items() if values)
+    return f"CostMatrix({task.costs.tolist()}{named})"

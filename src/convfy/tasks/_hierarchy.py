@@ -1,0 +1,150 @@
+"""Classes in a taxonomy, where a mistake costs more the further apart they are."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from convfy._arrays import (
+    Array,
+    argmax,
+    as_integers,
+    backend_of,
+    cast,
+    keeps_sharding,
+    namespace,
+    positions,
+    widen,
+)
+from convfy._arrays.scores import join_axes, read_scores
+from convfy._arrays.tree import Tree
+from convfy.tasks._names import Names
+from convfy.tasks._single_label import SingleLabelTask
+from convfy.tasks._taxonomy import Taxonomy, read_paths
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Hierarchy(SingleLabelTask):
+    """The loss is the number of edges between the decision and the class in a tree.
+
+    A decision is an index into `nodes`, which lists the classes and then the inner nodes.
+
+    Args:
+        paths: for each class, the names of its ancestors from the top down, and then its own. Each
+            name is one node, so it has one parent. Paths may differ in length, up to 64, and a
+            class may be another's ancestor. If they start at several names, those hang from a
+            node named "(root)".
+        back_off: whether inner nodes are decisions too, such as "dog" when the breed is unsure.
+
+    >>> task = Hierarchy([["dog", "pug"], ["dog", "collie"], ["cat"], ["fish"]], back_off=True)
+    >>> task.nodes[task.decide([0.4, 0.4, 0.1, 0.1])]
+    'dog'
+    """
+
+    paths: tuple[Names, ...]
+    back_off: bool
+    can_be_right = True
+
+    def __init__(
+        self,
+        paths: Iterable[Iterable[Hashable]] | Mapping[Hashable, Iterable[Hashable]],
+        back_off: bool = False,
+    ) -> None:
+        if not isinstance(back_off, bool | np.bool_):
+            raise TypeError(f"back_off must be True or False, got {back_off!r}")
+        vars(self).update(paths=read_paths(paths), back_off=bool(back_off))
+        vars(self).update(taxonomy=Taxonomy(self.paths))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.paths, self.back_off)  # without the cached arrays
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.paths, self.back_off))
+
+    def __repr__(self) -> str:
+        paths = [list(it) for it in self.paths] if self.size <= 30 else f"<{self.size} paths>"
+        return f"Hierarchy({paths}{', back_off=True' * self.back_off})"
+
+    @property
+    def _taxonomy(self) -> Taxonomy:
+        taxonomy: Taxonomy = vars(self)["taxonomy"]
+        return taxonomy
+
+    @property
+    def nodes(self) -> Names:
+        """The classes, and then the inner nodes in the order of their first mention."""
+        return self._taxonomy.names
+
+    @property
+    def class_names(self) -> Names:
+        return self.nodes[: self.size]
+
+    @property
+    def size(self) -> int:
+        return len(self.paths)
+
+    @cached_property
+    def _decision_tree(self) -> tuple[Tree, np.ndarray]:
+        """For solvers: a tree with a leaf for each decision that can be the one best, and those."""
+        return self._taxonomy.tree_of_decisions(self.back_off)
+
+    @cached_property
+    def _anchors(self) -> np.ndarray:
+        """For solvers: three classes for each leaf, under whose even mix it is the one best."""
+        return self._taxonomy.anchors(self._decision_tree[1])
+
+    def _decisions_at(self, leaves: Array) -> Array:
+        """Return the decisions for leaves of `options`."""
+        return as_integers(backend_of(leaves).constant(self._leaf_decisions, leaves)[leaves])
+
+    @cached_property
+    def _leaf_decisions(self) -> np.ndarray:
+        return self._decision_tree[1].astype(np.float64)
+
+    def spread(self, size: int | None = None) -> float:
+        return self._diameter
+
+    @cached_property
+    def _diameter(self) -> float:
+        # The class furthest from any one is an end of a longest path.
+        end = self.loss_encoding(np.array(0), self.size).argmax()
+        return float(self.loss_encoding(np.array(end), self.size).max())
+
+    def count_decisions(self, size: int) -> int:
+        return len(self.nodes) if self.back_off else self.size
+
+    def loss_encoding(self, decisions: Array, size: int) -> Array:
+        return self.class_loss(decisions[..., None], positions(size, decisions), size)
+
+    def class_loss(self, decisions: Array, classes: Array, size: int | None) -> Array:
+        edges: Array = 0.0
+        for ancestors in backend_of(decisions).constant(self._taxonomy.ancestors, decisions):
+            one, other = ancestors[decisions], ancestors[classes]
+            edges = edges + widen(one != other) * (widen(one >= 0) + widen(other >= 0))
+        return edges
+
+    def best_decision(self, mean: Array) -> Array:
+        tree, rows = self._decision_tree[0], join_axes(widen(mean), mean.ndim - 1)
+        rows = rows / namespace(rows).sum(rows, axis=1, keepdims=True)
+        best = self._decisions_at(argmax(-tree.distances(tree.padded(rows))))
+        return best.reshape(mean.shape[:-1])
+
+    @keeps_sharding
+    def node_probabilities(self, mean: Array) -> Array:
+        """Return, for each of `nodes`, the probability that the class is it or lies below it.
+
+        >>> Hierarchy([["dog", "pug"], ["dog", "collie"], ["cat"]]).node_probabilities([.2, .3, .5])
+        array([0.2, 0.3, 0.5, 0.5, 1. ])
+        """
+        mean = read_scores(self._by_name(mean, "mean"), "mean")
+        self.check_size(mean.shape[-1])
+        tree, places = self._taxonomy.whole_tree
+        masses = tree.masses(join_axes(self._read_mean(mean, "mean"), mean.ndim - 1))
+        nodes = namespace(mean).concat(masses, axis=1)[:, places]
+        return cast(nodes, mean.dtype).reshape((*mean.shape[:-1], len(places)))

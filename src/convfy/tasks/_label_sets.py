@@ -1,0 +1,60 @@
+"""What the tasks with a set of labels in each row have in common."""
+
+from abc import abstractmethod
+from typing import ClassVar
+
+from convfy._arrays import Array, backend_of, fill_rows, keeps_sharding, namespace, widen
+from convfy._checks import raise_if_any
+from convfy.domains import Cube, Domain
+from convfy.tasks._base import NO_DECISION, Task
+
+
+def read_indicators(name: str, values: Array) -> Array:
+    """Check that `values` are 0 or 1. Where raising is impossible, others become NaN."""
+    bad = (values != 0) & (values != 1)
+    raise_if_any(bad, name, values, f"{name} must be 0 or 1")
+    return fill_rows(bad, float("nan"), widen(values))
+
+
+def read_pair(decisions: Array, labels: Array) -> tuple[Array, Array, Array]:
+    """Return rows of decisions and labels of one shape, and a mask of the rows with no decision."""
+    backend = backend_of(decisions)
+    decisions = backend.asarray(decisions)
+    labels = backend.asarray(labels, decisions)
+    if decisions.shape != labels.shape or labels.ndim == 0:
+        raise ValueError(
+            f"decisions and labels must be rows of one shape, got {tuple(decisions.shape)} and "
+            f"{tuple(labels.shape)}"
+        )
+    missing = backend.xp.all(widen(decisions) == NO_DECISION, axis=-1)
+    return fill_rows(missing, 0, decisions), labels, missing
+
+
+class LabelSetTask(Task):
+    """A task whose labels and decisions are rows of 0 and 1, with an entry for each label."""
+
+    array_api: ClassVar[bool] = True
+
+    def domain(self, size: int) -> Domain:
+        return Cube()
+
+    @abstractmethod
+    def set_loss(self, decisions: Array, labels: Array) -> Array:
+        """Return the loss of each row, for checked rows of floats."""
+
+    def label_encoding(self, labels: Array, size: int) -> Array:
+        return labels
+
+    def count_scores(self, labels: Array) -> int:
+        return int(labels.shape[-1])
+
+    def label_marginals(self, mean: Array) -> Array:
+        """Return the probability of each label under `mean`."""
+        return mean
+
+    @keeps_sharding
+    def loss(self, decisions: Array, labels: Array, size: int | None = None) -> Array:
+        """Return the loss of each row. `NO_DECISION` gives NaN."""
+        decisions, labels, missing = read_pair(decisions, labels)
+        rows = read_indicators("decisions", decisions), read_indicators("labels", labels)
+        return fill_rows(missing, namespace(missing).nan, self.set_loss(*rows))

@@ -1,0 +1,327 @@
+"""What the tasks with one class per row have in common."""
+
+import hashlib
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from convfy._arrays import (
+    Array,
+    argmax,
+    as_integers,
+    backend_of,
+    cast,
+    dot,
+    fill_rows,
+    keeps_sharding,
+    matmul,
+    one_hot,
+    positions,
+    widen,
+)
+from convfy._checks import raise_if_any
+from convfy.domains import Domain, Simplex
+from convfy.tasks._base import NO_DECISION, Task
+from convfy.tasks._dominance import undominated
+from convfy.tasks._names import MAX_SIDE, Names, align_axis, read_names
+
+
+def read_indices(name: str, values: Array, count: int | None) -> tuple[Array, Array]:
+    """Check that `values` are whole numbers from 0 to below `count`.
+
+    Returns them as integers, and a mask of the bad ones (set to 0) where raising is impossible.
+    """
+    backend = backend_of(values)
+    xp = backend.xp
+    if not xp.isdtype(values.dtype, ("bool", "integral", "real floating")):
+        raise TypeError(
+            f"{name} must be indices, got values of type {values.dtype}; "
+            "encode names as 0, 1, ... or use convfy.sklearn, which takes names"
+        )
+    numbers = widen(backend.detach(values))
+    good = (numbers >= 0) & (numbers < (count or xp.inf)) & (numbers == xp.floor(numbers))
+    limit = "up" if count is None else f"to {count - 1}"
+    raise_if_any(~good, name, values, f"{name} must be whole numbers from 0 {limit}")
+    return as_integers(xp.where(good, numbers, 0.0)), ~good
+
+
+class SingleLabelTask(Task):
+    """A task with one score per class. A label is a class index or a row of probabilities."""
+
+    array_api: ClassVar[bool] = True
+    can_be_right: ClassVar[bool] = False
+    """Whether each class is known to have a decision of loss 0, and none of less."""
+
+    def domain(self, size: int) -> Domain:
+        return Simplex()
+
+    @property
+    def decision_shape(self) -> tuple[int, ...]:
+        """The shape of one decision."""
+        return ()
+
+    @abstractmethod
+    def class_loss(self, decisions: Array, classes: Array, size: int | None) -> Array:
+        """Return the loss of each decision for a class index; both have been checked."""
+
+    def _least_losses(self, size: int) -> np.ndarray:
+        """Return the least loss that any decision has for each class."""
+        if self.can_be_right:
+            return np.zeros(size)
+        means = (np.eye(1, size, index)[0] for index in range(size))
+        return np.array([self.risk(self.best_decision(mean), mean) for mean in means])
+
+    def check_size(self, size: int) -> None:
+        if self.size is not None and size != self.size:
+            raise ValueError(
+                f"the task has {self.size} classes, but the last axis has length {size}"
+            )
+        if size < 2:
+            raise ValueError(
+                f"scores need one value for each of at least 2 classes on the last axis, got {size}"
+            )
+
+    def label_encoding(self, labels: Array, size: int) -> Array:
+        return one_hot(labels, size)
+
+    def _read_labels(self, labels: Array, scores: Array) -> Array:
+        """Read rows of probabilities. Class indices are never written out as rows."""
+        if labels.shape != scores.shape:
+            raise ValueError(
+                f"labels must have shape {tuple(scores.shape[:-1])} (class indices) or "
+                f"{tuple(scores.shape)} (probabilities), got {tuple(labels.shape)}"
+            )
+        return self._read_mean(cast(labels, scores.dtype), "labels")
+
+    @keeps_sharding
+    def loss(self, decisions: Array, labels: Array, n_classes: int | None = None) -> Array:
+        """Return the loss of each decision, or its expected loss for a row of probabilities.
+
+        `NO_DECISION` gives NaN. With `n_classes`, indices are checked against it.
+        """
+        backend = backend_of(decisions)
+        decisions = backend.asarray(decisions)
+        labels = backend.asarray(self._by_name(labels, "labels", is_row=False), decisions)
+        xp, batch = backend.xp, decisions.shape[: decisions.ndim - len(self.decision_shape)]
+        soft = labels.ndim == len(batch) + 1
+        if labels.shape[: labels.ndim - soft] + self.decision_shape != decisions.shape:
+            raise ValueError(
+                f"labels of shape {tuple(labels.shape)} do not fit decisions of shape "
+                f"{tuple(decisions.shape)}"
+            )
+        size = labels.shape[-1] if soft else n_classes or self.size
+        if size is not None:
+            self.check_size(size)
+        missing = widen(decisions) == NO_DECISION
+        count = size and (self.count_decisions(size) or size)
+        decisions, bad = read_indices("decisions", fill_rows(missing, 0, decisions), count)
+        unknown = xp.any(missing | bad, axis=-1) if self.decision_shape else missing | bad
+        if soft:
+            mean = self._read_mean(widen(labels), "labels")
+            decisions = xp.expand_dims(decisions, axis=len(batch))
+            losses = widen(self.class_loss(decisions, positions(mean.shape[-1], mean), size))
+            return fill_rows(unknown, xp.nan, dot(losses, mean))
+        classes, bad_class = read_indices("labels", labels, size)
+        losses = widen(self.class_loss(decisions, classes, size))
+        return fill_rows(unknown | bad_class, xp.nan, losses)
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class CostMatrix(SingleLabelTask):
+    """Deciding `t` when the class is `y` costs `costs[y, t]`, laid out as a confusion matrix.
+
+    A decision is a column index. The matrix need not be square, and its unit does not matter.
+    A decision that another beats or equals for every class is never taken.
+
+    Args:
+        costs: a matrix or a DataFrame, with at most 8192 rows and 8192 columns.
+        classes: the rows' names, in the order of the scores. A DataFrame gives them by its
+            index, and is reordered if they are given here too.
+        decisions: the columns' names, likewise. If a DataFrame's columns name its classes, they
+            are put in the classes' order. A square matrix takes the classes' names by default.
+
+    >>> CostMatrix([[0, 1], [10, 0]]).decide([0.85, 0.15])
+    array(1)
+    """
+
+    costs: np.ndarray
+    classes: Names | None
+    decisions: Names | None
+    useful: np.ndarray
+    """The indices of the decisions that are not dominated."""
+
+    def __init__(
+        self,
+        costs: Any,
+        classes: Iterable[Hashable] | None = None,
+        decisions: Iterable[Hashable] | None = None,
+    ) -> None:
+        matrix = _read_costs(costs)
+        rows, columns = read_names("classes", classes), read_names("decisions", decisions)
+        if hasattr(costs, "columns") and hasattr(costs, "index"):
+            rows, row_order = align_axis("classes", costs.index, rows)
+            if columns is None and set(costs.columns) == set(rows):
+                columns = rows
+            columns, column_order = align_axis("decisions", costs.columns, columns)
+            matrix = matrix[np.ix_(row_order, column_order)]
+        if columns is None and matrix.shape[0] == matrix.shape[1]:
+            columns = rows
+        for name, names, count in zip(
+            ("classes", "decisions"), (rows, columns), matrix.shape, strict=True
+        ):
+            if names is not None and len(names) != count:
+                raise ValueError(
+                    f"{name} has {len(names)} names, {list(names)}, but costs has shape "
+                    f"{matrix.shape}: classes go down, decisions across"
+                )
+        useful = undominated(matrix)
+        if len(useful) == 1:
+            winner = int(useful[0]) if columns is None else columns[useful[0]]
+            raise ValueError(
+                f"costs leave nothing to learn: decision {winner!r} is best for every class"
+            )
+        matrix.flags.writeable = useful.flags.writeable = False
+        vars(self).update(costs=matrix, classes=rows, decisions=columns, useful=useful)
+
+    @classmethod
+    def from_function(
+        cls,
+        loss: Callable[[Any, Any], float],
+        classes: Iterable[Hashable],
+        decisions: Iterable[Hashable] | None = None,
+    ) -> Self:
+        """Write out `loss(decision, label)` for these names; decisions are the classes by default.
+
+        >>> CostMatrix.from_function(lambda made, sold: max(made - sold, 3 * (sold - made)),
+        ...                          classes=[0, 2])
+        CostMatrix([[0.0, 2.0], [6.0, 0.0]], classes=[0, 2], decisions=[0, 2])
+        """
+        rows = read_names("classes", classes) or ()
+        columns = rows if decisions is None else read_names("decisions", decisions) or ()
+        return cls(
+            [[loss(decision, label) for decision in columns] for label in rows], rows, columns
+        )
+
+    def _least_losses(self, size: int | None = None) -> np.ndarray:
+        return self._least_costs
+
+    @cached_property
+    def _least_costs(self) -> np.ndarray:
+        least: np.ndarray = self.costs.min(axis=1)
+        least.flags.writeable = False
+        return least
+
+    @cached_property
+    def _spread(self) -> float:
+        return float((self.costs[:, self.useful].max(axis=1) - self._least_costs).max())
+
+    @cached_property
+    def _useful_regrets(self) -> np.ndarray:
+        """Each cost above its class's lowest, in spreads, as [decision in `useful`, class]."""
+        return np.ascontiguousarray((self.costs.T[self.useful] - self._least_costs) / self._spread)
+
+    @property
+    def class_names(self) -> Names | None:
+        return self.classes
+
+    @cached_property
+    def _useful_as_floats(self) -> np.ndarray:
+        return self.useful.astype(np.float64)
+
+    @cached_property
+    def _digest(self) -> bytes:
+        return hashlib.sha256(self.costs.data).digest()
+
+    @property
+    def size(self) -> int:
+        return len(self.costs)
+
+    def spread(self, size: int | None = None) -> float:
+        return self._spread
+
+    def count_decisions(self, size: int) -> int:
+        return int(self.costs.shape[1])
+
+    def loss_encoding(self, decisions: Array, size: int) -> Array:
+        return backend_of(decisions).constant(self.costs, decisions).T[decisions]
+
+    def class_loss(self, decisions: Array, classes: Array, size: int | None) -> Array:
+        return backend_of(decisions).constant(self.costs, decisions)[classes, decisions]
+
+    def best_decision(self, mean: Array) -> Array:
+        backend = backend_of(mean)
+        risks = matmul(widen(mean), backend.constant(self._useful_regrets, mean).T)
+        best = argmax(-risks)
+        return cast(backend.constant(self._useful_as_floats, mean)[best], best.dtype)
+
+    def _identity(self) -> tuple[Any, ...]:
+        return type(self), self._digest, self.costs.shape, self.classes, self.decisions
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CostMatrix) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._identity())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As bytes, because torch's weights-only loading takes no NumPy array.
+        numbers = self.costs.astype("<f8", copy=False).tobytes()
+        return cost_matrix_from_bytes, (
+            type(self),
+            numbers,
+            self.size,
+            self.classes,
+            self.decisions,
+        )
+
+    def __repr__(self) -> str:
+        small = self.costs.size <= 100
+        parts = [
+            repr(self.costs.tolist()) if small else "<{} x {} costs>".format(*self.costs.shape)
+        ]
+        for name, names in (("classes", self.classes), ("decisions", self.decisions)):
+            if names is not None:
+                shown = ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
+                parts.append(f"{name}=[{shown}]")
+        return f"CostMatrix({', '.join(parts)})"
+
+
+def cost_matrix_from_bytes(
+    kind: type[CostMatrix],
+    numbers: bytes,
+    size: int,
+    classes: Names | None,
+    decisions: Names | None,
+) -> CostMatrix:
+    """Rebuild a pickled task. Pickles name this function, so it must stay here."""
+    return kind(np.frombuffer(numbers, "<f8").reshape(size, -1), classes, decisions)
+
+
+def _read_costs(costs: Any) -> np.ndarray:
+    try:
+        # Lengths first, so that a matrix past the limit is refused before it is copied.
+        shape = tuple(costs.shape) if hasattr(costs, "shape") else (len(costs), len(costs[0]))
+        if max(shape, default=0) <= MAX_SIDE:
+            values = costs.tolist() if backend_of(costs).xp is not np else costs
+            matrix = np.asarray(values, dtype=np.float64, order="C")
+            shape = matrix.shape
+    except (TypeError, ValueError, LookupError) as error:
+        raise ValueError(f"costs must be a matrix of numbers, got {costs!r:.200}") from error
+    if len(shape) != 2 or min(shape) < 2:
+        raise ValueError(
+            f"costs must be a matrix of at least 2 classes by 2 decisions, got shape {shape}"
+        )
+    if max(shape) > MAX_SIDE:
+        raise ValueError(
+            f"costs has shape {shape}, past the limit of {MAX_SIDE} classes by {MAX_SIDE} decisions"
+        )
+    raise_if_any(~np.isfinite(matrix), "costs", matrix, "costs must be finite")
+    return matrix + 0.0  # -0.0 becomes 0.0, so that equal matrices have equal digests

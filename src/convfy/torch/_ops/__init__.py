@@ -1,0 +1,1 @@
+"""Connecting kernels to eager autograd, `torch.func`, `torch.compile` and `torch.export`."""

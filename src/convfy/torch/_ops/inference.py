@@ -1,0 +1,194 @@
+"""Decisions, probabilities and logits as a custom operator, which is how the compiler sees them."""
+
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from convfy import tasks
+from convfy._arrays.torch import is_exporting_to_onnx, working_dtype
+from convfy._arrays.torch_private import is_transformed
+from convfy._kernels.target import laid_out_like, to_rows
+from convfy.loss import ConvFY
+from convfy.tasks import SingleLabelTask
+from convfy.torch._ops.layout import Layout, RowShards, is_sharded
+from convfy.torch._ops.loss import MAY_WAIT, as_tensor, backward_is_differentiated
+from convfy.torch._ops.settings import (
+    Settings,
+    has_key,
+    kernel_for_tensor,
+    key_for,
+    portable_key,
+    settings_for,
+    settings_in,
+)
+from convfy.torch._ops.straight_through import connected_logits, passed_through
+
+Output: TypeAlias = Literal["decide", "probabilities", "logits"]
+
+_ARGUMENTS = "str key, Tensor strength, Tensor scores, Tensor? costs"
+
+
+def eager(output: Output, settings: Settings, scores: Tensor, costs: Tensor | None) -> Tensor:
+    """Return the output for rows or planes of scores, with its derivatives."""
+    kernel = kernel_for_tensor(settings, scores, costs)
+    if output == "logits":
+        return connected_logits(kernel, scores, costs)
+    return (kernel.decide if output == "decide" else kernel.probabilities)(scores, costs)
+
+
+def traced(
+    output: Output, key: str, strength: float | Tensor, scores: Tensor, costs: Tensor | None
+) -> Tensor:
+    """Do the same through the operator, for the settings that have this key."""
+    strength = strength if isinstance(strength, Tensor) else as_tensor(strength, "cpu")
+    return _infer(output, key, strength, scores, costs)
+
+
+def _operator(name: str, schema: str) -> Any:
+    return torch.library.custom_op(f"convfy::{name}", schema=schema, mutates_args=(), tags=MAY_WAIT)
+
+
+@_operator("infer", f"(str output, {_ARGUMENTS}) -> Tensor")
+def _infer(output: Output, key: str, strength: Tensor, scores: Tensor, costs: Any) -> Tensor:
+    with torch.no_grad():
+        return eager(output, settings_for(key, strength), scores, costs).contiguous()
+
+
+@_infer.register_fake
+def _(output: Output, key: str, strength: Tensor, scores: Tensor, costs: Any) -> Tensor:
+    if output != "decide":
+        return scores.new_empty(scores.shape, dtype=working_dtype(scores))
+    task = settings_for(key, 1.0).loss().task
+    if isinstance(task, SingleLabelTask):
+        shape = task.decision_shape
+    else:
+        shape = ConvFY(task, 0, kernels=False).predict(np.zeros(int(scores.shape[1]))).shape
+    if scores.ndim == 3 and len(shape) == 1:
+        return scores.new_empty((scores.shape[0], *shape, scores.shape[2]), dtype=torch.int64)
+    return scores.new_empty((scores.numel() // scores.shape[1], *shape), dtype=torch.int64)
+
+
+@_operator("hessian_product", f"({_ARGUMENTS}, Tensor vector) -> Tensor")
+def _hessian_product(key: str, strength: Tensor, scores: Tensor, *rest: Any) -> Tensor:
+    with torch.no_grad():
+        return _multiplied(key, strength, scores, *rest).contiguous()
+
+
+_hessian_product.register_fake(lambda key, strength, scores, *_: scores.new_empty(scores.shape))
+
+
+def _multiplied(key: str, strength: Tensor, scores: Tensor, costs: Any, vector: Tensor) -> Tensor:
+    kernel = kernel_for_tensor(settings_for(key, strength), scores, costs)
+    product = kernel.hvp(to_rows(scores), to_rows(vector), costs)
+    return laid_out_like(scores, product).to(scores.dtype)
+
+
+def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
+    ctx.output, ctx.key = inputs[:2]
+    if ctx.output == "probabilities":
+        ctx.save_for_backward(*inputs[2:])
+
+
+def _differentiate(ctx: Any, upstream: Tensor) -> Any:
+    if ctx.output == "logits":
+        return None, None, None, passed_through(upstream), None
+    multiply = _multiplied if backward_is_differentiated(upstream) else _hessian_product
+    strength, scores, costs = ctx.saved_tensors
+    return None, None, None, multiply(ctx.key, strength, scores, costs, upstream), None
+
+
+_infer.register_autograd(_differentiate, setup_context=_save)
+
+
+# The solvers of these take a fixed number of steps.
+_IN_ONNX = tasks.ZeroOne, tasks.Reject, tasks.TopK, tasks.Ordinal, tasks.Hamming
+
+
+def is_exporting() -> bool:
+    """Tell whether a graph is being recorded that will run without this call's Python code."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def exported(output: Output, settings: Settings, scores: Tensor, costs: Tensor | None) -> Tensor:
+    """Record the output for rows or planes of scores."""
+    if isinstance(settings.strength, Tensor):
+        raise TypeError(
+            "an exported program holds its strength as a number: first set the module's strength "
+            "to float(module.strength)"
+        )
+    if is_exporting_to_onnx() and torch.jit.is_tracing():
+        raise NotImplementedError("convfy needs torch.onnx.export(..., dynamo=True)")
+    if is_exporting_to_onnx():
+        return _in_plain_operations(output, settings, scores, costs)
+    return torch.ops.convfy.exported(output, _constant_key(*settings), scores, costs)
+
+
+@torch.compiler.assume_constant_result
+def _constant_key(*settings: object) -> str:
+    return portable_key(Settings._make(settings))
+
+
+torch.library.define(
+    "convfy::exported", "(str output, str key, Tensor scores, Tensor? costs) -> Tensor"
+)
+
+
+@torch.library.impl("convfy::exported", "CompositeImplicitAutograd")
+def _lowered(output: Output, key: str, scores: Tensor, costs: Tensor | None) -> Tensor:
+    settings = settings_in(key)
+    if not is_exporting_to_onnx():
+        return traced(output, key_for(settings), settings.strength, scores, costs)
+    task = settings.task
+    if isinstance(task, tasks.Ordinal | tasks.Hamming) and task.size:
+        raise NotImplementedError(
+            f"torch cannot add this {type(task).__name__}'s table to a program that is already "
+            "exported: give torch.onnx.export the module itself"
+        )
+    return _in_plain_operations(output, settings, scores, costs)
+
+
+def _in_plain_operations(
+    output: Output, settings: Settings, scores: Tensor, costs: Tensor | None
+) -> Tensor:
+    if type(settings.task) not in _IN_ONNX or costs is not None:
+        name = "costs per row" if costs is not None else type(settings.task).__name__
+        raise NotImplementedError(
+            f"{name} cannot be exported to ONNX: only ZeroOne, Reject, TopK, Ordinal and Hamming "
+            "are solved by a fixed list of tensor operations. Use torch.export, or export the "
+            "scores and call convfy.ConvFY(task, strength).predict on them"
+        )
+    return eager(output, settings._replace(kernel="array"), scores.detach(), None)
+
+
+_uncompiled = torch.compiler.disable(eager)
+
+
+def infer(
+    output: Output, settings: Settings, input: Tensor, dim: int, costs: Tensor | None
+) -> Tensor:
+    """Return the output for scores with their classes on the axis `dim`."""
+    layout = Layout.of(input, dim)
+    # The guesses of top-k are no classes, so they do not take the classes' place.
+    is_along_axis = output != "decide" or not isinstance(settings.task, SingleLabelTask)
+    if is_sharded(input):
+        shards = RowShards.of(input, layout.axis)
+        input, _, _, costs = shards.to_local(input, None, None, costs)
+        result = infer(output, settings, input, dim, costs)
+        return shards.from_rows(result, is_along_axis and result.ndim == input.ndim)
+    scores, costs = layout.to_kernel(input), layout.costs_to_kernel(costs, input)
+    result = layout.from_kernel(_routed(output, settings, scores, costs))
+    if not is_along_axis and result.ndim == input.ndim:
+        return result.movedim(layout.axis, -1)
+    return result
+
+
+def _routed(output: Output, settings: Settings, scores: Tensor, costs: Tensor | None) -> Tensor:
+    if is_exporting():
+        return exported(output, settings, scores, costs)
+    if not torch.compiler.is_compiling():
+        return eager(output, settings, scores, costs)
+    if is_transformed() or not has_key(settings):
+        return _uncompiled(output, settings, scores, costs)
+    return traced(output, key_for(settings), settings.strength, scores, costs)
