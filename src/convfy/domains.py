@@ -141,7 +141,8 @@ class Product(Domain):
 
     def _join(self, blocks: Array, rest: Array) -> Array:
         flat = blocks.reshape((*blocks.shape[:-2], self.count * self.width))
-        return namespace(flat).concat([flat, rest], axis=-1)
+        # XLA drops the settings of host callbacks from a program that joins an empty array.
+        return namespace(flat).concat([flat, rest], axis=-1) if rest.shape[-1] else flat
 
     def contains(self, mean: Array) -> Array:
         blocks, rest = self._split(mean)

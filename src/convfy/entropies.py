@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from convfy._arrays import Array, at_least, at_most, backend_of, cast, namespace, row_sum, widen
 from convfy._arrays.roots import bisect, bisection_steps, projection_threshold, raise_until_fixed
+from convfy._serialization import register
 
 __all__ = ["Entropy", "Shannon", "Squared", "Tsallis"]
 
@@ -83,6 +84,7 @@ class Entropy(ABC):
         return value + at_least(scores, 0.0), mean[..., 0]
 
 
+@register
 @dataclass(frozen=True)
 class Shannon(Entropy):
     """The sum of p log p, which gives softmax and, at strength 0, cross-entropy."""
@@ -118,6 +120,7 @@ class Shannon(Entropy):
         return at_least(scores, 0.0) + xp.log1p(odds), xp.where(scores < 0, odds, 1.0) / (1 + odds)
 
 
+@register
 @dataclass(frozen=True)
 class Squared(Entropy):
     """Half the squared norm, which gives sparsemax: probabilities that can be exactly 0."""
@@ -158,6 +161,7 @@ class Squared(Entropy):
         return mean * (at_least(scores, 0.0) - mean / 2), mean
 
 
+@register
 @dataclass(frozen=True)
 class Tsallis(Entropy):
     """Tsallis's entropy of order 1.5, which gives 1.5-entmax: less sparse than `Squared`."""

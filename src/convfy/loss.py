@@ -28,8 +28,7 @@ from convfy._kernels.scheduled import scheduled
 from convfy._kernels.table import kernel_for
 from convfy._problem import Problem, min_strength
 from convfy.entropies import Entropy, as_entropy
-from convfy.tasks import CostMatrix, Task, ZeroOne
-from convfy.tasks._base import portable
+from convfy.tasks import Task, ZeroOne
 from convfy.tasks._row_costs import RowCosts, RowTables
 
 # Lists to rank come in any number of lengths, and each length has a kernel.
@@ -264,12 +263,12 @@ class ConvFY:
         device = backend.kernel_device(scores) if self.kernels else "array"
         dtype = "float64" if scores.dtype.itemsize == 8 else "float32"
         key = scores.shape[-1], dtype, device, n_decisions
-        if self._is_scheduled_for(scores):
+        if self._schedule is not None and backend.static_shapes:
             # The same kernel, and so the same compiled code, serves every strength.
-            template = ConvFY(self.task, 1.0, self.entropy).kernel(*key)
+            template = ConvFY(self.task, 1.0, self.entropy)._kernel(*key)
             kernel: Kernel = scheduled(template, self._schedule, scores)
         else:
-            kernel = self.kernel(*key)
+            kernel = self._kernel(*key)
         return Batch(self.task, scores, kernel, costs)
 
     @property
@@ -277,18 +276,7 @@ class ConvFY:
         """Whether the strength has no value yet. One that has is stored as a float."""
         return self.strength is self._schedule
 
-    def _is_scheduled_for(self, scores: Array) -> bool:
-        """Tell whether the strength goes to the solver as an array."""
-        if self._schedule is None or not backend_of(scores).static_shapes:
-            return False
-        if not self.task.array_api and self._is_traced:
-            raise TypeError(
-                f"strength cannot be traced for {type(self.task).__name__}, which is written for "
-                "NumPy: write its methods for any array type and set array_api = True on its class"
-            )
-        return self.task.array_api
-
-    def kernel(
+    def _kernel(
         self, size: int, dtype: str, device: Device, n_decisions: int | None = None
     ) -> Kernel:
         """Return the kernel for rows of `size` scores of the type named `dtype`. For front ends.
@@ -301,7 +289,8 @@ class ConvFY:
                 kernels.clear()
             least = min_strength("float64" if dtype == "float64" else "float32")
             strength = self.strength if self.strength > least else 0.0
-            task = portable(self.task) if n_decisions is None else RowTables(n_decisions)
+            self.task.check_size(size)
+            task = self.task._for_solvers(size) if n_decisions is None else RowTables(n_decisions)
             problem = Problem(task, self.entropy, strength, size)
             kernel = kernels[key] = kernel_for(problem, device, dtype)
         return kernel
@@ -319,14 +308,8 @@ def _scalar(name: str, value: Array) -> Array:
 
 def check_row_costs(task: Task, costs: tuple[int, ...], scores: tuple[int, ...]) -> None:
     """Raise ValueError unless costs of this shape can go with `task` and scores of that shape."""
-    if not isinstance(task, ZeroOne | CostMatrix):
-        raise ValueError(
-            f"costs per row replace a table of costs, so the task must be a CostMatrix or the "
-            f"default, got {task}"
-        )
+    count = task._count_row_decisions(costs[-1] if len(costs) > len(scores) else scores[-1])
     task.check_size(scores[-1])
-    count = max(2, costs[-1]) if len(costs) > len(scores) else scores[-1]
-    count = task.costs.shape[1] if isinstance(task, CostMatrix) else count
     if tuple(costs) != (*scores, count):
         raise ValueError(
             f"costs must have shape {(*scores, count)}, as [..., true class, decision], "

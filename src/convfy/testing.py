@@ -61,7 +61,7 @@ def check_task(
         )
 
     # A cost matrix leaves its dominated decisions out of the spread.
-    spread = np.ptp(columns[getattr(task, "useful", slice(None))], axis=0).max()
+    spread = np.ptp(columns[getattr(task._for_solvers(size), "useful", slice(None))], axis=0).max()
     if not abs(task.spread(size) - spread) <= tolerance:
         _fail("spread", f"it is {task.spread(size):g}, but the loss encodings vary by {spread:g}")
 

@@ -85,7 +85,7 @@ def forced_open(share, status_for):
 @contextmanager
 def counted_routes():
     """Count the rows that each attempt leaves open, and those that the array code then takes."""
-    counts, next_stage, by_array_code = Counter(), open_rows._next_stage, open_rows._by_array_code
+    counts, next_stage, by_array_code = Counter(), open_rows._next_stage, open_rows.by_array_code
 
     def count_stage(task, status, request):
         counts[f"{STATUS_NAMES[status]} in {task.effort.dtype}"] += len(request.scores)
@@ -96,5 +96,5 @@ def counted_routes():
         counts["array code"] += len(request.scores)
         return by_array_code(solver, request)
 
-    with mock.patch.multiple(open_rows, _next_stage=count_stage, _by_array_code=count_array_code):
+    with mock.patch.multiple(open_rows, _next_stage=count_stage, by_array_code=count_array_code):
         yield counts

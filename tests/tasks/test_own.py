@@ -2,16 +2,18 @@
 
 import itertools
 from dataclasses import dataclass
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from cases import CASES, LabelRanking, Runner, rng_for
+from cases import CASES, ROWS, LabelRanking, Runner, draw_scores, rng_for
 from numpy.testing import assert_allclose, assert_array_equal
 
 from convfy import ConvFY, tasks
+from convfy._solvers.active_set.solver import GeneralSolver
 from convfy.domains import Simplex
 from convfy.entropies import Shannon, Squared, Tsallis
 from convfy.jax import conv_fy_loss
@@ -70,8 +72,48 @@ def test_a_numpy_task_in_torch_and_jax():
     leaf = tensors[0].requires_grad_()
     torch.compile(criterion, fullgraph=True, backend="aot_eager")(leaf, tensors[1]).backward()
     assert_allclose(leaf.grad, expected, atol=1e-10)
-    with pytest.raises(TypeError, match=r"LabelRanking is written for NumPy.*array_api = True"):
-        jax.jit(lambda s: conv_fy_loss(s, labels, task))(scores)
+    gradient = jax.vmap(jax.grad(lambda scores, labels: conv_fy_loss(scores, labels, task)))
+    assert_allclose(jax.jit(gradient)(scores, labels), expected, atol=1e-10)
+    scheduled = jax.jit(lambda strength: conv_fy_loss(scores, labels, task, strength=strength))
+    assert_allclose(scheduled(3.0), ConvFY(task, 3)(scores, labels), atol=1e-10)
+
+
+def only_its_best_decision(task):
+    """Return the same loss as a task of a user's, which convfy cannot tell from any other."""
+    names = "domain", "spread", "label_encoding", "loss_encoding", "best_decision"
+    names += "decision_offset", "label_offset"
+    return type("Own", (tasks.Task,), {name: staticmethod(getattr(task, name)) for name in names})()
+
+
+@pytest.mark.parametrize("name", ["matrix-wide", "top-3", "hamming", "defer", "f1"])
+def test_the_kernel_that_calls_back_equals_the_built_in_task(name):
+    case, rng = CASES[name], rng_for(name)
+    scores, labels = draw_scores(rng, case.size), case.labels[rng.integers(4, size=ROWS)]
+    scores[1, 1], scores[2, 0] = -np.inf, np.nan
+    own, built_in = ConvFY(only_its_best_decision(case.task), 2), ConvFY(case.task, 2)
+    with mock.patch.object(GeneralSolver, "search", side_effect=AssertionError("no kernel ran")):
+        found = own.value_and_grad(scores, labels)
+        solution = own.solve(scores)
+    for ours, theirs in zip(found, built_in.value_and_grad(scores, labels), strict=True):
+        assert_allclose(ours, theirs, atol=1e-9)
+    assert_allclose(solution.conjugate, built_in.solve(scores).conjugate, atol=1e-9)
+    assert np.nanmax(solution.gap) < 1e-9
+
+
+@pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])
+def test_an_error_in_the_best_decision_ends_the_call(error):
+    calls = []
+
+    class Failing(LabelRanking):
+        def best_decision(self, mean):
+            calls.append(mean)
+            if len(calls) == 5:
+                raise error
+            return super().best_decision(mean)
+
+    with pytest.raises(error):
+        ConvFY(Failing()).predict(rng_for().normal(size=(5000, 9)))
+    assert sum(map(len, calls)) < 1000
 
 
 def test_a_class_task_of_ones_own_need_not_have_a_free_decision():

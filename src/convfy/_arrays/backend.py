@@ -18,9 +18,9 @@ HessianProduct: TypeAlias = Callable[[Array, Array, Array, Array], Array]
 """(table, scores, mean, vector) -> the Hessian of the conjugate times the vector."""
 
 
-Device: TypeAlias = Literal["array", "cpu", "cuda", "triton"]
-"""Where a kernel runs. Array code runs wherever its arrays are. "cuda" is a Triton kernel that must
-first pass a probe, and "triton" one that the user has asked for."""
+Device: TypeAlias = Literal["array", "cpu", "cuda", "triton", "other"]
+"""Where scores lie, which decides the kernel. With "array" the user has asked for the array code,
+and with "triton" for a Triton kernel; that of "cuda" must first pass a probe."""
 
 
 class Backend:
@@ -102,11 +102,9 @@ class Backend:
         """
         return function(*arrays)
 
-    def call_on_host(
-        self, function: Callable[..., tuple[np.ndarray, ...]], *arrays: Array, name: str
-    ) -> Any:
-        """Like `without_autodiff`, for the NumPy code of the task `name`: arrays go to the host and back."""
-        return function(*arrays)
+    def call_on_host(self, function: Callable[..., tuple[np.ndarray, ...]], array: Array) -> Any:
+        """Like `without_autodiff`, for NumPy code: the array goes to the host, and results back."""
+        return function(array)
 
     def undifferentiated(self, array: Array, name: str) -> Array:
         """Return `array`, and raise if anything differentiates it: there is no rule for that."""
@@ -151,7 +149,7 @@ class Backend:
         return total, self.row_sum(self.xp.astype(among, values.dtype))
 
     def top_k_values(self, values: Array, count: int) -> Array:
-        """Implement `arrays.largest`."""
+        """Implement `arrays.top_k_values`."""
         return -self.xp.sort(-values, axis=-1, stable=False)[..., :count]
 
     def argmax(self, values: Array) -> Array:

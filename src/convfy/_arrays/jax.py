@@ -1,5 +1,6 @@
 """The JAX back end."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 
 from convfy._arrays import jax_rows as rows
 from convfy._arrays import jax_sharding as sharding
@@ -43,7 +45,7 @@ class JaxBackend(Backend):
 
     def kernel_device(self, array: Array) -> Device:
         # XLA compiles the array code, and gives the same numbers with and without `jit`.
-        return "array"
+        return "other"
 
     def uniform(self, rng: Any, shape: tuple[int, ...], like: Array) -> Array:
         if isinstance(rng, jax.Array):
@@ -55,20 +57,34 @@ class JaxBackend(Backend):
     def without_autodiff(self, function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
         return _compiled(function, *map(self.detach, arrays))
 
-    def call_on_host(
-        self, function: Callable[..., tuple[np.ndarray, ...]], *arrays: Array, name: str
-    ) -> Any:
-        # Under `grad` alone a tracer still knows its value.
-        values = [getattr(a, "to_concrete_value", partial(np.asarray, a))() for a in arrays]
-        if any(value is None for value in values):
-            raise TypeError(
-                f"{name} is written for NumPy, which cannot run under jax.jit or jax.vmap. Call "
-                "the loss outside them, or write the task's methods for any array type and set "
-                "array_api = True on its class."
-            )
-        # Inside a derivative's rule the results would be tracers, which the next call cannot read.
-        with jax.core.eval_context():
-            return tuple(map(jnp.asarray, function(*map(np.asarray, values))))
+    def call_on_host(self, function: Callable[..., tuple[np.ndarray, ...]], array: Array) -> Any:
+        array, function = self.detach(array), np.errstate(all="ignore")(function)
+        if not self.is_differentiated(array):
+            return tuple(map(jnp.asarray, function(np.asarray(array))))
+        # A callback declares its results in advance, so one row of zeros goes first.
+        rows, *row_shape = array.shape
+        declared = [
+            jax.ShapeDtypeStruct((rows, *it.shape[1:]), jax.dtypes.canonicalize_dtype(it.dtype))
+            for it in function(np.zeros((1, *row_shape), array.dtype))
+        ]
+
+        def compute(given: Any) -> list[np.ndarray]:
+            values = np.asarray(given).copy()
+            batch = values.shape[: values.ndim - len(row_shape)]  # vmap adds axes to the rows
+            results = function(values.reshape(math.prod(batch), *row_shape))
+            return [
+                result.astype(kind.dtype).reshape(*batch, *kind.shape[1:])
+                for result, kind in zip(results, declared, strict=True)
+            ]
+
+        def fill(context: object, outputs: Any, given: Any) -> None:
+            for output, result in zip(outputs, compute(given), strict=True):
+                np.asarray(output)[...] = result
+
+        # On a CPU, `pure_callback` copies its argument on a thread pool, and hangs if that is busy.
+        if jax.default_backend() == "cpu":
+            return tuple(buffer_callback(fill, declared, vmap_method="expand_dims")(array))
+        return tuple(jax.pure_callback(compute, declared, array, vmap_method="expand_dims"))
 
     def undifferentiated(self, array: Array, name: str) -> Array:
         return _undifferentiated(name, array)

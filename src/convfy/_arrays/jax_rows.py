@@ -82,7 +82,7 @@ def _reduce_twice(join: Callable[..., Array], start: float, values: Array) -> Ar
 
 @partial(jax.jit, static_argnums=1)
 def top_k_values(values: Array, count: int) -> Array:
-    """Implement `arrays.largest`."""
+    """Implement `arrays.top_k_values`."""
     if count > _FEW:
         return -jnp.sort(-values, axis=-1)[..., :count]
     if (depth := min(math.isqrt(values.shape[-1] // count), 16)) >= 4:

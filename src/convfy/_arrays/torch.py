@@ -129,7 +129,7 @@ class TorchBackend(Backend):
         return bool(is_learned or is_wrapped or unpack_dual(array).tangent is not None)
 
     def kernel_device(self, array: Array) -> Device:
-        return "cpu" if array.is_cpu else "cuda" if array.is_cuda else "array"
+        return "cpu" if array.is_cpu else "cuda" if array.is_cuda else "other"
 
     def to_host(self, array: Array) -> np.ndarray:
         # NumPy has no bfloat16.
@@ -158,14 +158,13 @@ class TorchBackend(Backend):
     def without_autodiff(self, function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
         return Opaque.apply(function, *(array.detach() for array in arrays))
 
-    def call_on_host(
-        self, function: Callable[..., tuple[np.ndarray, ...]], *arrays: Array, name: str
-    ) -> Any:
-        def on_host(*tensors: Tensor) -> tuple[Tensor, ...]:
-            results = function(*map(self.to_host, tensors))
-            return tuple(self.asarray(np.array(result), tensors[0]) for result in results)
+    def call_on_host(self, function: Callable[..., tuple[np.ndarray, ...]], array: Array) -> Any:
+        def on_host(tensor: Tensor) -> tuple[Tensor, ...]:
+            return tuple(
+                self.asarray(np.array(it), tensor) for it in function(self.to_host(tensor))
+            )
 
-        return self.without_autodiff(on_host, *arrays)
+        return self.without_autodiff(on_host, array)
 
     def undifferentiated(self, array: Array, name: str) -> Array:
         return Undifferentiated.apply(array, name) if self.is_differentiated(array) else array

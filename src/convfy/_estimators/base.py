@@ -17,7 +17,7 @@ from convfy._labels.cost_columns import costs_from, is_cost_function
 from convfy._labels.names import read_column
 from convfy.loss import ConvFY
 from convfy.metrics import Metric
-from convfy.tasks import LabelSetTask, SingleLabelTask, Task, ZeroOne
+from convfy.tasks import LabelSetTask, SingleLabelTask, Task
 
 
 def refuse_times(X: Any) -> None:
@@ -133,8 +133,9 @@ class DecidingClassifier(ClassifierMixin, BaseEstimator, ABC):
         check_is_fitted(self)
         costs = self._costs_for(X, costs)
         predicted = self.predict(X, costs)
-        is_accuracy = isinstance(self.task_, ZeroOne) and costs is None
-        return is_accuracy - self._coding.mean_loss(predicted, y, sample_weight, costs)
+        loss, task = self._coding.mean_loss(predicted, y, sample_weight, costs), self.task_
+        is_accuracy = isinstance(task, SingleLabelTask) and task._is_error_rate and costs is None
+        return 1 - loss if is_accuracy else -loss
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_coding")

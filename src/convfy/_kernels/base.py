@@ -18,7 +18,6 @@ from convfy._kernels.target import Reduction, Target, laid_out_like, to_rows
 from convfy._problem import Problem
 from convfy._solvers.base import Found, Solver
 from convfy.tasks import NO_DECISION
-from convfy.tasks._base import ThroughNumPy
 from convfy.tasks._row_costs import read_row_costs
 
 Step: TypeAlias = Callable[..., tuple[Array, ...]]
@@ -75,9 +74,9 @@ class Kernel:
         if self.solver.problem.strength == 0:
             return laid_out_like(scores, self.mean(scores, costs)[1])
         rows, table = self._inputs(scores, costs)
-        conjugate, exact, untied = self._read(_probabilities, rows, table)
+        conjugate, exact, tie_broken = self._read(_probabilities, rows, table)
         mean = self._with_derivatives(rows, table, conjugate, exact)[1]
-        return laid_out_like(scores, mean + (untied - exact))
+        return laid_out_like(scores, mean + (tie_broken - exact))
 
     def logits(self, scores: Array, costs: Array = None) -> Array:
         return laid_out_like(scores, self._read(_logits, *self._inputs(scores, costs))[0])
@@ -131,10 +130,7 @@ class Kernel:
 
     def _run(self, step: Step, table: Array, *arrays: Array) -> tuple[Array, ...]:
         """Call `step` where automatic differentiation cannot see it."""
-        backend, task, call = backend_of(table), self.problem.task, _Call(step, self.solver)
-        if isinstance(task, ThroughNumPy):
-            return tuple(backend.call_on_host(call, table, *arrays, name=task.name))
-        return tuple(backend.without_autodiff(call, table, *arrays))
+        return tuple(backend_of(table).without_autodiff(_Call(step, self.solver), table, *arrays))
 
     def _with_derivatives(
         self, scores: Array, table: Array, conjugate: Array, mean: Array

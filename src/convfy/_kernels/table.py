@@ -23,6 +23,7 @@ from convfy._solvers.reject import RejectSolver
 from convfy._solvers.top_k import PrecisionSolver, TopKSolver
 from convfy._solvers.zero_one import ZeroOneSolver
 from convfy.entropies import Entropy, Shannon
+from convfy.tasks._base import HostTask, built_in_base
 from convfy.tasks._row_costs import RowTables
 
 
@@ -32,26 +33,32 @@ class Implementation(NamedTuple):
     Modules are named and not imported, because Numba and Triton take a second to load.
     """
 
-    solver: Callable[[Problem], Solver]
+    solver: Callable[[Problem], Solver] = GeneralSolver
     cpu: str | None = None
     triton: str | None = None
+    onnx: bool = False
+    """Whether the solver can take a fixed number of steps, as an ONNX graph needs."""
 
 
-# Types match exactly: a subclass may be another loss, so it goes to the general solver.
-TABLE: dict[type[tasks.Task], Implementation] = {
-    tasks.ZeroOne: Implementation(ZeroOneSolver, "zero_one", "zero_one"),
-    tasks.Reject: Implementation(RejectSolver, "reject", "reject"),
-    tasks.TopK: Implementation(TopKSolver, "top_k", "top_k"),
-    tasks.Ordinal: Implementation(OrdinalSolver, "ordinal", "ordinal"),
+TABLE: dict[type[tasks.Task] | None, Implementation] = {
+    tasks.ZeroOne: Implementation(ZeroOneSolver, "zero_one", "zero_one", onnx=True),
+    tasks.Reject: Implementation(RejectSolver, "reject", "reject", onnx=True),
+    tasks.TopK: Implementation(TopKSolver, "top_k", "top_k", onnx=True),
+    tasks.Ordinal: Implementation(OrdinalSolver, "ordinal", "ordinal", onnx=True),
     tasks.Hierarchy: Implementation(hierarchy.solver_for, "hierarchy"),
     tasks.Defer: Implementation(DeferSolver, "defer"),
-    tasks.Hamming: Implementation(HammingSolver, "hamming", "hamming"),
+    tasks.Hamming: Implementation(HammingSolver, "hamming", "hamming", onnx=True),
     tasks.PrecisionAtK: Implementation(PrecisionSolver, "precision"),
     tasks.NDCG: Implementation(NDCGSolver, "ndcg"),
     tasks.CostMatrix: Implementation(GeneralSolver, "cost_matrix", "cost_matrix"),
     RowTables: Implementation(GeneralSolver, "row_costs", "row_costs"),
     tasks.FBeta: Implementation(GeneralSolver, "f_beta"),
 }
+
+
+def implementation_of(task: tasks.Task) -> Implementation:
+    """Return the task's row. A subclass that leaves the loss alone has its parent's."""
+    return TABLE.get(built_in_base(type(task)), Implementation())
 
 
 @lru_cache(maxsize=32)
@@ -61,10 +68,9 @@ def kernel_for(problem: Problem, device: Device, dtype: str) -> Kernel:
     A compiled kernel is the array code with its hot calls replaced. Where a device has none, the
     array code serves.
     """
-    problem.task.check_size(problem.size)
     if not 0 < problem.spread < math.inf:
         raise ValueError(f"the spread of {problem.task} must be above 0, got {problem.spread}")
-    row = TABLE.get(type(problem.task), Implementation(GeneralSolver))
+    row = implementation_of(problem.task)
     solver = NoStrengthSolver(problem) if problem.strength == 0 else row.solver(problem)
     kernel: Kernel | None = None
     if device == "triton":
@@ -76,6 +82,8 @@ def kernel_for(problem: Problem, device: Device, dtype: str) -> Kernel:
     elif device == "cpu" and row.cpu:
         build = partial(_cpu_kernel, solver, row.cpu, dtype)
         kernel = unless_it_fails((device, row, problem.size), build)
+    elif row == Implementation() and _calls_back(problem, device):
+        kernel = unless_it_fails("oracle", partial(_oracle_kernel, solver))
     return kernel or Kernel(solver)
 
 
@@ -88,8 +96,16 @@ def check_triton(task: tasks.Task, entropy: Entropy) -> None:
         )
 
 
+def _calls_back(problem: Problem, device: Device) -> bool:
+    """Tell whether a user's task is solved by the kernel that calls its `best_decision`."""
+    if device == "array" or problem.strength == 0:
+        return False
+    # Up to about this size, array code for the whole batch is faster than calls for a few rows.
+    return isinstance(problem.task, HostTask) or (device == "cpu" and problem.size > 32)
+
+
 def _has_triton(task: tasks.Task, entropy: Entropy) -> bool:
-    return type(task) in TABLE and bool(TABLE[type(task)].triton) and entropy == Shannon()
+    return bool(implementation_of(task).triton) and entropy == Shannon()
 
 
 def _cpu_kernel(solver: Solver, module: str, dtype: str) -> Kernel | None:
@@ -97,6 +113,12 @@ def _cpu_kernel(solver: Solver, module: str, dtype: str) -> Kernel | None:
 
     stages = import_module(f"convfy._kernels.cpu.{module}").stages_for
     return CpuKernel.build(solver, stages, dtype)
+
+
+def _oracle_kernel(solver: Solver) -> Kernel | None:
+    from convfy._kernels.cpu.oracle import OracleKernel
+
+    return OracleKernel(solver) if OracleKernel.serves(solver.problem) else None
 
 
 def _triton_kernel(solver: Solver, row: Implementation, probes: bool) -> Kernel | None:

@@ -1,6 +1,7 @@
 """Targets that are one class in each row."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,13 +22,15 @@ from convfy._labels.names import (
     shown,
     with_markers,
 )
+from convfy._serialization import register
 from convfy.loss import check_row_costs
-from convfy.tasks import CostMatrix, Hierarchy, Ordinal, Reject, SingleLabelTask, TopK, ZeroOne
+from convfy.tasks import SingleLabelTask
 
 
+@register
 @dataclass(frozen=True, eq=False)
 class ClassCoding(Coding):
-    """Classes by name. `classes` is sorted; so are the scores, unless the task is ordinal."""
+    """Classes by name. `classes` is sorted, and the scores are in the order of `task`."""
 
     task: SingleLabelTask
     order: np.ndarray
@@ -35,18 +38,20 @@ class ClassCoding(Coding):
     decides_classes: bool = False
     """Whether `order` applies to the decisions as well."""
 
-    @property
-    def _scored(self) -> np.ndarray:
-        return self.by_score(self.classes)
+    @cached_property
+    def _keeps_order(self) -> bool:
+        """Whether the scores are in the user's order. Some tasks are rebuilt in sorted order."""
+        names = self.task.class_names
+        return names is not None and names != tuple(self.classes.tolist())
 
     def by_class(self, values: np.ndarray) -> np.ndarray:
-        return values[..., self.order] if isinstance(self.task, Ordinal) else values
+        return values[..., self.order] if self._keeps_order else values
 
     def by_score(self, values: np.ndarray) -> np.ndarray:
-        return values[..., np.argsort(self.order)] if isinstance(self.task, Ordinal) else values
+        return values[..., np.argsort(self.order)] if self._keeps_order else values
 
     def encode(self, y: Any) -> np.ndarray:
-        return indices(column_or_1d(y), self._scored, "y", "the classes")
+        return indices(column_or_1d(y), self.by_score(self.classes), "y", "the classes")
 
     def decode(self, decisions: np.ndarray) -> np.ndarray:
         return np.asarray(self.decisions[decisions])
@@ -68,15 +73,15 @@ class ClassCoding(Coding):
         answers = indices(predicted, self.decisions, "the prediction", "the decisions")
         if costs is not None:
             return np.asarray(self.arrange(costs)[np.arange(len(y)), self.encode(y), answers])
-        # Held-out rows may have a class that training lacked.
-        if isinstance(task, Ordinal) and are_numbers(self.classes):
-            return np.asarray(task._penalty(task._values(answers) - y.astype(float)))
-        unseen = places(y, self.classes) < 0
-        unseen &= isinstance(task, ZeroOne | Reject | TopK)
-        unseen &= are_numbers(y) == are_numbers(self.classes)
-        losses = task.loss(answers, self.encode(np.where(unseen, self.classes[0], y)), self.size)
-        rejected = answers == self.size if isinstance(task, Reject) else False
-        return np.where(unseen & ~np.asarray(rejected), 1.0, losses)
+        # Held-out rows may have a class that training lacked, which some tasks can score.
+        unseen = (places(y, self.classes) < 0) & (are_numbers(y) == are_numbers(self.classes))
+        unseen_losses = task._unseen_class_loss(answers[unseen], y[unseen], self.size)
+        if unseen_losses is None or not unseen.any():
+            return np.asarray(task.loss(answers, self.encode(y), self.size))
+        losses = np.empty(len(y))
+        losses[~unseen] = task.loss(answers[~unseen], self.encode(y[~unseen]), self.size)
+        losses[unseen] = unseen_losses
+        return losses
 
 
 def bind_classes(
@@ -85,9 +90,7 @@ def bind_classes(
     """Match a task that has one class in each row with the classes found in `y`."""
     column = read_column(y)
     found = distinct_classes(column)
-    if not (
-        isinstance(task, Ordinal | Hierarchy) or (isinstance(task, CostMatrix) and task.classes)
-    ):
+    if task.class_names is None and not task._is_ordered:
         check_classification_targets(column)
     return match_classes(task, found, ordered_categories(y), reject_label, n_decisions)
 
@@ -100,66 +103,38 @@ def match_classes(
     n_decisions: int | None,
 ) -> Coding:
     """Match `task` with the sorted classes `found`. `levels` is their order, if they have one."""
-    if isinstance(task, Ordinal):
-        return _bind_levels(task, found, levels)
-    if isinstance(task, CostMatrix):
-        return _bind_matrix(task, found)
-    if isinstance(task, Hierarchy):
-        return _bind_hierarchy(task, found)
-    classes = _at_least_two(found if task.size is None else classes_by_place(found, task.size))
-    size, count = len(classes), n_decisions or task.count_decisions(len(classes))
-    task.check_size(size)
-    decisions = classes if count in (None, size) else np.arange(count or 0)
-    if isinstance(task, Reject) and reject_label is None:
-        decisions = with_markers(classes, ["reject"])
-    elif isinstance(task, Reject):
+    names = _class_names(task, found, levels)
+    indices(found, names, "y", "the levels" if task._is_ordered else "the task's classes")
+    task.check_size(size := len(names))
+    order, bound = np.argsort(names), task._for_classes(names)
+    # The labels' own type is kept where they show every class.
+    classes = found if len(found) == size else names[order]
+    scored = classes[places(name_array(bound.class_names or classes.tolist()), classes)]
+    count = n_decisions or bound.count_decisions(size) or size
+    decisions = scored if count == size else np.arange(count)
+    if bound.decision_names is not None:
+        decisions = name_array(bound.decision_names)
+    elif bound._extra_decisions() and reject_label is None:
+        decisions = with_markers(scored, bound._extra_decisions())
+    elif bound._extra_decisions():
         if reject_label in classes.tolist():
             raise ValueError(f"reject_label is {reject_label!r}, which is one of the classes")
-        decisions = name_array([*classes.tolist(), np.asarray(reject_label).item()])
-    return ClassCoding(task, size, classes, decisions, np.arange(size))
+        decisions = name_array([*scored.tolist(), np.asarray(reject_label).item()])
+    return ClassCoding(bound, size, classes, decisions, order, decisions is scored)
 
 
-def _at_least_two(classes: np.ndarray) -> np.ndarray:
-    if len(classes) < 2:
-        raise ValueError(f"y needs at least 2 classes, but has only one class: {classes.tolist()}")
-    return classes
-
-
-def _bind_levels(task: Ordinal, found: np.ndarray, categories: list[Any] | None) -> Coding:
-    if task.levels is not None:
-        levels = name_array(task.levels)
-    elif categories:
-        levels = name_array(categories)
-    elif are_numbers(found):
-        levels = _at_least_two(found)
-    else:
+def _class_names(task: SingleLabelTask, found: np.ndarray, levels: list[Any] | None) -> np.ndarray:
+    """Return the classes in the task's own order."""
+    if task.class_names is not None:
+        return name_array(task.class_names)
+    if task._is_ordered and levels:
+        return name_array(levels)
+    if task._is_ordered and not are_numbers(found):
         raise ValueError(
             f"the order of {shown(found)} is unknown: make y an ordered pandas Categorical or a "
             "Polars Enum, or for the ordinal task give Ordinal(levels=[lowest, ..., highest])"
         )
-    indices(found, levels, "y", "the levels")
-    order, bound = np.argsort(levels), Ordinal(task.error, levels, task.quantile)
-    return ClassCoding(bound, len(levels), levels[order], levels, order)
-
-
-def _bind_matrix(task: CostMatrix, found: np.ndarray) -> Coding:
-    named = classes_by_place(found, task.size) if task.classes is None else name_array(task.classes)
-    indices(found, named, "y", "the cost matrix's classes")
-    order = np.argsort(named)
-    classes = found if len(found) == len(named) else named[order]
-    costs, names = task.costs[order], task.decisions
-    if decides_classes := costs.shape[0] == costs.shape[1] and names in (None, task.classes):
-        costs, names, decisions = costs[:, order], None, classes
-    else:
-        decisions = np.arange(costs.shape[1]) if names is None else name_array(names)
-    return ClassCoding(
-        CostMatrix(costs, classes, names), task.size, classes, decisions, order, decides_classes
-    )
-
-
-def _bind_hierarchy(task: Hierarchy, found: np.ndarray) -> Coding:
-    named, count = name_array(task.class_names), task.count_decisions(task.size)
-    indices(found, named, "y", "the hierarchy's classes")
-    order = np.argsort(named)
-    bound = Hierarchy([task.paths[it] for it in order], task.back_off)
-    return ClassCoding(bound, task.size, named[order], name_array(bound.nodes[:count]), order)
+    names = found if task.size is None else classes_by_place(found, task.size)
+    if len(names) < 2:
+        raise ValueError(f"y needs at least 2 classes, but has only one class: {names.tolist()}")
+    return names

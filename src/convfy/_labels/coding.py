@@ -1,6 +1,6 @@
 """What an estimator needs to know about its targets."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,15 @@ from scipy import sparse
 from sklearn.utils.validation import check_array, check_consistent_length
 
 from convfy._checks import read_weights
-from convfy._labels.names import classes_by_place, distinct_classes, indices, places, with_markers
-from convfy.tasks import NDCG, Defer, FBeta, LabelSetTask, Task
+from convfy._labels.names import (
+    classes_by_place,
+    distinct_classes,
+    indices,
+    name_array,
+    places,
+    with_markers,
+)
+from convfy.tasks import LabelSetTask, Task
 from convfy.tasks._label_sets import read_indicators
 
 
@@ -96,9 +103,7 @@ class SetCoding(Coding):
 
 @dataclass(frozen=True, eq=False)
 class DeferCoding(Coding):
-    """The true class and each expert's answer, all by name."""
-
-    task: Defer
+    """Rows of classes by name, such as the true one and each expert's answer."""
 
     def encode(self, y: Any) -> np.ndarray:
         return indices(read_rows(y, None), self.classes, "y", "the classes")
@@ -109,32 +114,30 @@ class DeferCoding(Coding):
     def loss(self, predicted: Any, y: Any, costs: Any = None) -> np.ndarray:
         if costs is not None:
             self.arrange(costs)
-        # By name, since held-out rows may have a class that training lacked.
-        y, rows = read_rows(y, None), np.arange(len(predicted))
+        # Held-out rows may have classes that training lacked, which go after the known ones.
+        y, known = read_rows(y, None), len(self.classes)
+        names = name_array([*self.classes.tolist(), *set(y[places(y, self.classes) < 0].tolist())])
         decisions = indices(predicted, self.decisions, "the prediction", "the decisions")
-        expert = np.maximum(decisions - len(self.classes) + 1, 0)
-        right = np.where(
-            expert > 0, y[rows, expert] == y[:, 0], places(y[:, 0], self.classes) == decisions
-        )
-        return np.asarray(1.0 - right + np.array([0, *self.task.fees])[expert])
+        decisions = np.where(decisions < known, decisions, decisions + len(names) - known)
+        return np.asarray(self.task.loss(decisions, places(y, names), len(names)))
 
 
-def match_experts(task: Defer, found: np.ndarray) -> Coding:
-    """Match deferral with the sorted classes `found`."""
-    classes = found if task.n_classes is None else classes_by_place(found, task.n_classes)
-    decisions = with_markers(classes, [f"expert {index}" for index in range(len(task.fees))])
-    return DeferCoding(Defer(task.fees, len(classes)), len(decisions), classes, decisions)
+def match_class_rows(task: Task, found: np.ndarray) -> Coding:
+    """Match a task whose labels are rows of classes with the sorted classes `found`."""
+    extra = task._extra_decisions()
+    classes = found if task.size is None else classes_by_place(found, task.size - len(extra))
+    decisions = with_markers(classes, extra)
+    return DeferCoding(task._replaced(n_classes=len(classes)), len(decisions), classes, decisions)
 
 
 def bind_rows(task: Task, y: Any) -> Coding:
     """Match a task whose labels are not single classes with the targets `y`."""
     y = read_rows(y, None)
-    if isinstance(task, LabelSetTask | NDCG | Defer) and y.ndim != 2:
+    if task._label_axes == 1 and y.ndim != 2:
         raise ValueError(f"y must be a matrix with a row of labels for {task}, got shape {y.shape}")
-    if isinstance(task, Defer):
-        return match_experts(task, distinct_classes(y))
-    if isinstance(task, FBeta) and task.max_labels is None:
-        task = replace(task, max_labels=max(1, int(read_indicators("y", y).sum(axis=1).max())))
+    if task._extra_decisions():
+        return match_class_rows(task, distinct_classes(y))
+    task = task._for_labels(y)
     size = task.count_scores(y)
     task.check_size(size)
     if isinstance(task, LabelSetTask):

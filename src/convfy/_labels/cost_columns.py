@@ -11,11 +11,13 @@ from narwhals.dependencies import is_into_dataframe
 
 from convfy._checks import check_takes_one, raise_if_any
 from convfy._labels.names import shown
+from convfy._serialization import register
 from convfy.tasks import Task
 
 TaskOrCosts: TypeAlias = Task | Callable[[Any], Any] | None
 
 
+@register
 @dataclass(frozen=True)
 class CostColumns:
     """The costs of a two-class problem, read from a table. Give it to an estimator as its task.

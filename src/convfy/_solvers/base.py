@@ -74,14 +74,16 @@ class Solver(ABC, Generic[Found]):
         """Move `mean` so that its one Bayes decision is the heaviest; see `_solvers.ties`."""
 
     def logits(self, scores: Array, found: Found) -> Array:
-        """Return scores whose softmax or sigmoid is the untied mean, for Shannon's entropy."""
+        """Return scores whose softmax or sigmoid is the tie-broken mean, for Shannon's entropy."""
         xp, domain, shifted = namespace(scores), self.problem.domain, self.shift(scores, found)[0]
         conjugate, mean = self.problem.conjugate(shifted)
-        untied = cast(self.break_ties(scores, found, mean), mean.dtype)
+        tie_broken = cast(self.break_ties(scores, found, mean), mean.dtype)
         # The shifted scores keep what a probability near 0 or 1 has lost to rounding.
         exact = shifted - conjugate[:, None] if domain == Simplex() else shifted
-        has_moved = (untied != mean) & (untied >= float(xp.finfo(mean.dtype).smallest_normal))
-        return xp.where(has_moved, domain.scores(self.problem.entropy, untied), exact)
+        has_moved = (tie_broken != mean) & (
+            tie_broken >= float(xp.finfo(mean.dtype).smallest_normal)
+        )
+        return xp.where(has_moved, domain.scores(self.problem.entropy, tie_broken), exact)
 
     def mixture_risk(self, scores: Array, found: Found, mean: Array) -> Array:
         """Return the risk under `mean` of a decision drawn from the mixture."""
@@ -90,10 +92,10 @@ class Solver(ABC, Generic[Found]):
 
     def face(self, scores: Array, found: Found, mean: Array) -> tuple[Array, ...]:
         """Describe the decisions that can carry weight, for `face_hvp`."""
-        mean = self._without_dust(mean)
+        mean = self._snap_to_bounds(mean)
         return face_basis(self.problem, *self.support(scores, found), mean), mean
 
-    def _without_dust(self, mean: Array) -> Array:
+    def _snap_to_bounds(self, mean: Array) -> Array:
         # A sparse mean can be left a hair above 0, where its curvature would count in full.
         return self.problem.domain._snapped(mean, 4 * tolerances_for(self.problem, mean).gap)
 

@@ -102,7 +102,7 @@ class HierarchySolver(Solver[LeafWeights]):
         return mean + (added - mean * row_sum(added))
 
     def face(self, scores: Array, found: LeafWeights, mean: Array) -> tuple[Array, ...]:
-        return found.weights > 0, self._without_dust(mean)
+        return found.weights > 0, self._snap_to_bounds(mean)
 
     def face_hvp(self, face: tuple[Array, ...], mean: Array, vector: Array) -> Array:
         (is_used, exact), tree = face, self.task._decision_tree[0]

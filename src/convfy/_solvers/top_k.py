@@ -46,7 +46,7 @@ class AnchoredLevel(NamedTuple):
     offset: Array
 
 
-class ChoiceSolver(Solver[AnchoredLevel]):
+class TopKSharesSolver(Solver[AnchoredLevel]):
     found_type = AnchoredLevel
 
     @property
@@ -147,7 +147,7 @@ class ChoiceSolver(Solver[AnchoredLevel]):
         return self.problem.base_hvp(mean, levelled)
 
 
-class TopKSolver(ChoiceSolver):
+class TopKSolver(TopKSharesSolver):
     def decision(self, chosen: Array) -> Array:
         return chosen
 
@@ -164,7 +164,7 @@ class TopKSolver(ChoiceSolver):
         return tilt(mean, self.shares(scores, found) + steps, nudge_for(scores))
 
 
-class PrecisionSolver(ChoiceSolver):
+class PrecisionSolver(TopKSharesSolver):
     def decision(self, chosen: Array) -> Array:
         return as_integers(multi_hot(chosen, self.problem.size))
 

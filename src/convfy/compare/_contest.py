@@ -21,7 +21,7 @@ from convfy.compare._report import ARGMAX, BAYES, CONVFY, Comparison, Method
 from convfy.compare._splitting import Splitting, in_time_order
 from convfy.compare._tidying import tidy
 from convfy.metrics import Metric
-from convfy.tasks import Ordinal, SingleLabelTask, Task, TopK
+from convfy.tasks import SingleLabelTask, Task
 
 # Each inner fit must still see two classes.
 _MIN_ROWS_IN_SECOND_CLASS = 5
@@ -154,9 +154,9 @@ def _cost_columns(goal: Goal | None) -> list[str]:
 
 
 def _task_to_train(goal: Goal | None) -> Task | None:
-    if isinstance(goal, Metric | CostColumns):
-        return Ordinal("squared") if getattr(goal, "is_ordered", False) else None
-    return goal
+    if isinstance(goal, Metric):
+        return goal._task_with_same_order()
+    return None if isinstance(goal, CostColumns) else goal
 
 
 def _judged(
@@ -188,6 +188,6 @@ def _check_classes(label: Any, y: np.ndarray) -> None:
 
 def argmax_decision(task: Task, mean: np.ndarray) -> np.ndarray:
     """Return the decision of someone who takes the most probable class for certain."""
-    if not isinstance(task, TopK):
+    if isinstance(task, SingleLabelTask) and not task.decision_shape:
         mean = np.arange(mean.shape[1]) == mean.argmax(axis=1, keepdims=True)
     return np.asarray(task.decide(mean))

@@ -12,11 +12,12 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from convfy._labels import Coding
 from convfy._labels.cost_columns import CostColumns
+from convfy._serialization import is_built_in, source_code
 from convfy.compare._splitting import Splitting
 from convfy.metrics import Metric
 from convfy.sklearn import DecisionClassifier
 from convfy.sklearn._tuned import default_strengths
-from convfy.tasks import CostMatrix, Hierarchy, Reject, Task, ZeroOne
+from convfy.tasks import Task, ZeroOne
 
 TUNERS = {
     "linear": ("convfy.sklearn", "ConvFYClassifierCV"),
@@ -87,7 +88,7 @@ class Recipe:
         """Return the estimator that goes after `make_preprocessor`."""
         module, name = TUNERS[self.model]
         shared: dict[str, Any] = {"random_state": random_state, "verbose": False}
-        if isinstance(self.task, Reject):
+        if self.task._extra_decisions():
             shared["reject_label"] = coding.decisions.tolist()[-1]
         tuner = getattr(import_module(module), name)(self.task, **settings, **shared)
         if not isinstance(self.goal, Metric):
@@ -103,13 +104,13 @@ class Recipe:
         )
         imports = [
             "from sklearn.pipeline import make_pipeline",
-            "from convfy import compare, tasks",
+            "from convfy import compare",
         ]
         imports.append(f"from {module} import {name}")
-        lines = [
-            *filter(None, [source]),
-            f"task = tasks.{_source(ZeroOne() if by_argmax else self.task)}",
-        ]
+        task = ZeroOne() if by_argmax else self.task
+        home = "convfy.tasks" if is_built_in(type(task)) else type(task).__module__
+        imports.append(f"from {home} import {type(task).__name__}")
+        lines = [*filter(None, [source]), f"task = {source_code(task)}"]
         estimator = f"{name}(task{''.join(f', {key}={it!r}' for key, it in settings.items())})"
         options = {"groups": f"table[{groups!r}]"} if groups is not None else {}
         if time is not None:
@@ -142,14 +143,3 @@ def losses_by_strength(tuner: Any) -> dict[float, float]:
         return {tuner.best_params_["strength"]: tuner.losses_.min()}
     least = np.nanmin(tuner.losses_.mean(axis=0), axis=1)
     return dict(zip(tuner.strengths_.tolist(), least, strict=True))
-
-
-def _source(task: Task) -> str:
-    """Return an expression for `task`. The repr of a large one leaves out its table."""
-    if isinstance(task, Hierarchy):
-        return f"Hierarchy({[list(path) for path in task.paths]}, back_off={task.back_off})"
-    if not isinstance(task, CostMatrix):
-        return repr(task)
-    names = {"classes": task.classes, "decisions": task.decisions}
-    named = "".join(f", {axis}={list(values)}" for axis, values in names.items() if values)
-    return f"CostMatrix({task.costs.tolist()}{named})"

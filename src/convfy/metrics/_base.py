@@ -9,7 +9,7 @@ from convfy._checks import check_takes_one
 from convfy._labels.names import are_numbers, indices, name_array, ordered_categories, shown
 from convfy.metrics._held_out import HeldOut
 from convfy.metrics._search import best_costs
-from convfy.tasks import CostMatrix, SingleLabelTask
+from convfy.tasks import CostMatrix, Ordinal, SingleLabelTask, ZeroOne
 
 # The step of a finite difference, in shares of all rows.
 _STEP = 1e-7
@@ -96,6 +96,10 @@ class Metric:
         if self.is_ordered and rows.classes is not None:
             return self._task_in_order(rows, ordered_categories(labels))
         return self._task_for(rows)
+
+    def _task_with_same_order(self) -> SingleLabelTask:
+        """Return a task that puts the classes in the order that this metric needs."""
+        return Ordinal("squared") if self.is_ordered else ZeroOne()
 
     def _task_in_order(self, rows: HeldOut, levels: list[Any] | None) -> CostMatrix:
         """Fit with the columns in the levels' order, and return a task in their own."""

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from convfy.loss import ConvFY
 from convfy.plots._canvas import panels
-from convfy.tasks import CostMatrix, Ordinal, Reject, SingleLabelTask, Task
+from convfy.tasks import SingleLabelTask, Task
 
 _PIXELS = 500
 _CORNERS = np.array([[0, 0], [1, 0], [0.5, 3**0.5 / 2]])
@@ -108,10 +108,10 @@ def decision_regions(loss: ConvFY | None = None) -> Figure:
 
 def _names(task: Task) -> tuple[Sequence[Any], Sequence[Any]]:
     """Return the names of three classes, and of the decisions."""
-    if isinstance(task, CostMatrix):
-        return task.classes or range(3), task.decisions or range(task.costs.shape[1])
-    classes = (task.levels if isinstance(task, Ordinal) else None) or range(3)
-    return classes, [*classes, "reject"] if isinstance(task, Reject) else classes
+    assert isinstance(task, SingleLabelTask)
+    classes, count = task.class_names or range(3), task.count_decisions(3) or 3
+    names = task.decision_names or [*classes, *task._extra_decisions()]
+    return classes, names if len(names) == count else range(count)
 
 
 def _frame_triangle(axes: Any, title: str, classes: Sequence[Any]) -> None:

@@ -9,6 +9,7 @@ from sklearn.base import MetaEstimatorMixin, clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags, indexable
+from sklearn.utils.metadata_routing import get_routing_for_object
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, has_fit_parameter
 
@@ -20,7 +21,7 @@ from convfy._labels.classes import match_classes
 from convfy._labels.names import ordered_categories, read_column
 from convfy.metrics import Metric
 from convfy.sklearn._scoring import metric_score
-from convfy.tasks import CostMatrix, Ordinal, SingleLabelTask, ZeroOne
+from convfy.tasks import SingleLabelTask, ZeroOne
 from convfy.tasks._row_costs import RowTables, read_row_costs
 
 
@@ -104,9 +105,9 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
         if metric:
             rows, mean = self._held_out(coding, X, y, weights, groups, is_frozen)
             arguments = coding.encode(labels[rows]), None if weights is None else weights[rows]
-            names = coding.by_score(coding.classes)
             task = metric.fit_task(mean, *arguments, classes=range(coding.size))
-            task = CostMatrix(task.costs, names) if isinstance(task, CostMatrix) else task
+            if task.class_names is not None:  # they are indices so far
+                task = task._replaced(classes=coding.by_score(coding.classes), decisions=None)
             self._metric_coding = coding
             coding = match_classes(task, coding.classes, None, self.reject_label, None)
         self._metric = metric
@@ -119,7 +120,7 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
         """Match the task, or one with a metric's order of classes, with `y` and `known`."""
         task = ZeroOne() if self._fixed_task is None else self._fixed_task
         if metric:
-            task = Ordinal() if metric.is_ordered else ZeroOne()
+            task = metric._task_with_same_order()
         found = np.unique(read_column(y)) if known is None else np.unique(known)
         costs = self._training_costs(X, y, costs, found)
         width = None if costs is None else np.shape(costs)[-1]
@@ -217,12 +218,10 @@ def _fitted(estimator: Any, X: Any, y: Any, weights: Any, groups: Any) -> Any:
     final, prefix = estimator, ""
     while isinstance(final, Pipeline):
         final, prefix = final[-1], f"{prefix}{final.steps[-1][0]}__"
-    prefix *= not get_config()["enable_metadata_routing"]
-    splitter = type(getattr(final, "cv", None)).__name__
-    takes_groups = has_fit_parameter(final, "groups") or "Group" in splitter
-    given = {
-        "sample_weight": weights,
-        "groups": groups if takes_groups else None,
-    }
+    if get_config()["enable_metadata_routing"]:
+        prefix = ""
+    splitter = get_routing_for_object(getattr(final, "cv", None))
+    takes_groups = has_fit_parameter(final, "groups") or splitter.consumes("split", ["groups"])
+    given = {"sample_weight": weights, "groups": groups if takes_groups else None}
     options = {prefix + name: value for name, value in given.items() if value is not None}
     return clone(estimator).fit(X, y, **options)

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_consistent_length
 from convfy._checks import read_weights
 from convfy._labels import Coding, bind
 from convfy._labels.classes import match_classes
-from convfy._labels.coding import match_experts
+from convfy._labels.coding import match_class_rows
 from convfy._labels.cost_columns import TaskOrCosts, costs_from, is_cost_function
 from convfy._labels.names import (
     are_numbers,
@@ -24,7 +24,7 @@ from convfy._labels.names import (
 from convfy.metrics import Metric
 from convfy.metrics._base import confusion_of
 from convfy.metrics._budgets import Budget
-from convfy.tasks import Defer, Ordinal, Reject, SingleLabelTask, ZeroOne
+from convfy.tasks import SingleLabelTask, ZeroOne
 
 
 def metric_score(metric: Metric, coding: Coding, predicted: Any, y: Any, weights: Any) -> float:
@@ -68,18 +68,19 @@ class TaskScorer:
 
     def _coding(self, classes: Any, y: Any, costs: Any, estimator: Any = None) -> Coding:
         task, own = self.task, getattr(estimator, "task_", None)
-        if isinstance(task, Metric) or is_cost_function(task):
-            task = Ordinal() if getattr(task, "is_ordered", False) else ZeroOne()
-        if not isinstance(task, SingleLabelTask | Defer):
+        task = ZeroOne() if is_cost_function(task) else task
+        task = task._task_with_same_order() if isinstance(task, Metric) else task
+        if not (isinstance(task, SingleLabelTask) or task._extra_decisions()):
             return bind(task, y)
         if classes is None:
             raise TypeError(f"{self} needs a fitted classifier, with classes_, got {estimator!r}")
-        if isinstance(task, Defer):
-            return match_experts(task, np.unique(classes))
-        levels = ordered_categories(y)
-        if isinstance(own, Ordinal) and levels is None:
-            levels = list(own.levels or ())
-        marker = estimator.decisions_[-1] if isinstance(own, Reject) else None
+        if not isinstance(task, SingleLabelTask):
+            return match_class_rows(task, np.unique(classes))
+        levels, marker = ordered_categories(y), None
+        if isinstance(own, SingleLabelTask) and own._is_ordered:
+            levels = levels or list(own.class_names or ())
+        if isinstance(own, SingleLabelTask) and own._extra_decisions():
+            marker = estimator.decisions_[-1]
         n_decisions = None if costs is None else np.shape(costs)[-1]
         return match_classes(task, np.unique(classes), levels, marker, n_decisions)
 

@@ -19,22 +19,15 @@ from convfy.sklearn._calibration import Calibration
 from convfy.sklearn._classifier import LinearClassifier
 from convfy.sklearn._linear import Coefficients, LinearFit
 from convfy.sklearn._paths import Candidate, Paths, path_weights
-from convfy.tasks import Ordinal, SingleLabelTask, Task
+from convfy.tasks import SingleLabelTask, Task
 
 _RUNGS = 4, 16
 """The ladder above the default strengths, as multiples of the highest."""
 
 
 def default_strengths(task: Task, size: int) -> list[float]:
-    """Return the strengths to try for a bound task."""
-    if not isinstance(task, Ordinal):
-        return [0.0, 1.0, 4.0]
-    # At the spread a unit of error counts as a mistake does in 0-1 loss; for levels in any unit,
-    # that is where the average step between two levels does.
-    values = task._values(np.arange(size))
-    step = float(task._penalty(np.array([-1, 1]) * np.ptp(values) / (size - 1)).max())
-    reaches = {task.spread(size) / step, min(task.spread(size), float(size) ** 2)}
-    return sorted({0.0, 1.0, 4.0, *(float(f"{reach:.12g}") for reach in reaches if reach > 1)})
+    """Return the strengths to try for a task with `size` scores."""
+    return sorted({0.0, 1.0, 4.0, *task._natural_strengths(size)})
 
 
 def _rising(name: str, values: Any) -> np.ndarray:

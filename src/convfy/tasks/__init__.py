@@ -1,5 +1,6 @@
 """Tasks: the discrete losses that a model can be trained for."""
 
+from convfy._serialization import register
 from convfy.tasks._base import NO_DECISION, Task
 from convfy.tasks._defer import Defer
 from convfy.tasks._f_beta import FBeta
@@ -30,4 +31,5 @@ __all__ = [
     "Task",
     "TopK",
     "ZeroOne",
+    "register",
 ]

@@ -1,19 +1,33 @@
 """The interface that every discrete loss implements."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import cache
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from convfy._arrays import Array, backend_of, cast, dot, fill_rows, keeps_sharding, widen
 from convfy._checks import raise_if_any
+from convfy._serialization import attributes_of, fields_of, is_built_in
 from convfy.domains import Domain
 from convfy.tasks._names import in_order_of
 
 NO_DECISION = -1
 """What stands for the decision of a row whose scores are NaN."""
+
+# A subclass can override these, and special methods, and still have its parent's loss.
+_NOT_THE_LOSS = {
+    "check_size",
+    "class_names",
+    "count_scores",
+    "decide",
+    "decision_names",
+    "loss",
+    "size",
+}
 
 
 class Task(ABC):
@@ -28,7 +42,11 @@ class Task(ABC):
 
     array_api: ClassVar[bool] = False
     """Whether the methods take torch and JAX arrays as well as NumPy's. If not, convfy copies
-    arrays to NumPy and back, which `jax.jit` and `jax.vmap` do not allow."""
+    arrays to the host and back."""
+    _has_logits: ClassVar[bool] = False
+    """Whether a softmax or a sigmoid gives the mean, and that loss serves the task's labels."""
+    _label_axes: ClassVar[int | None] = None
+    """How many axes one label has, if that is known."""
 
     @abstractmethod
     def domain(self, size: int) -> Domain:
@@ -78,7 +96,8 @@ class Task(ABC):
         backend = backend_of(decisions)
         decisions = backend.asarray(decisions)
         labels = backend.asarray(labels, decisions)
-        task, size = portable(self), size or self.count_scores(labels)
+        size = size or self.count_scores(labels)
+        task = self._for_solvers(size)
         risk = task.risk(decisions, widen(task.label_encoding(labels, size)))
         return risk + task.label_offset(labels, size)
 
@@ -106,7 +125,7 @@ class Task(ABC):
             raise ValueError(f"scores must have at least one value in each row, got {size}")
 
     def count_decisions(self, size: int) -> int | None:
-        """Return the number of decisions if it is small, which lets solvers save memory."""
+        """Return the number of decisions if they are the indices 0, 1, ..., and otherwise None."""
         return None
 
     def _read_labels(self, labels: Array, scores: Array) -> Array:
@@ -136,8 +155,9 @@ class Task(ABC):
     def risk(self, decisions: Array, mean: Array) -> Array:
         """Return the expected loss of each decision under `mean`, less the label offset."""
         size = mean.shape[-1]
-        encoding = cast(self.loss_encoding(decisions, size), mean.dtype)
-        return cast(dot(mean, encoding) + self.decision_offset(decisions, size), mean.dtype)
+        task = self._for_solvers(size)
+        encoding = cast(task.loss_encoding(decisions, size), mean.dtype)
+        return cast(dot(mean, encoding) + task.decision_offset(decisions, size), mean.dtype)
 
     @keeps_sharding
     def decide(self, mean: Array) -> Array:
@@ -157,20 +177,86 @@ class Task(ABC):
         domain = self.domain(mean.shape[-1])
         outside = ~domain.contains(mean)
         raise_if_any(outside & ~missing, "mean", mean, domain.rule)
-        decisions = portable(self).best_decision(fill_rows(outside, 0.0, mean))
+        decisions = self._for_solvers(mean.shape[-1]).best_decision(fill_rows(outside, 0.0, mean))
         return fill_rows(outside, NO_DECISION, decisions)
+
+    def _for_solvers(self, size: int) -> "Task":
+        """Return the same loss as a task whose methods take the arrays of every library."""
+        kind = type(self)
+        if is_built_in(kind) or built_in_base(kind):
+            return self
+        # Kernels are looked up by equality, so two tasks that are equal must have one loss.
+        inherits_equality = "__eq__" not in vars(kind) and kind.__eq__ is not object.__eq__
+        ignored = sorted(attributes_of(self).keys() - fields_of(self).keys())
+        if ignored and inherits_equality and "__init__" in vars(kind):
+            raise TypeError(
+                f"the equality that {kind.__name__} inherits ignores its attributes {ignored}: "
+                "declare them as fields, under @dataclass(frozen=True)"
+            )
+        return self if self.array_api else HostTask(self)
+
+    def _replaced(self, **changes: Any) -> Self:
+        """Return a built-in task, or one of a subclass, with other values in some fields."""
+        base: Any = next(filter(is_built_in, type(self).__mro__))
+        changed = object.__new__(type(self))
+        vars(changed).update(attributes_of(self))
+        base.__init__(
+            changed, **{name: getattr(self, name) for name in base.__match_args__} | changes
+        )
+        return changed
+
+    def __getstate__(self) -> object:
+        state = super().__getstate__()
+        return attributes_of(self) if isinstance(state, dict) else state
+
+    # The front ends ask the rest, so that none of them needs to know which task it has.
+
+    def _for_labels(self, labels: np.ndarray) -> Self:
+        """Return the task with any sizes that these training labels settle."""
+        return self
+
+    def _extra_decisions(self) -> list[str]:
+        """Return the names of the decisions that follow one for each class."""
+        return []
+
+    def _natural_strengths(self, size: int) -> list[float]:
+        """Return strengths that a tuner should try beside the usual ones."""
+        return []
+
+    def _count_row_decisions(self, given: int) -> int:
+        """Return how many decisions costs per row must have, if they have `given`."""
+        raise ValueError(
+            f"costs per row replace a table of costs, so the task must be a CostMatrix or the "
+            f"default, got {self}"
+        )
+
+    def _has_table(self) -> bool:
+        """Tell whether the methods read an array of the task's own numbers."""
+        return self.size is not None
+
+    def _checkpoint_costs(self) -> np.ndarray | None:
+        """Return the field `costs` if a checkpoint restores it, where it compares all others."""
+        return None
+
+
+@cache
+def built_in_base(kind: type[Task]) -> type[Task] | None:
+    """Return the built-in task whose loss `kind` has: itself, or a parent that it leaves alone."""
+    base = next(filter(is_built_in, kind.__mro__))
+    if inspect.isabstract(base):
+        return None
+    ignored = {*_NOT_THE_LOSS, *getattr(base, "__match_args__", ()), "_abc_impl"}
+    names = [name for name in dir(base) if name not in ignored and not name.startswith("__")]
+    find = inspect.getattr_static
+    return base if all(find(kind, name) is find(base, name) for name in names) else None
 
 
 @dataclass(frozen=True)
-class ThroughNumPy(Task):
-    """`task`, with each call's array copied to NumPy and the result copied back."""
+class HostTask(Task):
+    """A task that is written for NumPy. Each call's array goes to the host, and its result back."""
 
     task: Task
     array_api: ClassVar[bool] = True
-
-    @property
-    def name(self) -> str:
-        return type(self.task).__name__
 
     def _call(self, method: Callable[..., Array], array: Array, *size: int) -> Array:
         def on_numpy(values: np.ndarray) -> tuple[np.ndarray]:
@@ -178,7 +264,7 @@ class ThroughNumPy(Task):
             return (result if result.ndim else np.full(len(values), result),)
 
         # One more batch axis, for vmap to join its own with.
-        return backend_of(array).call_on_host(on_numpy, array[None], name=self.name)[0][0]
+        return backend_of(array).call_on_host(on_numpy, array[None])[0][0]
 
     def domain(self, size: int) -> Domain:
         return self.task.domain(size)
@@ -206,8 +292,3 @@ class ThroughNumPy(Task):
 
     def best_decision(self, mean: Array) -> Array:
         return self._call(self.task.best_decision, mean)
-
-
-def portable(task: Task) -> Task:
-    """Return `task` in a form that takes the arrays of every back end."""
-    return task if task.array_api else ThroughNumPy(task)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -20,11 +20,13 @@ from convfy._arrays import (
     widen,
 )
 from convfy._checks import finite_number, whole_number
+from convfy._serialization import register
 from convfy.domains import Domain, Product
 from convfy.tasks._base import NO_DECISION, Task
 from convfy.tasks._single_label import read_indices
 
 
+@register
 @dataclass(frozen=True, init=False)
 class Defer(Task):
     """Answer, or pay one of several experts to answer. A wrong answer costs 1, whoever gives it.
@@ -44,6 +46,7 @@ class Defer(Task):
     fees: tuple[float, ...]
     n_classes: int | None
     array_api: ClassVar[bool] = True
+    _label_axes = 1
 
     def __init__(self, fees: Iterable[float] | float, n_classes: int | None = None) -> None:
         listed = fees if isinstance(fees, Iterable) and not isinstance(fees, Real) else [fees]
@@ -55,9 +58,6 @@ class Defer(Task):
             )
         count = None if n_classes is None else whole_number("n_classes", n_classes, 2)
         vars(self).update(fees=checked, n_classes=count)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.fees, self.n_classes)  # without the cached array
 
     @cached_property
     def _fees(self) -> np.ndarray:
@@ -89,6 +89,9 @@ class Defer(Task):
         fees = backend.constant(self._fees, like)
         free = backend.xp.zeros(size - len(fees), dtype=fees.dtype, device=backend.device(like))
         return backend.xp.concat([free, fees])
+
+    def _extra_decisions(self) -> list[str]:
+        return [f"expert {index}" for index in range(len(self.fees))]
 
     def label_encoding(self, labels: Array, size: int) -> Array:
         xp, n_classes = namespace(labels), size - len(self.fees)

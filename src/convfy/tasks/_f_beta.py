@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
 
 from convfy._arrays import (
     Array,
@@ -17,10 +20,12 @@ from convfy._arrays import (
     widen,
 )
 from convfy._checks import finite_number, positive_number, raise_if_any, whole_number
+from convfy._serialization import register
 from convfy.domains import Domain, Product
 from convfy.tasks._label_sets import LabelSetTask, read_indicators
 
 
+@register
 @dataclass(frozen=True)
 class FBeta(LabelSetTask):
     """1 less the F-measure of each row's label set, as scikit-learn's `average="samples"`.
@@ -60,6 +65,11 @@ class FBeta(LabelSetTask):
 
     def count_scores(self, labels: Array) -> int:
         return self.n_scores(labels.shape[-1])
+
+    def _for_labels(self, labels: np.ndarray) -> Self:
+        if self.max_labels is not None:
+            return self
+        return self._replaced(max_labels=max(1, int(read_indicators("y", labels).sum(1).max())))
 
     def _layout(self, size: int) -> tuple[int, int]:
         """Return the number of labels, and the number of scores for each."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from convfy._arrays import Array, as_integers, backend_of, cast, namespace, widen
 from convfy._checks import positive_number
+from convfy._serialization import register
 from convfy.tasks._label_sets import LabelSetTask
 
 
@@ -22,6 +23,7 @@ class LabelCosts(NamedTuple):
     """The sum of the label's two costs, as a share of the largest such sum."""
 
 
+@register
 @dataclass(frozen=True, init=False)
 class Hamming(LabelSetTask):
     """The mean over labels of the cost of a false positive or a false negative.
@@ -37,6 +39,7 @@ class Hamming(LabelSetTask):
 
     false_positive: float | tuple[float, ...]
     false_negative: float | tuple[float, ...]
+    _has_logits = True
 
     def __init__(
         self,
@@ -51,9 +54,6 @@ class Hamming(LabelSetTask):
             raise ValueError(
                 f"false_positive and false_negative must have one length, got {sorted(lengths)}"
             )
-
-    def __getstate__(self) -> dict[str, Any]:  # without the cached arrays
-        return {"false_positive": self.false_positive, "false_negative": self.false_negative}
 
     @property
     def _lengths(self) -> set[int]:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Self
 
 import numpy as np
 
@@ -15,16 +15,17 @@ from convfy._arrays import (
     cast,
     keeps_sharding,
     namespace,
-    positions,
     widen,
 )
 from convfy._arrays.scores import join_axes, read_scores
 from convfy._arrays.tree import Tree
+from convfy._serialization import register
 from convfy.tasks._names import Names
 from convfy.tasks._single_label import SingleLabelTask
 from convfy.tasks._taxonomy import Taxonomy, read_paths
 
 
+@register
 @dataclass(frozen=True, init=False, repr=False)
 class Hierarchy(SingleLabelTask):
     """The loss is the number of edges between the decision and the class in a tree.
@@ -55,10 +56,7 @@ class Hierarchy(SingleLabelTask):
         if not isinstance(back_off, bool | np.bool_):
             raise TypeError(f"back_off must be True or False, got {back_off!r}")
         vars(self).update(paths=read_paths(paths), back_off=bool(back_off))
-        vars(self).update(taxonomy=Taxonomy(self.paths))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.paths, self.back_off)  # without the cached arrays
+        vars(self).update(_taxonomy=Taxonomy(self.paths))  # this refuses paths that form no tree
 
     def __hash__(self) -> int:
         return self._hash
@@ -69,12 +67,11 @@ class Hierarchy(SingleLabelTask):
 
     def __repr__(self) -> str:
         paths = [list(it) for it in self.paths] if self.size <= 30 else f"<{self.size} paths>"
-        return f"Hierarchy({paths}{', back_off=True' * self.back_off})"
+        return f"{type(self).__name__}({paths}{', back_off=True' if self.back_off else ''})"
 
-    @property
+    @cached_property
     def _taxonomy(self) -> Taxonomy:
-        taxonomy: Taxonomy = vars(self)["taxonomy"]
-        return taxonomy
+        return Taxonomy(self.paths)
 
     @property
     def nodes(self) -> Names:
@@ -84,6 +81,13 @@ class Hierarchy(SingleLabelTask):
     @property
     def class_names(self) -> Names:
         return self.nodes[: self.size]
+
+    @property
+    def decision_names(self) -> Names:
+        return self.nodes[: self.count_decisions(self.size)]
+
+    def _for_classes(self, names: np.ndarray) -> Self:
+        return self._replaced(paths=[self.paths[place] for place in np.argsort(names)])
 
     @property
     def size(self) -> int:
@@ -118,9 +122,6 @@ class Hierarchy(SingleLabelTask):
 
     def count_decisions(self, size: int) -> int:
         return len(self.nodes) if self.back_off else self.size
-
-    def loss_encoding(self, decisions: Array, size: int) -> Array:
-        return self.class_loss(decisions[..., None], positions(size, decisions), size)
 
     def class_loss(self, decisions: Array, classes: Array, size: int | None) -> Array:
         edges: Array = 0.0

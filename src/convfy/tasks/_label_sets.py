@@ -34,6 +34,7 @@ class LabelSetTask(Task):
     """A task whose labels and decisions are rows of 0 and 1, with an entry for each label."""
 
     array_api: ClassVar[bool] = True
+    _label_axes = 1
 
     def domain(self, size: int) -> Domain:
         return Cube()

@@ -19,12 +19,14 @@ from convfy._arrays import (
 )
 from convfy._arrays.scores import is_masked
 from convfy._checks import raise_if_any, whole_number
+from convfy._serialization import register
 from convfy.domains import Cube, Domain
 from convfy.tasks._base import Task
 from convfy.tasks._label_sets import read_pair
 from convfy.tasks._single_label import read_indices
 
 
+@register
 @dataclass(frozen=True)
 class NDCG(Task):
     """1 less the NDCG of the first `k` places, or of all. A label is a gain for each item.
@@ -39,6 +41,7 @@ class NDCG(Task):
 
     k: int | None = None
     array_api: ClassVar[bool] = True
+    _label_axes = 1
 
     def __post_init__(self) -> None:
         if self.k is not None:

@@ -4,18 +4,20 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from convfy._arrays import Array, as_integers, backend_of, dot, namespace, positions, widen
 from convfy._checks import finite_number
+from convfy._serialization import register
 from convfy.tasks._names import read_names
 from convfy.tasks._single_label import SingleLabelTask
 
 _ERRORS = ("absolute", "squared", "quantile")
 
 
+@register
 @dataclass(frozen=True, init=False)
 class Ordinal(SingleLabelTask):
     """The loss is the error between the decided level and the true one. Both are level indices.
@@ -33,7 +35,7 @@ class Ordinal(SingleLabelTask):
     error: str
     levels: tuple[Hashable, ...] | None
     quantile: float | None
-    can_be_right = True
+    can_be_right = _is_ordered = True
 
     def __init__(
         self,
@@ -53,9 +55,6 @@ class Ordinal(SingleLabelTask):
         values = self._numbers
         if values is not None and not (np.isfinite(values).all() and (np.diff(values) > 0).all()):
             raise ValueError(f"numeric levels must be finite and rise, got {values.tolist()}")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.error, self.levels, self.quantile)  # without the cached array
 
     @property
     def class_names(self) -> tuple[Hashable, ...] | None:
@@ -97,9 +96,6 @@ class Ordinal(SingleLabelTask):
     def count_decisions(self, size: int) -> int:
         return size
 
-    def loss_encoding(self, decisions: Array, size: int) -> Array:
-        return self.class_loss(decisions[..., None], positions(size, decisions), size)
-
     def class_loss(self, decisions: Array, classes: Array, size: int | None) -> Array:
         return self._penalty(self._values(decisions) - self._values(classes))
 
@@ -117,3 +113,21 @@ class Ordinal(SingleLabelTask):
                 xp.cumulative_sum(mean, axis=-1)[..., :-1] * (too_low + too_high) < too_low * total
             )
         return xp.sum(as_integers(falls), axis=-1)
+
+    def _for_classes(self, names: np.ndarray) -> Self:
+        return self._replaced(levels=names)
+
+    def _unseen_class_loss(
+        self, decisions: np.ndarray, labels: np.ndarray, size: int
+    ) -> Array | None:
+        if self._numbers is None:
+            return None
+        return self._penalty(self._values(decisions) - labels.astype(float))
+
+    def _natural_strengths(self, size: int) -> list[float]:
+        # At a strength of the spread, a unit of error counts as a mistake does in 0-1 loss. For
+        # levels in any unit, the same holds of the average step between two levels.
+        mean_step = np.ptp(self._values(np.arange(size))) / (size - 1)
+        step_loss = float(self._penalty(np.array([-mean_step, mean_step])).max())
+        strengths = self.spread(size) / step_loss, min(self.spread(size), float(size) ** 2)
+        return [float(f"{strength:.12g}") for strength in strengths if strength > 1]

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from convfy._arrays import Array, argsort_descending, as_integers, dot, multi_hot, namespace, widen
 from convfy._checks import raise_if_any, whole_number
+from convfy._serialization import register
 from convfy.tasks._label_sets import LabelSetTask
 
 
+@register
 @dataclass(frozen=True)
 class PrecisionAtK(LabelSetTask):
     """The share of `k` chosen labels that are wrong. A decision is a row with k ones.

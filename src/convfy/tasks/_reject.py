@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
-from convfy._arrays import Array, namespace, positions, widen
+from convfy._arrays import Array, namespace, widen
 from convfy._checks import finite_number, whole_number
+from convfy._serialization import register
 from convfy.tasks._single_label import SingleLabelTask
 
 
+@register
 @dataclass(frozen=True)
 class Reject(SingleLabelTask):
     """A mistake costs 1, and declining to answer costs `cost`, between 0 and 1.
@@ -22,7 +24,7 @@ class Reject(SingleLabelTask):
 
     cost: float
     n_classes: int | None = None
-    can_be_right = True
+    can_be_right = _is_symmetric = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "cost", finite_number("cost", self.cost))
@@ -35,7 +37,7 @@ class Reject(SingleLabelTask):
 
     def __repr__(self) -> str:
         count = "" if self.n_classes is None else f", n_classes={self.n_classes}"
-        return f"Reject(cost={self.cost}{count})"
+        return f"{type(self).__name__}(cost={self.cost}{count})"
 
     @property
     def size(self) -> int | None:
@@ -46,9 +48,6 @@ class Reject(SingleLabelTask):
 
     def count_decisions(self, size: int) -> int:
         return size + 1
-
-    def loss_encoding(self, decisions: Array, size: int) -> Array:
-        return self.class_loss(decisions[..., None], positions(size, decisions), size)
 
     def class_loss(self, decisions: Array, classes: Array, size: int | None) -> Array:
         if size is None:
@@ -67,3 +66,9 @@ class Reject(SingleLabelTask):
         xp = namespace(mean)
         sure = xp.max(mean, axis=-1) >= 1 - self.cost
         return xp.where(sure, xp.argmax(scores, axis=-1), mean.shape[-1])
+
+    def _has_table(self) -> bool:
+        return False
+
+    def _extra_decisions(self) -> list[str]:
+        return ["reject"]

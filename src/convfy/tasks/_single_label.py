@@ -1,6 +1,7 @@
-"""What the tasks with one class per row have in common."""
+"""Tasks with one class in each row, and the cost matrix, which is their general form."""
 
 import hashlib
+import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
@@ -24,10 +25,16 @@ from convfy._arrays import (
     widen,
 )
 from convfy._checks import raise_if_any
+from convfy._serialization import attributes_of, is_built_in, register
 from convfy.domains import Domain, Simplex
-from convfy.tasks._base import NO_DECISION, Task
+from convfy.tasks._base import NO_DECISION, Task, built_in_base
 from convfy.tasks._dominance import undominated
 from convfy.tasks._names import MAX_SIDE, Names, align_axis, read_names
+
+_FOLLOWS_FROM_CLASS_LOSS = (
+    *("spread", "loss_encoding", "best_decision", "_best_decision_by_scores", "can_be_right"),
+    *("_is_error_rate", "_is_symmetric", "_natural_strengths", "_unseen_class_loss"),
+)
 
 
 def read_indices(name: str, values: Array, count: int | None) -> tuple[Array, Array]:
@@ -50,11 +57,31 @@ def read_indices(name: str, values: Array, count: int | None) -> tuple[Array, Ar
 
 
 class SingleLabelTask(Task):
-    """A task with one score per class. A label is a class index or a row of probabilities."""
+    """A task with one score per class. A label is a class index or a row of probabilities.
+
+    A subclass needs only `count_decisions` and `class_loss`, which may be written for NumPy. Its
+    loss is then written out as a `CostMatrix`, whose solver and kernels serve it.
+    """
 
     array_api: ClassVar[bool] = True
     can_be_right: ClassVar[bool] = False
     """Whether each class is known to have a decision of loss 0, and none of less."""
+    _has_logits = True
+    _is_error_rate: ClassVar[bool] = False
+    """Whether 1 less the mean loss is the accuracy."""
+    _is_symmetric: ClassVar[bool] = False
+    """Whether the loss treats all classes alike."""
+    _is_ordered: ClassVar[bool] = False
+    """Whether the scores follow an order of the classes, which the labels may have to give."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # What a built-in parent knows of its own loss does not hold for another one.
+        parent = next(filter(is_built_in, cls.__mro__))
+        if parent is not cls and cls.class_loss is not parent.class_loss:  # type: ignore[attr-defined]
+            for name in _FOLLOWS_FROM_CLASS_LOSS:
+                if is_built_in(next(it for it in cls.__mro__ if name in vars(it))):
+                    setattr(cls, name, inspect.getattr_static(SingleLabelTask, name))
 
     def domain(self, size: int) -> Domain:
         return Simplex()
@@ -66,7 +93,63 @@ class SingleLabelTask(Task):
 
     @abstractmethod
     def class_loss(self, decisions: Array, classes: Array, size: int | None) -> Array:
-        """Return the loss of each decision for a class index; both have been checked."""
+        """Return the loss of decisions for class indices. The two arrays broadcast."""
+
+    @property
+    def decision_names(self) -> Names | None:
+        """What each decision stands for, if the task names them and they are not the classes."""
+        return None
+
+    def loss_encoding(self, decisions: Array, size: int) -> Array:
+        return self.class_loss(decisions[..., None], positions(size, decisions), size)
+
+    def spread(self, size: int) -> float:
+        return self._as_matrix(size).spread()
+
+    def best_decision(self, mean: Array) -> Array:
+        return self._as_matrix(mean.shape[-1]).best_decision(mean)
+
+    def _for_solvers(self, size: int) -> Task:
+        task = super()._for_solvers(size)
+        is_own = built_in_base(type(self)) is None
+        return self._as_matrix(size) if is_own and self._can_be_listed(size) else task
+
+    def _can_be_listed(self, size: int) -> bool:
+        count = self.count_decisions(size)
+        return count is not None and max(count, size) <= MAX_SIDE and not self.decision_shape
+
+    @cached_property
+    def _matrices(self) -> dict[int, "CostMatrix"]:
+        return {}
+
+    def _as_matrix(self, size: int) -> "CostMatrix":
+        """Return the loss of every decision for every class."""
+        if size in self._matrices:
+            return self._matrices[size]
+        if not self._can_be_listed(size):
+            raise TypeError(
+                f"{type(self).__name__} needs count_decisions, with at most {MAX_SIDE} classes and "
+                "decisions; or else spread, loss_encoding and best_decision"
+            )
+        decisions = np.arange(self.count_decisions(size) or 0)
+        offsets = np.reshape(self.decision_offset(decisions, size), (-1, 1))
+        matrix = CostMatrix(np.transpose(self.loss_encoding(decisions, size) + offsets))
+        if type(self).spread is not SingleLabelTask.spread:  # it sets the scale of the scores
+            vars(matrix)["_spread"] = float(self.spread(size))
+        return self._matrices.setdefault(size, matrix)
+
+    def _for_classes(self, names: np.ndarray) -> Self:
+        """Return the task that an estimator trains, if its scores stand for these classes.
+
+        The result's `class_names` may be in another order, which the estimator then follows.
+        """
+        return self
+
+    def _unseen_class_loss(
+        self, decisions: np.ndarray, labels: np.ndarray, size: int
+    ) -> Array | None:
+        """Return the loss for labels, by name, that are none of the classes; None if it has none."""
+        return self.class_loss(decisions, np.array(-1), size) if self._is_symmetric else None
 
     def _least_losses(self, size: int) -> np.ndarray:
         """Return the least loss that any decision has for each class."""
@@ -120,16 +203,21 @@ class SingleLabelTask(Task):
         count = size and (self.count_decisions(size) or size)
         decisions, bad = read_indices("decisions", fill_rows(missing, 0, decisions), count)
         unknown = xp.any(missing | bad, axis=-1) if self.decision_shape else missing | bad
+        # A user's `class_loss` may take NumPy arrays alone, and its matrix takes any.
+        is_derived = type(self).loss_encoding is SingleLabelTask.loss_encoding
+        task = self._for_solvers(size) if size and is_derived else self
+        class_loss = task.class_loss if isinstance(task, CostMatrix) else self.class_loss
         if soft:
             mean = self._read_mean(widen(labels), "labels")
             decisions = xp.expand_dims(decisions, axis=len(batch))
-            losses = widen(self.class_loss(decisions, positions(mean.shape[-1], mean), size))
+            losses = widen(class_loss(decisions, positions(mean.shape[-1], mean), size))
             return fill_rows(unknown, xp.nan, dot(losses, mean))
         classes, bad_class = read_indices("labels", labels, size)
-        losses = widen(self.class_loss(decisions, classes, size))
+        losses = widen(class_loss(decisions, classes, size))
         return fill_rows(unknown | bad_class, xp.nan, losses)
 
 
+@register
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class CostMatrix(SingleLabelTask):
     """Deciding `t` when the class is `y` costs `costs[y, t]`, laid out as a confusion matrix.
@@ -151,8 +239,6 @@ class CostMatrix(SingleLabelTask):
     costs: np.ndarray
     classes: Names | None
     decisions: Names | None
-    useful: np.ndarray
-    """The indices of the decisions that are not dominated."""
 
     def __init__(
         self,
@@ -178,14 +264,13 @@ class CostMatrix(SingleLabelTask):
                     f"{name} has {len(names)} names, {list(names)}, but costs has shape "
                     f"{matrix.shape}: classes go down, decisions across"
                 )
-        useful = undominated(matrix)
-        if len(useful) == 1:
-            winner = int(useful[0]) if columns is None else columns[useful[0]]
+        matrix.flags.writeable = False
+        vars(self).update(costs=matrix, classes=rows, decisions=columns)
+        if len(self.useful) == 1:
+            winner = int(self.useful[0]) if columns is None else columns[self.useful[0]]
             raise ValueError(
                 f"costs leave nothing to learn: decision {winner!r} is best for every class"
             )
-        matrix.flags.writeable = useful.flags.writeable = False
-        vars(self).update(costs=matrix, classes=rows, decisions=columns, useful=useful)
 
     @classmethod
     def from_function(
@@ -205,6 +290,13 @@ class CostMatrix(SingleLabelTask):
         return cls(
             [[loss(decision, label) for decision in columns] for label in rows], rows, columns
         )
+
+    @cached_property
+    def useful(self) -> np.ndarray:
+        """The indices of the decisions that are not dominated."""
+        useful = undominated(self.costs)
+        useful.flags.writeable = False
+        return useful
 
     def _least_losses(self, size: int | None = None) -> np.ndarray:
         return self._least_costs
@@ -227,6 +319,10 @@ class CostMatrix(SingleLabelTask):
     @property
     def class_names(self) -> Names | None:
         return self.classes
+
+    @property
+    def decision_names(self) -> Names | None:
+        return None if self.decisions == self.classes else self.decisions
 
     @cached_property
     def _useful_as_floats(self) -> np.ndarray:
@@ -258,8 +354,28 @@ class CostMatrix(SingleLabelTask):
         best = argmax(-risks)
         return cast(backend.constant(self._useful_as_floats, mean)[best], best.dtype)
 
+    def _for_classes(self, names: np.ndarray) -> Self:
+        order = np.argsort(names)
+        costs = self.costs[order]
+        if costs.shape[0] == costs.shape[1] and self.decision_names is None:
+            return self._replaced(costs=costs[:, order], classes=names[order], decisions=None)
+        return self._replaced(costs=costs, classes=names[order])
+
+    def _count_row_decisions(self, given: int) -> int:
+        return int(self.costs.shape[1])
+
+    def _checkpoint_costs(self) -> np.ndarray:
+        return self.costs
+
     def _identity(self) -> tuple[Any, ...]:
-        return type(self), self._digest, self.costs.shape, self.classes, self.decisions
+        return (
+            type(self),
+            self._digest,
+            self.costs.shape,
+            self._spread,
+            self.class_names,
+            self.decisions,
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, CostMatrix) and self._identity() == other._identity()
@@ -274,13 +390,9 @@ class CostMatrix(SingleLabelTask):
     def __reduce__(self) -> tuple[Any, ...]:
         # As bytes, because torch's weights-only loading takes no NumPy array.
         numbers = self.costs.astype("<f8", copy=False).tobytes()
-        return cost_matrix_from_bytes, (
-            type(self),
-            numbers,
-            self.size,
-            self.classes,
-            self.decisions,
-        )
+        arguments = type(self), numbers, self.size, self.classes, self.decisions
+        others = {name: it for name, it in attributes_of(self).items() if name != "costs"}
+        return cost_matrix_from_bytes, arguments, others
 
     def __repr__(self) -> str:
         small = self.costs.size <= 100
@@ -291,7 +403,7 @@ class CostMatrix(SingleLabelTask):
             if names is not None:
                 shown = ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
                 parts.append(f"{name}=[{shown}]")
-        return f"CostMatrix({', '.join(parts)})"
+        return f"{type(self).__name__}({', '.join(parts)})"
 
 
 def cost_matrix_from_bytes(
@@ -301,8 +413,10 @@ def cost_matrix_from_bytes(
     classes: Names | None,
     decisions: Names | None,
 ) -> CostMatrix:
-    """Rebuild a pickled task. Pickles name this function, so it must stay here."""
-    return kind(np.frombuffer(numbers, "<f8").reshape(size, -1), classes, decisions)
+    """Rebuild a pickled task. A subclass's constructor may take other arguments."""
+    task = object.__new__(kind)
+    CostMatrix.__init__(task, np.frombuffer(numbers, "<f8").reshape(size, -1), classes, decisions)
+    return task
 
 
 def _read_costs(costs: Any) -> np.ndarray:

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from convfy._arrays import Array, argsort_descending, multi_hot, namespace
 from convfy._checks import whole_number
+from convfy._serialization import register
 from convfy.tasks._single_label import SingleLabelTask
 
 
+@register
 @dataclass(frozen=True)
 class TopK(SingleLabelTask):
     """It costs 1 if the class is not among `k` guesses. A decision is k class indices, best first.
@@ -16,7 +18,7 @@ class TopK(SingleLabelTask):
     """
 
     k: int
-    can_be_right = True
+    can_be_right = _is_symmetric = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "k", whole_number("k", self.k, 1))

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
-from convfy._arrays import Array, namespace, one_hot
+from convfy._arrays import Array, namespace
+from convfy._serialization import register
 from convfy.tasks._single_label import SingleLabelTask
 
 
+@register
 @dataclass(frozen=True)
 class ZeroOne(SingleLabelTask):
     """Every mistake costs 1: the task for accuracy. A decision is a class index.
@@ -14,16 +16,13 @@ class ZeroOne(SingleLabelTask):
     array([0., 1.])
     """
 
-    can_be_right = True
+    can_be_right = _is_error_rate = _is_symmetric = True
 
     def spread(self, size: int) -> float:
         return 1.0
 
     def count_decisions(self, size: int) -> int:
         return size
-
-    def loss_encoding(self, decisions: Array, size: int) -> Array:
-        return ~one_hot(decisions, size)
 
     def class_loss(self, decisions: Array, classes: Array, size: int | None) -> Array:
         return decisions != classes
@@ -33,3 +32,6 @@ class ZeroOne(SingleLabelTask):
 
     def _best_decision_by_scores(self, mean: Array, scores: Array) -> Array:
         return self.best_decision(scores)
+
+    def _count_row_decisions(self, given: int) -> int:
+        return max(2, given)

@@ -12,8 +12,6 @@ distributed checkpoints and accelerate refuse a tensor of another size.
 import dataclasses
 import hashlib
 import json
-from collections.abc import Hashable, Mapping
-from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,8 +20,8 @@ from torch import Tensor
 
 from convfy import entropies, tasks
 from convfy._moved import MOVED
+from convfy._serialization import describe, fields_of, settings_of
 from convfy.loss import ConvFY
-from convfy.tasks import CostMatrix
 from convfy.tasks._single_label import cost_matrix_from_bytes
 
 _NUMBERS = np.dtype("<f8")
@@ -34,8 +32,8 @@ _WAY_OUT = "leave out the checkpoint's key '_extra_state' and pass strict=False"
 
 def packed(loss: ConvFY) -> Tensor:
     """Return the bytes that stand for `loss`."""
-    costs = loss.task.costs if isinstance(loss.task, CostMatrix) else ()
-    numbers = np.append(loss.strength, costs).astype(_NUMBERS).tobytes()
+    costs = loss.task._checkpoint_costs()
+    numbers = np.append(loss.strength, () if costs is None else costs).astype(_NUMBERS).tobytes()
     summary = _summary(loss)
     digests = _digest(_description(loss)) + _checksum(summary, numbers)
     content = bytearray(json.dumps([*summary, digests]).encode() + b"\n" + numbers)
@@ -52,22 +50,12 @@ def unpacked(state: Tensor, loss: ConvFY) -> ConvFY:
             f"settings ({error}). To load the rest, {_WAY_OUT}"
         ) from error
     _check_same_loss(summary, digest, loss)
-    task = loss.task
-    if len(numbers) != 1 + (task.costs.size if isinstance(task, CostMatrix) else 0):
+    task, costs = loss.task, loss.task._checkpoint_costs()
+    if len(numbers) != 1 + (0 if costs is None else costs.size):
         raise ValueError(f"the checkpoint's '_extra_state' is cut: it has {len(numbers)} numbers")
-    if isinstance(task, CostMatrix):
-        task = with_costs(task, numbers[1:].reshape(task.costs.shape))
+    if costs is not None and not np.array_equal(numbers[1:], costs.flat):
+        task = task._replaced(costs=numbers[1:].reshape(costs.shape))
     return ConvFY(task, numbers[0], loss.entropy)
-
-
-def with_costs(task: CostMatrix, costs: Any) -> CostMatrix:
-    """Return a task of the same class, names and attributes, with these costs."""
-    if np.array_equal(costs, task.costs):
-        return task
-    changed = object.__new__(type(task))
-    vars(changed).update(_own_attributes(task))
-    CostMatrix.__init__(changed, costs, task.classes, task.decisions)
-    return changed
 
 
 def allow_in_checkpoints() -> None:
@@ -102,36 +90,35 @@ def _check_same_loss(stored: list[Any], digest: str | None, loss: ConvFY) -> Non
     summary, description = _summary(loss), _description(loss)
     if digest == _digest(description):
         return
-    # Where one side has only its summary to show, as a matrix without names has, that must do.
-    is_stored_in_full = digest is None or digest == _digest(_by_value(stored))
-    is_unnamed_matrix = isinstance(loss.task, CostMatrix) and summary == description
-    if stored in (summary, description) and (is_stored_in_full or is_unnamed_matrix):
+    # The summary must do for an older checkpoint, and where either side's matrix has no names.
+    unnamed = describe([summary[0], loss.entropy])
+    is_unnamed = description == unnamed or digest == _digest(unnamed)
+    if stored == summary and (digest is None or is_unnamed):
         return
-    remark = (
-        " with other names, another order of them, or other values" if stored == summary else ""
-    )
+    remark = " with other names, another order of them, or other values"
     raise ValueError(
-        f"the checkpoint was trained for {json.dumps(stored):.300}{remark}, but this loss is "
-        f"{json.dumps(description):.600}. Build the same loss; or, to train on with this one, "
-        f"{_WAY_OUT}"
+        f"the checkpoint was trained for {json.dumps(stored):.300}"
+        f"{remark if stored == summary else ''}, but this loss is {loss!r:.600}. Build the same "
+        f"loss; or, to train on with this one, {_WAY_OUT}"
     )
 
 
 def _summary(loss: ConvFY) -> list[Any]:
     """Return the task's and the entropy's names and fields, as far as JSON has types for them."""
-    parts: list[Any] = [[type(it).__name__, _fields(it)] for it in (loss.task, loss.entropy)]
-    if isinstance(loss.task, CostMatrix):
-        parts[0] = ["CostMatrix", {"shape": loss.task.costs.shape}]
+    parts: list[Any] = [[type(it).__name__, fields_of(it)] for it in (loss.task, loss.entropy)]
+    parts[0][1].pop("n_classes", None)  # stating it changes no loss
+    if (costs := loss.task._checkpoint_costs()) is not None:
+        parts[0] = ["CostMatrix", {"shape": costs.shape}]
     return list(json.loads(json.dumps(parts, skipkeys=True, default=lambda it: type(it).__name__)))
 
 
-def _description(loss: ConvFY) -> list[Any]:
+def _description(loss: ConvFY) -> Any:
     """Return the same in full, apart from the costs, which a checkpoint restores."""
-    task = _settings(loss.task)
-    if isinstance(loss.task, CostMatrix):
-        task = {name: it for name, it in task.items() if it is not None}
-        task["shape"] = task.pop("costs").shape
-    return [[type(loss.task).__name__, _by_value(task)], _by_value(loss.entropy)]
+    settings = {name: it for name, it in settings_of(loss.task).items() if it is not None}
+    settings.pop("n_classes", None)
+    if loss.task._checkpoint_costs() is not None:
+        settings["shape"] = list(settings.pop("costs").shape)
+    return describe([[type(loss.task).__name__, dict(sorted(settings.items()))], loss.entropy])
 
 
 def _digest(description: list[Any]) -> str:
@@ -141,54 +128,3 @@ def _digest(description: list[Any]) -> str:
 
 def _checksum(summary: list[Any], numbers: bytes) -> str:
     return hashlib.sha256(json.dumps(summary).encode() + numbers).hexdigest()[:_NUMBERS_DIGITS]
-
-
-def _by_value(value: Any) -> Any:
-    """Return JSON's own types, which are equal for equal values in any process."""
-    if hasattr(type(value), "__array__"):
-        return _by_value((value if isinstance(value, Tensor) else np.asarray(value)).tolist())
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if value is None or isinstance(value, int | float | str):
-        return value
-    if isinstance(value, list | tuple):
-        return [_by_value(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(map(_by_value, value), key=json.dumps)
-    if isinstance(value, Mapping):
-        return {str(_by_value(key)): _by_value(item) for key, item in value.items()}
-    if isinstance(value, tasks.Task | entropies.Entropy) or dataclasses.is_dataclass(type(value)):
-        return [type(value).__name__, _by_value(_settings(value))]
-    if isinstance(value, partial):
-        return _by_value([value.func, value.args, value.keywords])
-    # Dates, decimals and enums count by their text. A function's or a plain object's shows its
-    # address, and a mutable object's can change, so those count by name.
-    if isinstance(value, Hashable) and " at 0x" not in str(value):
-        return str(value)
-    return getattr(value, "__qualname__", type(value).__name__)
-
-
-def _settings(value: Any) -> dict[str, Any]:
-    """Return what makes a task or an entropy the one that it is."""
-    settings = _fields(value)
-    if "__dataclass_fields__" not in vars(type(value)):  # its class does not list its own
-        own = _own_attributes(value).items()
-        settings |= {name: it for name, it in own if name[0] != "_" and name != "n_classes"}
-    if isinstance(value, CostMatrix):
-        del settings["useful"]  # it follows from the costs
-    return settings
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    # Stating the number of classes changes no loss.
-    return {field.name: getattr(value, field.name) for field in fields if field.name != "n_classes"}
-
-
-def _own_attributes(value: Any) -> dict[str, Any]:
-    """Return an object's attributes, without those that it has cached."""
-    return {
-        name: attribute
-        for name, attribute in getattr(value, "__dict__", {}).items()
-        if not isinstance(getattr(type(value), name, None), cached_property)
-    }

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from convfy._kernels.table import check_triton
 from convfy.entropies import Entropy
-from convfy.tasks import CostMatrix, Hamming, SingleLabelTask, Task
+from convfy.tasks import Task
+from convfy.tasks._base import built_in_base
 from convfy.torch import _checkpoints as checkpoints
 from convfy.torch._functional import check_options, conv_fy_loss
 from convfy.torch._ops.inference import infer
@@ -52,7 +53,7 @@ class SettingsModule(torch.nn.Module):
         super().__init__()
         self._buffers = _BuffersAndExtraState(self)
         loss = Settings(task, strength, entropy, kernel).loss()
-        if kernel == "triton":
+        if kernel == "triton" and built_in_base(type(loss.task)):  # another task needs its size
             check_triton(loss.task, loss.entropy)
         self.task = loss.task
         self.strength = strength if isinstance(strength, Tensor) else loss.strength
@@ -88,14 +89,13 @@ class SettingsModule(torch.nn.Module):
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         # Checkpoints of version 0.1 have no settings, and only a cost matrix has a key.
-        task, key = self.task, prefix + "costs"
-        if isinstance(task, CostMatrix) and key in state:
-            costs = state.pop(key)  # `state` is torch's own copy
-            if costs.shape != task.costs.shape:
-                raise ValueError(f"{key} has shape {tuple(costs.shape)}, not {task.costs.shape}")
-            self.task = checkpoints.with_costs(task, costs.tolist())
-            state.setdefault(prefix + _KEY, self.get_extra_state())
-        elif not isinstance(task, CostMatrix):
+        own, key = self.task._checkpoint_costs(), prefix + "costs"
+        if own is None or key in state:
+            if own is not None:
+                costs = state.pop(key)  # `state` is torch's own copy
+                if costs.shape != own.shape:
+                    raise ValueError(f"{key} has shape {tuple(costs.shape)}, not {own.shape}")
+                self.task = self.task._replaced(costs=costs)
             state.setdefault(prefix + _KEY, self.get_extra_state())
         super()._load_from_state_dict(state, prefix, *rest)
 
@@ -215,7 +215,7 @@ class ConvFYLayer(SettingsModule):
         kernel: str = "auto",
     ) -> None:
         super().__init__(task, strength, "shannon", dim, kernel)
-        if not isinstance(self.task, SingleLabelTask | Hamming):
+        if not self.task._has_logits:
             raise ValueError(
                 f"ConvFYLayer serves tasks with one class in each row, and Hamming, not "
                 f"{self.task}: train with ConvFYLoss"

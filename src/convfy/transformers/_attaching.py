@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from convfy._serialization import deserialize, serialize
+from convfy._serialization import UnregisteredError, deserialize, serialize
 from convfy.loss import ConvFY
-from convfy.tasks import Hamming, Task
+from convfy.tasks import LabelSetTask, Task
 from convfy.torch._model_code import LAYER_NAME, unwrapped
 from convfy.torch._modules import ConvFYLayer
 from convfy.transformers._heads import Head, check_placement, head_of, problem_type, refuse
@@ -36,7 +36,8 @@ def attach(model: Model, task: Task | None = None, *, strength: float = 1.0) -> 
 
     Args:
         model: a Hugging Face model, or a PEFT model around one.
-        task: a built-in task with one class in each place, or `Hamming`; `ZeroOne()` by default.
+        task: a task with one class in each place, or `Hamming`; `ZeroOne()` by default. One of
+            your own must be registered.
         strength: how far the task shapes the loss.
     """
     inner = unwrapped(model)
@@ -75,6 +76,8 @@ def _read_record(record: Any) -> dict[str, Any]:
             if not isinstance(task, Task):
                 raise TypeError(f"{task!r:.100} is no task")
             return {"task": task, "strength": ConvFY(task, record["strength"]).strength}
+    except UnregisteredError:
+        raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(
             f"the entry 'convfy' of the model's config is damaged ({error!r}): {record!r:.300}"
@@ -149,7 +152,7 @@ class _LayerBeforeLosses(TorchFunctionMode):
 
     def __init__(self, layer: ConvFYLayer) -> None:
         super().__init__()
-        self.layer, self.is_multilabel = layer, isinstance(layer.task, Hamming)
+        self.layer, self.is_multilabel = layer, isinstance(layer.task, LabelSetTask)
         self.sizes: list[int] = []
 
     def __torch_function__(

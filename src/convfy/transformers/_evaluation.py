@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convfy.tasks import Hamming, Reject, SingleLabelTask, Task
+from convfy.tasks import LabelSetTask, Task
 from convfy.torch._model_code import LAYER_NAME, is_known_to_shift, unwrapped
 from convfy.transformers._attaching import IGNORED
 from convfy.transformers._heads import Head, check_names, head_of
@@ -31,7 +31,7 @@ def compute_metrics(
     head = head_of(model)
     if task is None and not hasattr(model, LAYER_NAME):
         raise ValueError(f"this {type(model).__name__} has no layer, so the task must be given")
-    if not isinstance(task, SingleLabelTask | Hamming | None):
+    if task is not None and not (isinstance(task, Task) and task._has_logits):
         raise TypeError(f"task must have one class in each place, or be Hamming, got {task!r:.200}")
     if task is not None and head.has_label_list:
         check_names(model, task)
@@ -49,7 +49,7 @@ def _metrics(task: Task, head: Head, shifts: bool, evaluation: Any) -> dict[str,
         logits, labels = logits.movedim(1, -1), labels.masked_fill(labels == 255, IGNORED)
     if shifts:
         logits, labels = logits[:, -labels.shape[1] : -1], labels[:, 1:]
-    if isinstance(task, Hamming):
+    if isinstance(task, LabelSetTask):
         present, decisions = labels != IGNORED, task.decide(logits.double().sigmoid())
         total = task.loss(decisions * present, labels * present).sum() * labels.shape[-1]
         return {"task_loss": float(total / present.sum())}
@@ -58,7 +58,7 @@ def _metrics(task: Task, head: Head, shifts: bool, evaluation: Any) -> dict[str,
     present = (labels != IGNORED) & ((labels < size) | (len(head.outputs) == 1))
     decisions = task.decide(logits[present].double().softmax(-1))
     metrics = {"task_loss": float(task.loss(decisions, labels[present], size).mean())}
-    if isinstance(task, Reject):
+    if task._extra_decisions():
         metrics["coverage"] = float((decisions != size).double().mean())
     return metrics
 

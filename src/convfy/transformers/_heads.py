@@ -4,7 +4,7 @@ import inspect
 import re
 from typing import Any, NamedTuple, NoReturn
 
-from convfy.tasks import Hamming, Task
+from convfy.tasks import LabelSetTask, Task
 from convfy.torch._model_code import names_in_forward
 
 
@@ -64,7 +64,7 @@ def check_placement(model: Any, task: Task) -> None:
     if not any(_CROSS_ENTROPIES & names_in_forward(it) for it in (model, *model.children())):
         refuse(model, "its forward method computes no cross-entropy")
     problem = getattr(config, "problem_type", None) if head.has_problem_type else None
-    if isinstance(task, Hamming) and not head.has_problem_type:
+    if isinstance(task, LabelSetTask) and not head.has_problem_type:
         refuse(model, "it has one class in each place, so the task cannot be Hamming")
     if not head.has_label_list:
         return
@@ -81,7 +81,7 @@ def check_placement(model: Any, task: Task) -> None:
 
 def problem_type(task: Task) -> Any:
     """Return what a classifier's config calls this kind of task."""
-    return f"{'multi' if isinstance(task, Hamming) else 'single'}_label_classification"
+    return f"{'multi' if isinstance(task, LabelSetTask) else 'single'}_label_classification"
 
 
 def check_names(model: Any, task: Task) -> None:

@@ -18,6 +18,7 @@ from convfy._estimators.boosting.settings import OWN_NAMES, BoosterSettings, rea
 from convfy._estimators.boosting.trees import TrainingSet, TreeClassifier
 from convfy._estimators.training import TrainingLabels, default_strength
 from convfy._labels.cost_columns import TaskOrCosts, costs_from, is_cost_function
+from convfy._serialization import UnregisteredError
 from convfy.entropies import Entropy
 from convfy.loss import ConvFY
 
@@ -229,7 +230,7 @@ class BaseBoostedClassifier(TreeClassifier):
         state = {name: getattr(self, name) for name in _STORED if hasattr(self, name)}
         state |= {"params": self.get_params(), "loss": [self.loss_.strength, self.loss_.entropy]}
         content = self._serialized(model_file.dumps(state), Path(path))
-        replace_file(Path(path), model_file.sealed(content))
+        replace_file(Path(path), model_file.with_checksum(content))
 
     @classmethod
     def load_model(cls, path: str | os.PathLike[str]) -> Self:
@@ -240,7 +241,7 @@ class BaseBoostedClassifier(TreeClassifier):
         content = Path(path).read_bytes()
         try:
             return cls._from_file(content)
-        except (model_file.OtherFileError, MemoryError):
+        except (model_file.OtherFileError, UnregisteredError, MemoryError):
             raise
         except Exception as error:  # damage can make a parser raise anything
             raise ValueError(

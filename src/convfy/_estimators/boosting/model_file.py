@@ -50,7 +50,7 @@ BLANK = _MARK.decode() + "0" * 64
 """The text that holds the checksum's place. No format needs to escape it."""
 
 
-def sealed(content: bytes) -> bytes:
+def with_checksum(content: bytes) -> bytes:
     """Return the file with its SHA-256 in place of the zeros of `BLANK`."""
     digest = hashlib.sha256(content).hexdigest().encode()
     return content.replace(BLANK.encode(), _MARK + digest, 1)
@@ -60,7 +60,7 @@ def verify_checksum(content: bytes) -> bool:
     """Tell whether the file has a checksum, and raise ValueError if that is wrong."""
     if _FIELD.search(content) is None:
         return False
-    if sealed(_FIELD.sub(BLANK.encode(), content, 1)) != content:
+    if with_checksum(_FIELD.sub(BLANK.encode(), content, 1)) != content:
         raise ValueError("its checksum is wrong")
     return True
 

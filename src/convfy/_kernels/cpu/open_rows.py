@@ -50,7 +50,7 @@ def solve(task: CompiledTask, request: Request) -> Attempt | None:
 def results_of(task: CompiledTask, request: Request) -> list[np.ndarray]:
     """Like `solve`, for a request of rows whose results the array code gives if no kernel does."""
     solved = solve(task, request)
-    return solved[0] if solved else _by_array_code(task.solver, request)
+    return solved[0] if solved else by_array_code(task.solver, request)
 
 
 def mixtures(task: CompiledTask, request: Request) -> list[np.ndarray]:
@@ -71,12 +71,12 @@ def _next_stage(task: CompiledTask, status: int, request: Request) -> list[np.nd
         return _with_ties_broken(task, request)
     if status == OUT_OF_SLOTS and LargeSupportSolver.serves(problem, task.stages.slots):
         to_float32 = task.dtype is FLOAT32 and request.output in ("loss", "mean")
-        return _by_array_code(LargeSupportSolver(problem, to_float32), request)
+        return by_array_code(LargeSupportSolver(problem, to_float32), request)
     if status == OUT_OF_SLOTS:
         return results_of(task.in_float64(more_room=4), request)
     if task.effort.dtype is FLOAT32:
         return results_of(task.in_float64(), request)
-    return _by_array_code(task.solver, request)
+    return by_array_code(task.solver, request)
 
 
 @np.errstate(all="ignore")
@@ -89,7 +89,7 @@ def _with_ties_broken(task: CompiledTask, request: Request) -> list[np.ndarray]:
 
 
 @np.errstate(all="ignore")
-def _by_array_code(solver: Solver, request: Request) -> list[np.ndarray]:
+def by_array_code(solver: Solver, request: Request) -> list[np.ndarray]:
     kernel, scores, target = Kernel(solver), request.scores, request.target
     if request.output == "loss":
         values, gradient = kernel.forward(scores, target, "none", request.with_gradient)

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from convfy import tasks
 from convfy._arrays.torch import is_exporting_to_onnx, working_dtype
 from convfy._arrays.torch_private import is_transformed
+from convfy._kernels.table import implementation_of
 from convfy._kernels.target import laid_out_like, to_rows
 from convfy.loss import ConvFY
 from convfy.tasks import SingleLabelTask
@@ -102,10 +102,6 @@ def _differentiate(ctx: Any, upstream: Tensor) -> Any:
 _infer.register_autograd(_differentiate, setup_context=_save)
 
 
-# The solvers of these take a fixed number of steps.
-_IN_ONNX = tasks.ZeroOne, tasks.Reject, tasks.TopK, tasks.Ordinal, tasks.Hamming
-
-
 def is_exporting() -> bool:
     """Tell whether a graph is being recorded that will run without this call's Python code."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
@@ -140,8 +136,8 @@ def _lowered(output: Output, key: str, scores: Tensor, costs: Tensor | None) -> 
     settings = settings_in(key)
     if not is_exporting_to_onnx():
         return traced(output, key_for(settings), settings.strength, scores, costs)
-    task = settings.task
-    if isinstance(task, tasks.Ordinal | tasks.Hamming) and task.size:
+    task = settings.loss().task
+    if implementation_of(task).onnx and task._has_table():
         raise NotImplementedError(
             f"torch cannot add this {type(task).__name__}'s table to a program that is already "
             "exported: give torch.onnx.export the module itself"
@@ -152,7 +148,7 @@ def _lowered(output: Output, key: str, scores: Tensor, costs: Tensor | None) -> 
 def _in_plain_operations(
     output: Output, settings: Settings, scores: Tensor, costs: Tensor | None
 ) -> Tensor:
-    if type(settings.task) not in _IN_ONNX or costs is not None:
+    if not implementation_of(settings.loss().task).onnx or costs is not None:
         name = "costs per row" if costs is not None else type(settings.task).__name__
         raise NotImplementedError(
             f"{name} cannot be exported to ONNX: only ZeroOne, Reject, TopK, Ordinal and Hamming "

@@ -13,7 +13,7 @@ from convfy._arrays.torch import TORCH
 from convfy._checks import finite_number
 from convfy._kernels.base import Kernel
 from convfy._kernels.target import Target
-from convfy._serialization import deserialize, serialize
+from convfy._serialization import deserialize, is_built_in, serialize
 from convfy.entropies import Entropy
 from convfy.loss import ConvFY, check_row_costs
 from convfy.tasks import Task
@@ -67,7 +67,7 @@ def _cached_kernel(
         check_row_costs(loss.task, (size, n_decisions), (size,))
     if settings.kernel != "auto":
         device = "triton" if settings.kernel == "triton" else "array"
-    return loss.kernel(size, str(dtype).removeprefix("torch."), device, n_decisions)
+    return loss._kernel(size, str(dtype).removeprefix("torch."), device, n_decisions)
 
 
 _KEYS: dict[tuple[Any, ...], str] = {}
@@ -117,8 +117,9 @@ def settings_in(key: str) -> Settings:
 def _plain_fields(task: Any) -> list[Any] | None:
     """Return the fields of a built-in task that holds only plain values."""
     fields = [getattr(task, name) for name in getattr(task, "__match_args__", ())]
-    is_built_in = type(task).__module__.startswith("convfy.")
-    return fields if is_built_in and all(isinstance(f, _PLAIN) for f in fields) else None
+    return (
+        fields if is_built_in(type(task)) and all(isinstance(f, _PLAIN) for f in fields) else None
+    )
 
 
 @torch.compiler.assume_constant_result

@@ -1,4 +1,4 @@
-"""The stages that read a solved mixture: its heaviest decision, its untied mean, or all of it."""
+"""The stages that read a solved mixture: its heaviest decision, its tie-broken mean, or all of it."""
 
 import math
 from typing import Any
