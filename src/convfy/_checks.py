@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from convfy._arrays import Array, backend_of
+from convfy._arrays import SameArray, backend_of
 
 
 def _plain(name: str, value: Any) -> object:
@@ -55,7 +55,7 @@ def check_takes_one(function: Any, argument: str) -> None:
         ) from error
 
 
-def raise_if_any(bad: Array, name: str, values: Array, rule: str) -> None:
+def raise_if_any(bad: SameArray, name: str, values: SameArray, rule: str) -> None:
     """Raise ValueError for the first entry of `values` where `bad` is set.
 
     Nothing is raised where values cannot be read (under `jit`, or on a GPU, where reading would
@@ -67,7 +67,8 @@ def raise_if_any(bad: Array, name: str, values: Array, rule: str) -> None:
         return
     index = tuple(int(axis[0]) for axis in xp.nonzero(bad)) if bad.ndim else ()
     place = f"{name}[{', '.join(map(str, index))}]" if index else name
-    raise ValueError(f"{place} is {backend.detach(values)[index].tolist()}, but {rule}")
+    values = backend.detach(values)
+    raise ValueError(f"{place} is {values[index].tolist()}, but {rule}")
 
 
 def read_weights(sample_weight: Any, rows: int) -> np.ndarray:

@@ -3,15 +3,22 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from convfy._arrays import Array, backend_of
+from convfy._arrays import Array, SameArray, backend_of
 from convfy.domains import Domain
 from convfy.entropies import Entropy
 from convfy.tasks import SingleLabelTask, Task
 from convfy.tasks._row_costs import RowTables
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    TaskType = typing_extensions.TypeVar("TaskType", bound=Task, default=Any, covariant=True)
+else:
+    TaskType = TypeVar("TaskType")  # a default needs Python 3.13
 
 
 def min_strength(dtype: Any) -> float:
@@ -20,12 +27,12 @@ def min_strength(dtype: Any) -> float:
 
 
 @dataclass(frozen=True)
-class Problem:
+class Problem(Generic[TaskType]):
     """A loss, together with the number of scores in a row."""
 
-    task: Task
+    task: TaskType
     entropy: Entropy
-    strength: float
+    strength: float | SameArray
     """A number, or the JAX scalar of a `ScheduledKernel`."""
     size: int
 
@@ -47,7 +54,7 @@ class Problem:
         """The paper's lambda: what one unit of cost is worth in scores."""
         return self.strength / self.spread
 
-    def row_scale(self, scores: Array) -> Array:
+    def row_scale(self, scores: Array) -> SameArray:
         """Return `scale`, or one for each row where masked scores change the spread."""
         spread = self.task._row_spread(scores)
         return self.scale if spread is None else self.strength / spread
@@ -58,14 +65,15 @@ class Problem:
             return self.task.table
         return backend_of(scores).detach(scores)[:, :0]
 
-    def for_rows(self, table: Array) -> Self:
+    def for_rows(self, table: SameArray) -> Self:
         """Return the problem for the rows whose `table` this is. None leaves out any table.
 
         A table travels as an array, so that transforms and loops over some rows can follow it.
         """
         if not isinstance(self.task, RowTables):
             return self
-        return replace(self, task=replace(self.task, table=table))
+        task: Any = replace(self.task, table=table)
+        return replace(self, task=task)
 
     def conjugate(self, shifted: Array) -> tuple[Array, Array]:
         """Return the base entropy's conjugate and its gradient, the mean."""
@@ -83,7 +91,7 @@ class Problem:
         best = self.task.best_decision(backend_of(mean).detach(mean))
         return value - self.row_scale(scores) * self.task.risk(best, mean)
 
-    def class_entropies(self, scores: Array) -> Array:
+    def class_entropies(self, scores: SameArray) -> SameArray:
         """Return `convolved_entropy` at each class, for a task with one class per row."""
         backend = backend_of(scores)
         if self.is_scheduled:
@@ -104,5 +112,5 @@ class Problem:
         return self.task._least_losses(self.size)
 
     def _entropies_with(self, least_losses: Array) -> Array:
-        absent, present = self.entropy.term(np.array([0.0, 1.0]))
+        absent, present = np.asarray(self.entropy.term(np.array([0.0, 1.0])))
         return float(present + (self.size - 1) * absent) - self.scale * least_losses

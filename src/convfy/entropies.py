@@ -33,7 +33,7 @@ class Entropy(ABC):
     def curvature(self, probability: Array) -> Array:
         """Return the derivative of `probability`, as a function of its result."""
 
-    def threshold(self, scores: Array, mass: Array) -> Array:
+    def threshold(self, scores: Array, mass: Array | float) -> Array:
         """Return the number to subtract from each row for its probabilities to sum to `mass`.
 
         Each row's largest score is 0. The last axis is kept, with length 1.
@@ -102,7 +102,7 @@ class Shannon(Entropy):
     def curvature(self, probability: Array) -> Array:
         return probability
 
-    def threshold(self, scores: Array, mass: Array) -> Array:
+    def threshold(self, scores: Array, mass: Array | float) -> Array:
         xp = namespace(scores)
         return xp.log(row_sum(xp.exp(scores)) / mass)
 
@@ -137,7 +137,7 @@ class Squared(Entropy):
     def curvature(self, probability: Array) -> Array:
         return cast(probability > 0, probability.dtype) + 0 * probability  # NaN stays NaN
 
-    def threshold(self, scores: Array, mass: Array) -> Array:
+    def threshold(self, scores: Array, mass: Array | float) -> Array:
         return projection_threshold(scores, mass)
 
     def normalize(self, scores: Array) -> tuple[Array, Array]:
@@ -178,7 +178,7 @@ class Tsallis(Entropy):
     def curvature(self, probability: Array) -> Array:
         return _root(probability)
 
-    def threshold(self, scores: Array, mass: Array) -> Array:
+    def threshold(self, scores: Array, mass: Array | float) -> Array:
         backend = backend_of(scores)
         if not backend.can_stop_early(scores):
             return super().threshold(scores, mass)

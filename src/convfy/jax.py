@@ -1,12 +1,11 @@
 """The loss for JAX, in optax's conventions."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from convfy._arrays import fill_rows
+from convfy._arrays import ArrayLike, SameArray, fill_rows
 from convfy._arrays.jax import JAX
 from convfy._arrays.scores import read_scores
 from convfy.entropies import Entropy
@@ -17,15 +16,15 @@ __all__ = ["conv_fy_loss"]
 
 
 def conv_fy_loss(
-    scores: jax.typing.ArrayLike,
-    labels: jax.typing.ArrayLike,
+    scores: ArrayLike,
+    labels: ArrayLike,
     task: Task | None = None,
     *,
     strength: jax.typing.ArrayLike = 1.0,
     entropy: str | Entropy = "shannon",
     axis: int | tuple[int, ...] = -1,
     where: jax.typing.ArrayLike | None = None,
-    costs: jax.typing.ArrayLike | None = None,
+    costs: SameArray = None,
 ) -> jax.Array:
     """Return the loss of each row, in place of either of optax's softmax cross-entropies.
 
@@ -73,13 +72,13 @@ def conv_fy_loss(
     return jnp.where(left_out, 0, _row_losses(loss, scores, labels, costs))
 
 
-def _classes_last(array: Any, axes: tuple[int, ...]) -> Any:
+def _classes_last(array: SameArray, axes: tuple[int, ...]) -> SameArray:
     array = jnp.moveaxis(array, axes, range(-len(axes), 0))
     return array.reshape(*array.shape[: -len(axes)], math.prod(array.shape[-len(axes) :]))
 
 
-def _row_losses(loss: ConvFY, scores: Any, labels: Any, costs: Any) -> jax.Array:
-    def losses(scores: Any, labels: Any, costs: Any) -> Any:
+def _row_losses(loss: ConvFY, scores: SameArray, labels: SameArray, costs: SameArray) -> jax.Array:
+    def losses(scores: SameArray, labels: SameArray, costs: SameArray) -> SameArray:
         return loss._batch(scores, costs).losses(labels, with_grad=False, mixes_classes=True)[0]
 
     return jnp.asarray(JAX.sharded_call(losses, scores, labels, costs))

@@ -8,8 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from convfy._arrays import (
-    Array,
+    ArrayLike,
     Method,
+    SameArray,
     at_least,
     backend_of,
     cast,
@@ -51,10 +52,10 @@ class Solution(NamedTuple):
             `conjugate`.
     """
 
-    conjugate: Array
-    mean: Array
-    decision: Array
-    gap: Array
+    conjugate: SameArray
+    mean: SameArray
+    decision: SameArray
+    gap: SameArray
 
 
 class Regret(NamedTuple):
@@ -66,9 +67,9 @@ class Regret(NamedTuple):
         bound: `surrogate * spread / (strength * heaviest weight)`; infinite at strength 0.
     """
 
-    target: Array
-    surrogate: Array
-    bound: Array
+    target: SameArray
+    surrogate: SameArray
+    bound: SameArray
 
 
 @dataclass(frozen=True, init=False)
@@ -111,13 +112,13 @@ class ConvFY:
     strength: float
     entropy: Entropy
     kernels: bool = field(repr=False)
-    _schedule: ClassVar[Array] = None
+    _schedule: ClassVar[SameArray] = None
     """The strength, in an instance that was given it as a JAX scalar."""
 
     def __init__(
         self,
         task: Task | None = None,
-        strength: float | Array = 1.0,
+        strength: float | SameArray = 1.0,
         entropy: str | Entropy = "shannon",
         *,
         kernels: bool = True,
@@ -146,30 +147,36 @@ class ConvFY:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @_on_rows
-    def __call__(self, scores: Array, labels: Array, *, costs: Array = None) -> Array:
+    def __call__(
+        self, scores: ArrayLike, labels: ArrayLike, *, costs: ArrayLike | None = None
+    ) -> SameArray:
         """Return the loss of each row. For a soft label its minimum over scores is 0."""
         return self._batch(scores, costs).losses(labels, with_grad=False)[0]
 
-    def grad(self, scores: Array, labels: Array, *, costs: Array = None) -> Array:
+    def grad(
+        self, scores: ArrayLike, labels: ArrayLike, *, costs: ArrayLike | None = None
+    ) -> SameArray:
         """Return the gradient of each row's loss: its mean less its encoded label."""
         return self.value_and_grad(scores, labels, costs=costs)[1]
 
     @_on_rows
     def value_and_grad(
-        self, scores: Array, labels: Array, *, costs: Array = None
-    ) -> tuple[Array, Array]:
+        self, scores: ArrayLike, labels: ArrayLike, *, costs: ArrayLike | None = None
+    ) -> tuple[SameArray, SameArray]:
         """Return the losses and their gradients from one solve."""
         return self._batch(scores, costs).losses(labels, with_grad=True)
 
     @_on_rows
-    def hvp(self, scores: Array, vector: Array, *, costs: Array = None) -> Array:
+    def hvp(
+        self, scores: ArrayLike, vector: ArrayLike, *, costs: ArrayLike | None = None
+    ) -> SameArray:
         """Multiply each row of `vector` by the Hessian of that row's loss, for any label."""
         batch = self._batch(scores, costs)
         vector = batch.matching_rows("vector", vector)
         return batch.weighted(batch.kernel.hvp(batch.rows, vector, batch.row_costs))
 
     @_on_rows
-    def predict_proba(self, scores: Array, *, costs: Array = None) -> Array:
+    def predict_proba(self, scores: ArrayLike, *, costs: ArrayLike | None = None) -> SameArray:
         """Return the estimated probabilities. They are not the softmax of the scores.
 
         They are the mean, moved by under 1e-8 (1e-5 in float32) so that `task.decide` of them is
@@ -179,13 +186,15 @@ class ConvFY:
         return batch.shaped(batch.kernel.probabilities(batch.rows, batch.costs))
 
     @_on_rows
-    def predict(self, scores: Array, *, costs: Array = None) -> Array:
+    def predict(self, scores: ArrayLike, *, costs: ArrayLike | None = None) -> SameArray:
         """Return the heaviest decision of the mixture; a tie goes to the lower index."""
         batch = self._batch(scores, costs)
         return batch.shaped(batch.kernel.decide(batch.rows, batch.costs))
 
     @_on_rows
-    def mixture(self, scores: Array, *, costs: Array = None) -> tuple[Array, Array]:
+    def mixture(
+        self, scores: ArrayLike, *, costs: ArrayLike | None = None
+    ) -> tuple[SameArray, SameArray]:
         """Return the optimal mixture as (decisions, weights), along an axis after the batch axes.
 
         The heaviest decision comes first, and rows are padded with it at weight 0. The decisions
@@ -196,7 +205,9 @@ class ConvFY:
         return batch.shaped(decisions), batch.shaped(weights)
 
     @_on_rows
-    def sample(self, scores: Array, rng: Any = None, *, costs: Array = None) -> Array:
+    def sample(
+        self, scores: ArrayLike, rng: Any = None, *, costs: ArrayLike | None = None
+    ) -> SameArray:
         """Draw a decision from an optimal mixture of each row: the randomised link.
 
         `rng` is a seed, a NumPy or torch generator, or a JAX key.
@@ -207,7 +218,7 @@ class ConvFY:
         return batch.shaped(batch.kernel.sample(batch.rows, draws, batch.costs))
 
     @_on_rows
-    def solve(self, scores: Array, *, costs: Array = None) -> Solution:
+    def solve(self, scores: ArrayLike, *, costs: ArrayLike | None = None) -> Solution:
         """Return the conjugate, the mean, the decision and the duality gap."""
         batch = self._batch(scores, costs)
         conjugate, mean, decision, gap = batch.kernel.solution(batch.rows, batch.row_costs)
@@ -217,7 +228,9 @@ class ConvFY:
         return Solution(conjugate, mean, decision, batch.weighted(gap))
 
     @_on_rows
-    def regret(self, scores: Array, mean: Array, *, costs: Array = None) -> Regret:
+    def regret(
+        self, scores: ArrayLike, mean: ArrayLike, *, costs: ArrayLike | None = None
+    ) -> Regret:
         """Return both regrets and the bound, when the true expected label encoding is `mean`."""
         batch = self._batch(scores, costs)
         xp, problem, task = namespace(batch.rows), batch.problem, batch.problem.task
@@ -235,7 +248,7 @@ class ConvFY:
         return Regret(*map(batch.weighted, (target, surrogate, bound)))
 
     @_on_rows
-    def scores_for(self, mean: Array, *, costs: Array = None) -> Array:
+    def scores_for(self, mean: ArrayLike, *, costs: ArrayLike | None = None) -> SameArray:
         """Return scores whose mean is `mean`; they minimise the loss for that soft label.
 
         >>> loss = ConvFY()
@@ -248,7 +261,7 @@ class ConvFY:
         encoding = cast(task.loss_encoding(task.best_decision(mean), problem.size), mean.dtype)
         return batch.shaped(problem.domain.scores(self.entropy, mean) - problem.scale * encoding)
 
-    def _batch(self, scores: Array, costs: Array = None) -> Batch:
+    def _batch(self, scores: ArrayLike, costs: ArrayLike | None = None) -> Batch:
         """Check one call's scores and costs, and pair them with their kernel. For front ends."""
         scores = read_scores(self.task._by_name(scores, "scores"))
         if self._is_traced:
@@ -300,7 +313,7 @@ class ConvFY:
         return {}
 
 
-def _scalar(name: str, value: Array) -> Array:
+def _scalar(name: str, value: SameArray) -> SameArray:
     if value.ndim or not namespace(value).isdtype(value.dtype, ("integral", "real floating")):
         raise TypeError(f"{name} must be a number, got {value.dtype} of shape {value.shape}")
     return value

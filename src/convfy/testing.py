@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from convfy._arrays import Array, row_sum
 from convfy.domains import Cube, Simplex
 from convfy.entropies import Entropy
 from convfy.loss import ConvFY
@@ -107,7 +108,7 @@ def check_entropy(entropy: Entropy) -> None:
     """
     points, step = np.linspace(0.02, 0.98, 49), 1e-6
 
-    def derivative(function: Callable[[Any], Any], at: np.ndarray) -> np.ndarray:
+    def derivative(function: Callable[[Array], Array], at: Array) -> np.ndarray:
         return np.asarray((function(at + step) - function(at - step)) / (2 * step))
 
     def expect(name: str, claim: str, found: Any, wanted: Any) -> None:
@@ -137,7 +138,7 @@ def check_entropy(entropy: Entropy) -> None:
 
         scores, vectors = np.random.default_rng(0).normal(size=(2, _DRAWS, 5))
         centred = scores - scores.max(axis=1, keepdims=True)
-        total = entropy.probability(centred - entropy.threshold(centred, 0.4)).sum(axis=1)
+        total = row_sum(entropy.probability(centred - entropy.threshold(centred, 0.4)))
         expect("threshold", "the probabilities must sum to the mass", total, 0.4)
         for name, domain in (("normalize", Simplex()), ("a binary_ method", Cube())):
             value, mean = domain.conjugate(entropy, scores)

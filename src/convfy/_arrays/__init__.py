@@ -7,14 +7,20 @@ import sys
 import typing
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from convfy._arrays.backend import Array as Array
 from convfy._arrays.backend import Backend
+from convfy._arrays.types import Array as Array
+from convfy._arrays.types import ArrayLike as ArrayLike
+from convfy._arrays.types import Namespace
+from convfy._arrays.types import SameArray as SameArray
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-_NUMPY = Backend()
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+NUMPY = Backend()
 _BY_TYPE: dict[type, Backend] = {}
 
 
@@ -35,7 +41,7 @@ def _find_backend(array: object) -> Backend:
         from convfy._arrays.jax import JAX
 
         return JAX
-    return _NUMPY
+    return NUMPY
 
 
 def keeps_sharding(method: Method) -> Method:
@@ -50,9 +56,33 @@ def keeps_sharding(method: Method) -> Method:
     return typing.cast(Method, call)
 
 
-def namespace(array: object) -> Any:
+def namespace(array: object) -> Namespace:
     """Return the array API namespace of `array`."""
     return backend_of(array).xp
+
+
+def _dispatched(
+    method: Callable[Concatenate[Backend, Arguments], Result],
+) -> Callable[Arguments, Result]:
+    """Return a method of `Backend` as a function, which asks the back end of its first argument."""
+
+    def call(array: Array, *others: object) -> Any:
+        return getattr(backend_of(array), method.__name__)(array, *others)
+
+    return typing.cast(Callable[Arguments, Result], call)
+
+
+take = _dispatched(Backend.take)
+argsort_descending = _dispatched(Backend.argsort_descending)
+top_k_indices = _dispatched(Backend.top_k_indices)
+top_k_values = _dispatched(Backend.top_k_values)
+argmax = _dispatched(Backend.argmax)
+row_sum = _dispatched(Backend.row_sum)
+row_max = _dispatched(Backend.row_max)
+sum_and_count = _dispatched(Backend.sum_and_count)
+scatter = _dispatched(Backend.scatter)
+matmul = _dispatched(Backend.matmul)
+solve_positive = _dispatched(Backend.solve_positive)
 
 
 def positions(count: int, like: Array) -> Array:
@@ -69,51 +99,6 @@ def one_hot(indices: Array, size: int) -> Array:
 def pick(values: Array, indices: Array) -> Array:
     """Return `values[row, indices[row]]` for each row. Further axes of `values` are kept."""
     return take(values, indices[:, None])[:, 0]
-
-
-def take(values: Array, indices: Array) -> Array:
-    """Return `values[row, indices[row, j]]`. Further axes of `values` are kept."""
-    return backend_of(values).take(values, indices)
-
-
-def argsort_descending(values: Array) -> Array:
-    """Return the indices that sort the last axis downwards; a tie goes to the lower index."""
-    return backend_of(values).argsort_descending(values)
-
-
-def top_k_indices(values: Array, count: int) -> Array:
-    """Return the first `count` indices of `argsort_descending`."""
-    return backend_of(values).top_k_indices(values, count)
-
-
-def argmax(values: Array) -> Array:
-    """Return the first index of `argsort_descending`."""
-    return backend_of(values).argmax(values)
-
-
-def row_sum(values: Array) -> Array:
-    """Add up the last axis, and keep it with length 1."""
-    return backend_of(values).row_sum(values)
-
-
-def row_max(values: Array) -> Array:
-    """Like `row_sum`, for the largest value. A row with NaN gives NaN."""
-    return backend_of(values).row_max(values)
-
-
-def sum_and_count(values: Array, among: Array) -> tuple[Array, ...]:
-    """Like `row_sum`, over a mask: return the sum of those values, and their number as a float."""
-    return backend_of(values).sum_and_count(values, among)
-
-
-def top_k_values(values: Array, count: int) -> Array:
-    """Return the `count` largest values along the last axis, in falling order."""
-    return backend_of(values).top_k_values(values, count)
-
-
-def scatter(indices: Array, values: Array, size: int) -> Array:
-    """Return rows of `size` zeros that have `values` at `indices`."""
-    return backend_of(indices).scatter(indices, values, size)
 
 
 def multi_hot(indices: Array, size: int) -> Array:
@@ -135,16 +120,6 @@ def average(values: Array, among: Array) -> Array:
     """Return each row's average over a mask, or 0 over none, on a last axis of length 1."""
     chosen = cast(among, values.dtype)
     return row_sum(chosen * values) / at_least(row_sum(chosen), 1.0)
-
-
-def matmul(left: Array, right: Array) -> Array:
-    """Return `left @ right` at full precision, whatever the array library's global setting."""
-    return backend_of(left).matmul(left, right)
-
-
-def solve_positive(matrices: Array, sides: Array) -> Array:
-    """Solve (rows, n, n) positive definite systems for (rows, n, count) right-hand sides."""
-    return backend_of(matrices).solve_positive(matrices, sides)
 
 
 def dot_with_scores(scores: Array, weights: Array) -> Array:
@@ -173,13 +148,13 @@ def widen(values: Array) -> Array:
     return cast(values, backend_of(values).widest(values))
 
 
-def fill_rows(rows: Array, fill: Array, values: Array) -> Array:
+def fill_rows(rows: Array, fill: Array | float, values: SameArray) -> Array:
     """Return `values` with `fill` wherever `rows`, a mask over its leading axes, is set."""
     mask = rows[(..., *[None] * (values.ndim - rows.ndim))]
     return namespace(values).where(mask, fill, values)
 
 
-def pad_slots(values: Array, slots: int, fill: Array = None) -> Array:
+def pad_slots(values: Array, slots: int, fill: Array | None = None) -> Array:
     """Lengthen axis 1 to `slots`, with zeros or with copies of the single slot `fill`."""
     xp = namespace(values)
     fill = xp.zeros_like(values[:, :1]) if fill is None else fill

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from convfy._arrays.threads import Threads
-
-Array: TypeAlias = Any
-"""A NumPy, torch or JAX array."""
+from convfy._arrays.types import Array, Namespace, SameArray
 
 State = TypeVar("State", bound=tuple[Any, ...])
 """A named tuple of arrays that share their first axis, the rows."""
@@ -26,7 +24,7 @@ and with "triton" for a Triton kernel; that of "cuda" must first pass a probe.""
 class Backend:
     """Conversions, loops and derivative rules for one array library."""
 
-    xp: Any = np
+    xp = cast(Namespace, np)
     threads = Threads()
     """Where the CPU kernels run."""
     static_shapes = False
@@ -34,7 +32,7 @@ class Backend:
     sorts_slowly = False
     """Whether a sort costs more than a loop of passes over the row."""
 
-    def asarray(self, values: object, like: Array = None) -> Array:
+    def asarray(self, values: object, like: Array | None = None) -> SameArray:
         """Convert `values` to this library's array, on the device of `like`."""
         return np.asarray(values)
 
@@ -42,7 +40,7 @@ class Backend:
         """Return an array without axes in the type of `like`, ready to be combined with it."""
         return self.xp.astype(value, like.dtype)
 
-    def constant(self, values: np.ndarray, like: Array) -> Array:
+    def constant(self, values: np.ndarray, like: Array) -> SameArray:
         """Return a float64 table that never changes on the device of `like`, in `widest`."""
         return values
 
@@ -62,7 +60,7 @@ class Backend:
         """Tell whether Python can look at the values without stalling a device."""
         return True
 
-    def is_differentiated(self, *arrays: Array) -> bool:
+    def is_differentiated(self, *arrays: object) -> bool:
         """Tell whether automatic differentiation may be following any array. None is skipped."""
         return False
 
@@ -78,7 +76,7 @@ class Backend:
         """Return NumPy's view of an array that is on the host."""
         return np.asarray(array)
 
-    def from_host(self, array: np.ndarray) -> Array:
+    def from_host(self, array: np.ndarray) -> SameArray:
         """Return this library's view of a new NumPy array."""
         return array
 
@@ -86,11 +84,11 @@ class Backend:
         """Return the bits of a bfloat16 array, which NumPy has no type for, as int16."""
         raise NotImplementedError
 
-    def bits_from_host(self, bits: np.ndarray) -> Array:
+    def bits_from_host(self, bits: np.ndarray) -> SameArray:
         """Return the bfloat16 array that has these bits."""
         raise NotImplementedError
 
-    def uniform(self, rng: Any, shape: tuple[int, ...], like: Array) -> Array:
+    def uniform(self, rng: Any, shape: tuple[int, ...], like: Array) -> SameArray:
         """Draw numbers in [0, 1) beside `like` and of its type, from a NumPy generator or seed."""
         draws = np.random.default_rng(rng).random(shape, np.dtype(f"f{like.dtype.itemsize}"))
         return self.asarray(draws, like)
@@ -117,51 +115,51 @@ class Backend:
         return conjugate, mean
 
     def matmul(self, left: Array, right: Array) -> Array:
-        """Implement `arrays.matmul`."""
+        """Return `left @ right` at full precision, whatever the array library's global setting."""
         return left @ right
 
     def solve_positive(self, matrices: Array, sides: Array) -> Array:
-        """Implement `arrays.solve_positive`."""
+        """Solve (rows, n, n) positive definite systems for (rows, n, count) right-hand sides."""
         return self.xp.linalg.solve(matrices, sides)
 
     def take(self, values: Array, indices: Array) -> Array:
-        """Implement `arrays.take`."""
+        """Return `values[row, indices[row, j]]`. Further axes of `values` are kept."""
         rows = self.xp.arange(values.shape[0], device=self.device(values))
         return values[rows[:, None], indices]
 
     def scatter(self, indices: Array, values: Array, size: int) -> Array:
-        """Implement `arrays.scatter`."""
+        """Return rows of `size` zeros that have `values` at `indices`."""
         result = np.zeros((*indices.shape[:-1], size), values.dtype)
-        np.put_along_axis(result, indices, values, axis=-1)
+        np.put_along_axis(result, np.asarray(indices), values, axis=-1)
         return result
 
     def row_sum(self, values: Array) -> Array:
-        """Implement `arrays.row_sum`."""
+        """Add up the last axis, and keep it with length 1."""
         return self.xp.sum(values, axis=-1, keepdims=True)
 
     def row_max(self, values: Array) -> Array:
-        """Implement `arrays.row_max`."""
+        """Like `row_sum`, for the largest value. A row with NaN gives NaN."""
         return self.xp.max(values, axis=-1, keepdims=True)
 
     def sum_and_count(self, values: Array, among: Array) -> tuple[Array, ...]:
-        """Implement `arrays.sum_and_count`."""
+        """Like `row_sum`, over a mask: return the sum of those values, and their number as a float."""
         total = self.row_sum(self.xp.where(among, values, 0.0))
         return total, self.row_sum(self.xp.astype(among, values.dtype))
 
     def top_k_values(self, values: Array, count: int) -> Array:
-        """Implement `arrays.top_k_values`."""
+        """Return the `count` largest values along the last axis, in falling order."""
         return -self.xp.sort(-values, axis=-1, stable=False)[..., :count]
 
     def argmax(self, values: Array) -> Array:
-        """Implement `arrays.argmax`."""
+        """Return the first index of `argsort_descending`."""
         return self.xp.argmax(values, axis=-1)
 
     def top_k_indices(self, values: Array, count: int) -> Array:
-        """Implement `arrays.top_k_indices`."""
+        """Return the first `count` indices of `argsort_descending`."""
         return self.argsort_descending(values)[..., :count]
 
     def argsort_descending(self, values: Array) -> Array:
-        """Implement `arrays.argsort_descending`."""
+        """Return the indices that sort the last axis downwards; a tie goes to the lower index."""
         return self.xp.argsort(-values, axis=-1, stable=True)
 
     def running_sum(self, values: Array) -> Array:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,52 +12,65 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from convfy._arrays import jax_rows as rows
 from convfy._arrays import jax_sharding as sharding
-from convfy._arrays.backend import Array, Backend, Device, HessianProduct, State
+from convfy._arrays.backend import Backend, Device, HessianProduct, State
+from convfy._arrays.types import Namespace, SameArray
 
 
 class JaxBackend(Backend):
-    xp = jnp
+    xp = cast(Namespace, jnp)
     static_shapes = True
     sorts_slowly = True
+    scatter = staticmethod(rows.scatter)
+    row_sum = staticmethod(rows.row_sum)
+    row_max = staticmethod(rows.row_max)
+    sum_and_count = staticmethod(rows.sum_and_count)
+    top_k_values = staticmethod(rows.top_k_values)
+    argmax = staticmethod(rows.argmax)
+    top_k_indices = staticmethod(rows.top_k_indices)
+    running_sum = staticmethod(rows.running_sum)
 
-    def asarray(self, values: object, like: Array = None) -> Array:
+    def asarray(self, values: object, like: SameArray | None = None) -> SameArray:
         return jnp.asarray(values)
 
-    def scalar(self, value: Array, like: Array) -> Array:
+    def scalar(self, value: SameArray, like: SameArray) -> SameArray:
         return sharding.in_current_mesh(value).astype(like.dtype)
 
-    def constant(self, values: np.ndarray, like: Array) -> Array:
+    def constant(self, values: np.ndarray, like: SameArray) -> SameArray:
         return jnp.asarray(values, self.widest(like))
 
-    def widest(self, like: Array) -> Any:
+    def widest(self, like: SameArray) -> Any:
         return jax.dtypes.canonicalize_dtype(jnp.float64)
 
-    def detach(self, array: Array) -> Array:
+    def detach(self, array: SameArray) -> SameArray:
         return jax.lax.stop_gradient(array)
 
-    def readable(self, array: Array) -> bool:
+    def readable(self, array: SameArray) -> bool:
         return not isinstance(array, jax.core.Tracer) and all(
             device.platform == "cpu" for device in array.devices()
         )
 
-    def is_differentiated(self, *arrays: Array) -> bool:
+    def is_differentiated(self, *arrays: SameArray) -> bool:
         return any(isinstance(array, jax.core.Tracer) for array in arrays)
 
-    def kernel_device(self, array: Array) -> Device:
+    def kernel_device(self, array: SameArray) -> Device:
         # XLA compiles the array code, and gives the same numbers with and without `jit`.
         return "other"
 
-    def uniform(self, rng: Any, shape: tuple[int, ...], like: Array) -> Array:
+    def uniform(self, rng: Any, shape: tuple[int, ...], like: SameArray) -> SameArray:
         if isinstance(rng, jax.Array):
             return jax.random.uniform(rng, shape, like.dtype)
         if isinstance(like, jax.core.Tracer):
             raise TypeError(f"rng must be a JAX key in a traced function, got {rng!r}")
         return super().uniform(rng, shape, like)
 
-    def without_autodiff(self, function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
+    def without_autodiff(
+        self, function: Callable[..., tuple[SameArray, ...]], *arrays: SameArray
+    ) -> Any:
         return _compiled(function, *map(self.detach, arrays))
 
-    def call_on_host(self, function: Callable[..., tuple[np.ndarray, ...]], array: Array) -> Any:
+    def call_on_host(
+        self, function: Callable[..., tuple[np.ndarray, ...]], array: SameArray
+    ) -> Any:
         array, function = self.detach(array), np.errstate(all="ignore")(function)
         if not self.is_differentiated(array):
             return tuple(map(jnp.asarray, function(np.asarray(array))))
@@ -86,18 +99,23 @@ class JaxBackend(Backend):
             return tuple(buffer_callback(fill, declared, vmap_method="expand_dims")(array))
         return tuple(jax.pure_callback(compute, declared, array, vmap_method="expand_dims"))
 
-    def undifferentiated(self, array: Array, name: str) -> Array:
+    def undifferentiated(self, array: SameArray, name: str) -> SameArray:
         return _undifferentiated(name, array)
 
     def with_derivatives(
-        self, hvp: HessianProduct, table: Array, scores: Array, conjugate: Array, mean: Array
-    ) -> tuple[Array, Array]:
+        self,
+        hvp: HessianProduct,
+        table: SameArray,
+        scores: SameArray,
+        conjugate: SameArray,
+        mean: SameArray,
+    ) -> tuple[SameArray, SameArray]:
         return _conjugate(hvp, table, scores, mean, conjugate), _mean(hvp, table, scores, mean)
 
-    def matmul(self, left: Array, right: Array) -> Array:
+    def matmul(self, left: SameArray, right: SameArray) -> SameArray:
         return jnp.matmul(left, right, precision="highest")
 
-    def solve_positive(self, matrices: Array, sides: Array) -> Array:
+    def solve_positive(self, matrices: SameArray, sides: SameArray) -> SameArray:
         # JAX's LAPACK calls wait on its thread pool, and hang when CPU devices have filled that.
         product = partial(self.matmul, matrices)
         eliminate = partial(_eliminate, self.detach(matrices))
@@ -105,42 +123,17 @@ class JaxBackend(Backend):
             product, sides, lambda _, it: eliminate(it), symmetric=True
         )
 
-    def take(self, values: Array, indices: Array) -> Array:
+    def take(self, values: SameArray, indices: SameArray) -> SameArray:
         # With the rows as a batch axis, and not as an index, sharded rows stay where they are.
         return jax.vmap(lambda row, places: row[places])(values, indices)
 
-    def scatter(self, indices: Array, values: Array, size: int) -> Array:
-        return rows.scatter(indices, values, size)
-
-    def row_sum(self, values: Array) -> Array:
-        return rows.row_sum(values)
-
-    def row_max(self, values: Array) -> Array:
-        return rows.row_max(values)
-
-    def sum_and_count(self, values: Array, among: Array) -> tuple[Array, ...]:
-        results: tuple[Array, ...] = rows.sum_and_count(values, among)
-        return results
-
-    def top_k_values(self, values: Array, count: int) -> Array:
-        return rows.top_k_values(values, count)
-
-    def argmax(self, values: Array) -> Array:
-        return rows.argmax(values)
-
-    def top_k_indices(self, values: Array, count: int) -> Array:
-        return rows.top_k_indices(values, count)
-
-    def running_sum(self, values: Array) -> Array:
-        return rows.running_sum(values)
-
-    def running_max(self, values: Array) -> Array:
+    def running_max(self, values: SameArray) -> SameArray:
         return jax.lax.cummax(values, axis=1)
 
-    def group_sums(self, values: Array, groups: np.ndarray) -> Array:
+    def group_sums(self, values: SameArray, groups: np.ndarray) -> SameArray:
         return jax.ops.segment_sum(values.T, groups, groups[-1] + 1, indices_are_sorted=True).T
 
-    def group_maxima(self, values: Array, groups: np.ndarray) -> Array:
+    def group_maxima(self, values: SameArray, groups: np.ndarray) -> SameArray:
         return jax.ops.segment_max(values.T, groups, groups[-1] + 1, indices_are_sorted=True).T
 
     def sharded_call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -153,11 +146,11 @@ class JaxBackend(Backend):
         )
         return result
 
-    def can_stop_early(self, array: Array) -> bool:
+    def can_stop_early(self, array: SameArray) -> bool:
         return True
 
     def repeat_while(
-        self, goes_on: Callable[[State], Array], step: Callable[[State], State], state: State
+        self, goes_on: Callable[[State], SameArray], step: Callable[[State], State], state: State
     ) -> State:
         return jax.lax.while_loop(
             lambda old: jnp.any(goes_on(old)), step, sharding.unify_varying_axes(state)
@@ -174,7 +167,7 @@ class JaxBackend(Backend):
         self,
         step: Callable[[State], State],
         state: State,
-        is_active: Callable[[State], Array],
+        is_active: Callable[[State], SameArray],
         rows_at_once: int,
     ) -> State:
         count = state[0].shape[0]
@@ -184,7 +177,7 @@ class JaxBackend(Backend):
         def masked_step(old: State) -> Any:
             active = is_active(old)
 
-            def update(new: Array, kept: Array) -> Array:
+            def update(new: SameArray, kept: SameArray) -> SameArray:
                 mask = jnp.expand_dims(active, range(1, kept.ndim))
                 return kept if new is kept else jnp.where(mask, new, kept)
 
@@ -200,23 +193,23 @@ _broadcasting = partial(jax.numpy_rank_promotion, "allow")
 
 
 @partial(jax.jit, static_argnums=0)
-def _compiled(function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
+def _compiled(function: Callable[..., tuple[SameArray, ...]], *arrays: SameArray) -> Any:
     # A user's task may have products too, which accelerators round to 10 bits by default.
     with jax.default_matmul_precision("highest"), _broadcasting(), rows.solving():
         return tuple(function(*arrays))
 
 
-def _eliminate(matrices: Array, sides: Array) -> Array:
+def _eliminate(matrices: SameArray, sides: SameArray) -> SameArray:
     """Solve by Gauss-Jordan elimination, as far as the last column that is not diagonal."""
     size = matrices.shape[1]
     places = jnp.arange(size)
 
-    def clear_column(place: Array, system: Array) -> Array:
+    def clear_column(place: SameArray, system: SameArray) -> SameArray:
         row = system[:, place]
         factors = jnp.where(places == place, 0, system[:, :, place] / row[:, place, None])
         return system - factors[:, :, None] * row[:, None]
 
-    count: Array = size
+    count: SameArray = size
     if size > 4:  # a smaller system is solved sooner than it is searched
         is_coupled = jnp.any((matrices != 0) & (places[:, None] != places), axis=(0, 1))
         count = jnp.max(jnp.where(is_coupled, places + 1, 0), initial=0)
@@ -225,22 +218,22 @@ def _eliminate(matrices: Array, sides: Array) -> Array:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _undifferentiated(name: str, array: Array) -> Array:
+def _undifferentiated(name: str, array: SameArray) -> SameArray:
     return array
 
 
 @_undifferentiated.defjvp
-def _refuse_jvp(name: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _refuse_jvp(name: str, primals: Any, tangents: Any) -> tuple[SameArray, SameArray]:
     raise NotImplementedError(f"the loss has no derivative in {name}: use jax.lax.stop_gradient")
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _mean(hvp: HessianProduct, table: Array, scores: Array, mean: Array) -> Array:
+def _mean(hvp: HessianProduct, table: SameArray, scores: SameArray, mean: SameArray) -> SameArray:
     return mean
 
 
 @_mean.defjvp
-def _mean_jvp(hvp: HessianProduct, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _mean_jvp(hvp: HessianProduct, primals: Any, tangents: Any) -> tuple[SameArray, SameArray]:
     # The Jacobian is written in terms of this same function, which makes every order right.
     mean = _mean(hvp, *primals)
     with _broadcasting():
@@ -249,11 +242,11 @@ def _mean_jvp(hvp: HessianProduct, primals: Any, tangents: Any) -> tuple[Array, 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _conjugate(
-    hvp: HessianProduct, table: Array, scores: Array, mean: Array, value: Array
-) -> Array:
+    hvp: HessianProduct, table: SameArray, scores: SameArray, mean: SameArray, value: SameArray
+) -> SameArray:
     return value
 
 
 @_conjugate.defjvp
-def _conjugate_jvp(hvp: HessianProduct, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _conjugate_jvp(hvp: HessianProduct, primals: Any, tangents: Any) -> tuple[SameArray, SameArray]:
     return _conjugate(hvp, *primals), jnp.sum(_mean(hvp, *primals[:3]) * tangents[1], axis=-1)

@@ -1,4 +1,4 @@
-"""Operations along the last axis, in the forms that XLA runs fastest on a CPU."""
+"""The methods of `Backend` along the last axis, in the forms that XLA runs fastest on a CPU."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from convfy._arrays.backend import Array
+from convfy._arrays.types import SameArray
 
 _SHORT_ROW = 32
 """XLA gives a plain reduction to a library, which is slow on rows up to about this long."""
@@ -34,8 +34,7 @@ def solving() -> Iterator[None]:
         _is_solving.reset(token)
 
 
-def row_sum(values: Array) -> Array:
-    """Implement `arrays.row_sum`."""
+def row_sum(values: SameArray) -> SameArray:
     is_float = jnp.issubdtype(values.dtype, jnp.floating)
     if _is_solving.get() and is_float and values.shape[-1] <= _SHORT_ROW:
         return _reduce_twice(jnp.add, 0, values)
@@ -43,21 +42,19 @@ def row_sum(values: Array) -> Array:
 
 
 @jax.custom_jvp
-def row_max(values: Array) -> Array:
-    """Implement `arrays.row_max`."""
+def row_max(values: SameArray) -> SameArray:
     return _reduce_twice(jnp.maximum, -jnp.inf, values)
 
 
 @row_max.defjvp
-def _row_max_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _row_max_jvp(primals: Any, tangents: Any) -> tuple[SameArray, SameArray]:
     # JAX's rule for a general reduction is far slower than its rule for the maximum.
     plain = partial(jnp.max, axis=-1, keepdims=True)
     return row_max(*primals), jax.jvp(plain, primals, tangents)[1]
 
 
 @jax.jit
-def sum_and_count(values: Array, among: Array) -> tuple[Array, ...]:
-    """Implement `arrays.sum_and_count`."""
+def sum_and_count(values: SameArray, among: SameArray) -> tuple[SameArray, ...]:
     chosen = jnp.where(among, values, 0.0)
     if values.shape[-1] <= 2 * _SHORT_ROW:
         return _reduce(jnp.add, 0, chosen, among.astype(values.dtype))
@@ -66,7 +63,9 @@ def sum_and_count(values: Array, among: Array) -> tuple[Array, ...]:
     return row_sum(chosen), count.astype(values.dtype)
 
 
-def _reduce(join: Callable[..., Array], start: float, *arrays: Array) -> tuple[Array, ...]:
+def _reduce(
+    join: Callable[..., SameArray], start: float, *arrays: SameArray
+) -> tuple[SameArray, ...]:
     """Reduce several arrays at once. XLA writes its own loop for that, fused with its inputs."""
     starts = tuple(np.array(start, array.dtype) for array in arrays)
     axes = (arrays[0].ndim - 1,)
@@ -75,14 +74,13 @@ def _reduce(join: Callable[..., Array], start: float, *arrays: Array) -> tuple[A
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _reduce_twice(join: Callable[..., Array], start: float, values: Array) -> Array:
+def _reduce_twice(join: Callable[..., SameArray], start: float, values: SameArray) -> SameArray:
     """Get XLA's own loop for one array. It would drop a copy whose result was not used."""
     return jnp.maximum(*_reduce(join, start, values, values))
 
 
 @partial(jax.jit, static_argnums=1)
-def top_k_values(values: Array, count: int) -> Array:
-    """Implement `arrays.top_k_values`."""
+def top_k_values(values: SameArray, count: int) -> SameArray:
     if count > _FEW:
         return -jnp.sort(-values, axis=-1)[..., :count]
     if (depth := min(math.isqrt(values.shape[-1] // count), 16)) >= 4:
@@ -100,14 +98,14 @@ def top_k_values(values: Array, count: int) -> Array:
     return jnp.stack(jax.lax.reduce(lists, starts, _merge, (values.ndim - 1,)), axis=-1)
 
 
-def _merge(left: tuple[Array, ...], right: tuple[Array, ...]) -> tuple[Array, ...]:
+def _merge(left: tuple[SameArray, ...], right: tuple[SameArray, ...]) -> tuple[SameArray, ...]:
     """Return the top half of two falling lists of scalars."""
 
     # Unlike `maximum`, these ignore NaN, so the compiler can fold the lists' constant entries.
-    def higher(a: Array, b: Array) -> Array:
+    def higher(a: SameArray, b: SameArray) -> SameArray:
         return jax.lax.select(jax.lax.gt(a, b), a, b)
 
-    def lower(a: Array, b: Array) -> Array:
+    def lower(a: SameArray, b: SameArray) -> SameArray:
         return jax.lax.select(jax.lax.lt(a, b), a, b)
 
     return tuple(
@@ -116,24 +114,22 @@ def _merge(left: tuple[Array, ...], right: tuple[Array, ...]) -> tuple[Array, ..
     )
 
 
-def running_sum(values: Array) -> Array:
-    """Return the sum so far along axis 1."""
+def running_sum(values: SameArray) -> SameArray:
     if values.shape[1] > _FEW:
         return jnp.cumsum(values, axis=1)
     return jnp.stack(list(accumulate(jnp.unstack(values, axis=1))), axis=1)
 
 
 @jax.jit
-def argmax(values: Array) -> Array:
-    """Implement `arrays.argmax`. On long rows XLA's own takes ten times as long."""
+def argmax(values: SameArray) -> SameArray:
+    """On long rows XLA's own argmax takes ten times as long."""
     if values.shape[-1] <= _SHORT_ROW:
         return jnp.argmax(values, axis=-1)
     return _first(~(values < row_max(values)))[..., 0]
 
 
 @partial(jax.jit, static_argnums=1)
-def top_k_indices(values: Array, count: int) -> Array:
-    """Implement `arrays.top_k_indices`."""
+def top_k_indices(values: SameArray, count: int) -> SameArray:
     if count > _FEW:
         return jnp.argsort(-values, axis=-1, stable=True)[..., :count]
     leaders, places = (
@@ -147,15 +143,14 @@ def top_k_indices(values: Array, count: int) -> Array:
     return jnp.concat(found, axis=-1)
 
 
-def _first(mask: Array) -> Array:
+def _first(mask: SameArray) -> SameArray:
     """Return the first place where `mask` is set, or the last place, on an axis of length 1."""
     last = mask.shape[-1] - 1
     places = jnp.where(mask, jnp.arange(last + 1, dtype=jnp.int32), last)
     return _reduce_twice(jnp.minimum, np.iinfo(np.int32).max, places).astype(int)
 
 
-def scatter(indices: Array, values: Array, size: int) -> Array:
-    """Implement `arrays.scatter`."""
+def scatter(indices: SameArray, values: SameArray, size: int) -> SameArray:
     result = jnp.zeros((*indices.shape[:-1], size), values.dtype)
     values = jnp.broadcast_to(values, indices.shape)
     if indices.shape[-1] > _FEW:

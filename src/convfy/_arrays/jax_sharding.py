@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from convfy._arrays.backend import Array, State
+from convfy._arrays.backend import State
+from convfy._arrays.types import SameArray
 
 
 def call_with_automatic_axes(function: Callable[..., Any], arguments: Any, options: Any) -> Any:
@@ -42,7 +43,7 @@ def call_with_automatic_axes(function: Callable[..., Any], arguments: Any, optio
     return jax.tree.map(like_the_first, results)
 
 
-def in_current_mesh(scalar: Array) -> Array:
+def in_current_mesh(scalar: SameArray) -> SameArray:
     """Return a scalar that `call_with_automatic_axes` did not see, as its function needs it."""
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty or mesh.explicit_axes or not jax.typeof(scalar).sharding.mesh.explicit_axes:
@@ -65,7 +66,7 @@ def unify_varying_axes(state: State) -> State:
 def iterate_in_parts(
     step: Callable[[State], State],
     state: State,
-    is_active: Callable[[State], Array],
+    is_active: Callable[[State], SameArray],
     rows_at_once: int,
 ) -> State:
     """Implement `Backend.iterate`: each pass steps about `rows_at_once` active rows.
@@ -77,10 +78,10 @@ def iterate_in_parts(
     blocks = math.gcd(rows, jax.device_count())
     height, share = rows // blocks, -(-rows_at_once // blocks)
 
-    def split(field: Array) -> Array:
+    def split(field: SameArray) -> SameArray:
         return field.reshape(blocks, field.shape[0] // blocks, *field.shape[1:])
 
-    def join(field: Array) -> Array:
+    def join(field: SameArray) -> SameArray:
         return field.reshape(blocks * field.shape[1], *field.shape[2:])
 
     # A place past the end of a block stands for no row, and what is written there is dropped.
@@ -92,7 +93,7 @@ def iterate_in_parts(
     turns = jnp.where(active, jnp.cumsum(active, axis=1) - 1, height + 1)
     queue = scatter(jnp.full((blocks, height + 1), height), turns, every_row)
 
-    def one_pass(carried: tuple[Array, State]) -> tuple[Array, State]:
+    def one_pass(carried: tuple[SameArray, State]) -> tuple[SameArray, State]:
         turns, state = carried
         places = gather(queue, turns)
         # A spare place repeats an active row, since a finished one might keep an inner loop going.
@@ -100,7 +101,7 @@ def iterate_in_parts(
         old = jax.tree.map(lambda field: join(gather(field, sources)), state)
         new = step(old)
 
-        def update(field: Array, before: Array, after: Array) -> Array:
+        def update(field: SameArray, before: SameArray, after: SameArray) -> SameArray:
             return field if after is before else scatter(field, places, split(after))
 
         is_free = ~split(is_active(new)) & (places < height)

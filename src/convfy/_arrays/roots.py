@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from convfy._arrays import (
-    Array,
     as_integers,
     at_least,
     at_most,
@@ -17,6 +16,7 @@ from convfy._arrays import (
     top_k_values,
     widen,
 )
+from convfy._arrays.types import Array
 
 
 def bisect(
@@ -126,7 +126,7 @@ def _rise(bound: Callable[[Array, Array], Array], scores: Array, start: Array) -
     return backend.repeat_while(lambda it: it.rose, step, _Rising(start, start == start)).level
 
 
-def projection_threshold(scores: Array, excess: Array, floor: Array = None) -> Array:
+def projection_threshold(scores: Array, excess: Array | float, floor: Array | None = None) -> Array:
     """Return the level that solves sum(max(scores - level, 0)) = excess, or a higher `floor`.
 
     Each row's largest score is 0. The last axis is kept, with length 1.

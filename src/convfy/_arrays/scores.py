@@ -2,7 +2,8 @@
 
 import math
 
-from convfy._arrays import Array, backend_of, cast
+from convfy._arrays import SameArray, backend_of, cast
+from convfy._arrays.types import Array
 
 MASKED_BELOW = -9000.0
 """People mask with -inf, a type's lowest number, -1e9 or -1e4, and often add that to a score.
@@ -15,7 +16,7 @@ def is_masked(scores: Array) -> Array:
     return scores < MASKED_BELOW
 
 
-def read_scores(scores: Array, name: str = "scores") -> Array:
+def read_scores(scores: SameArray, name: str = "scores") -> SameArray:
     """Return `scores` as a float32 or float64 array with at least one axis."""
     backend = backend_of(scores)
     xp = backend.xp
@@ -30,7 +31,7 @@ def read_scores(scores: Array, name: str = "scores") -> Array:
     return cast(scores, xp.float32 if narrow else backend.widest(scores))
 
 
-def join_axes(array: Array, count: int) -> Array:
+def join_axes(array: SameArray, count: int) -> SameArray:
     """Join the first `count` axes into one, which is new if there are none."""
     if count == 1:
         return array

@@ -14,20 +14,11 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from convfy._arrays.backend import Array, Backend, Device, HessianProduct
+from convfy._arrays.backend import Backend, Device, HessianProduct
 from convfy._arrays.threads import Threads
-from convfy._arrays.torch_private import (
-    is_transformed,
-    is_vmapped,
-    openmp_team,
-)
-from convfy._arrays.torch_rules import (
-    Conjugate,
-    Mean,
-    Opaque,
-    Undifferentiated,
-    without_autocast,
-)
+from convfy._arrays.torch_private import is_transformed, is_vmapped, openmp_team
+from convfy._arrays.torch_rules import Conjugate, Mean, Opaque, Undifferentiated, without_autocast
+from convfy._arrays.types import SameArray
 
 Result = TypeVar("Result")
 
@@ -85,7 +76,7 @@ class TorchBackend(Backend):
         self._constants: dict[tuple[int, torch.device, torch.dtype], Tensor] = {}
         self._captured: dict[int, Tensor] = {}
 
-    def asarray(self, values: object, like: Array = None) -> Array:
+    def asarray(self, values: object, like: SameArray | None = None) -> SameArray:
         if not isinstance(values, Tensor):
             # torch cannot share memory that is read-only or runs backwards.
             values = torch.from_numpy(np.require(values, requirements=["C", "W", "E"]))
@@ -95,7 +86,7 @@ class TorchBackend(Backend):
         values = values.to(self.widest(like)) if values.dtype == torch.float64 else values
         return values.to(like.device)
 
-    def constant(self, values: np.ndarray, like: Array, dtype: Any = None) -> Array:
+    def constant(self, values: np.ndarray, like: SameArray, dtype: Any = None) -> SameArray:
         _, device, dtype = key = id(values), like.device, dtype or self.widest(like)
         if (table := self._constants.get(key)) is None:
             copy = partial(torch.tensor, values, dtype=dtype, device=device)
@@ -105,33 +96,33 @@ class TorchBackend(Backend):
             self._captured[id(table)] = table
         return table
 
-    def widest(self, like: Array) -> Any:
+    def widest(self, like: SameArray) -> Any:
         return torch.float32 if like.device.type == "mps" else torch.float64
 
-    def device(self, array: Array) -> Any:
+    def device(self, array: SameArray) -> Any:
         return array.device
 
-    def detach(self, array: Array) -> Array:
+    def detach(self, array: SameArray) -> SameArray:
         return array.detach()
 
-    def readable(self, array: Array) -> bool:
+    def readable(self, array: SameArray) -> bool:
         is_traced = torch.compiler.is_compiling() or is_exporting_to_onnx()
         return array.is_cpu and not is_traced and not is_vmapped(array)
 
-    def is_differentiated(self, *arrays: Array) -> bool:
+    def is_differentiated(self, *arrays: SameArray) -> bool:
         return is_transformed() or (
             torch.is_grad_enabled() and any(getattr(it, "requires_grad", False) for it in arrays)
         )
 
-    def is_variable(self, array: Array) -> bool:
+    def is_variable(self, array: SameArray) -> bool:
         is_learned = torch.is_grad_enabled() and array.requires_grad
         is_wrapped = torch.func.debug_unwrap(array) is not array
         return bool(is_learned or is_wrapped or unpack_dual(array).tangent is not None)
 
-    def kernel_device(self, array: Array) -> Device:
+    def kernel_device(self, array: SameArray) -> Device:
         return "cpu" if array.is_cpu else "cuda" if array.is_cuda else "other"
 
-    def to_host(self, array: Array) -> np.ndarray:
+    def to_host(self, array: SameArray) -> np.ndarray:
         # NumPy has no bfloat16.
         array = array.float() if array.dtype is torch.bfloat16 else array
         # Forcing is slow, and only needed to leave a graph or a device.
@@ -139,26 +130,30 @@ class TorchBackend(Backend):
         view: np.ndarray = array.numpy() if is_plain else array.numpy(force=True)
         return view
 
-    def from_host(self, array: np.ndarray) -> Array:
+    def from_host(self, array: np.ndarray) -> SameArray:
         return torch.from_numpy(array)
 
-    def bits_to_host(self, array: Array) -> np.ndarray:
+    def bits_to_host(self, array: SameArray) -> np.ndarray:
         bits: np.ndarray = array.view(torch.int16).numpy()
         return bits
 
-    def bits_from_host(self, bits: np.ndarray) -> Array:
+    def bits_from_host(self, bits: np.ndarray) -> SameArray:
         return torch.from_numpy(bits).view(torch.bfloat16)
 
-    def uniform(self, rng: Any, shape: tuple[int, ...], like: Array) -> Array:
+    def uniform(self, rng: Any, shape: tuple[int, ...], like: SameArray) -> SameArray:
         if rng is None or isinstance(rng, torch.Generator):
             device = like.device if rng is None else rng.device
             return torch.rand(shape, generator=rng, dtype=like.dtype, device=device).to(like)
         return super().uniform(rng, shape, like)
 
-    def without_autodiff(self, function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
+    def without_autodiff(
+        self, function: Callable[..., tuple[SameArray, ...]], *arrays: SameArray
+    ) -> Any:
         return Opaque.apply(function, *(array.detach() for array in arrays))
 
-    def call_on_host(self, function: Callable[..., tuple[np.ndarray, ...]], array: Array) -> Any:
+    def call_on_host(
+        self, function: Callable[..., tuple[np.ndarray, ...]], array: SameArray
+    ) -> Any:
         def on_host(tensor: Tensor) -> tuple[Tensor, ...]:
             return tuple(
                 self.asarray(np.array(it), tensor) for it in function(self.to_host(tensor))
@@ -166,52 +161,57 @@ class TorchBackend(Backend):
 
         return self.without_autodiff(on_host, array)
 
-    def undifferentiated(self, array: Array, name: str) -> Array:
+    def undifferentiated(self, array: SameArray, name: str) -> SameArray:
         return Undifferentiated.apply(array, name) if self.is_differentiated(array) else array
 
     def with_derivatives(
-        self, hvp: HessianProduct, table: Array, scores: Array, conjugate: Array, mean: Array
-    ) -> tuple[Array, Array]:
+        self,
+        hvp: HessianProduct,
+        table: SameArray,
+        scores: SameArray,
+        conjugate: SameArray,
+        mean: SameArray,
+    ) -> tuple[SameArray, SameArray]:
         if not self.is_differentiated(scores):
             return conjugate, mean
         point = hvp, table, scores, mean
         return Conjugate.apply(*point, conjugate), Mean.apply(*point)
 
-    def matmul(self, left: Array, right: Array) -> Array:
+    def matmul(self, left: SameArray, right: SameArray) -> SameArray:
         # Neither autocast nor the setting for float32 products touches float64.
         wide = self.widest(left)
         with without_autocast(left):
             return (left.to(wide) @ right.to(wide)).to(left.dtype)
 
-    def scatter(self, indices: Array, values: Array, size: int) -> Array:
+    def scatter(self, indices: SameArray, values: SameArray, size: int) -> SameArray:
         blank = torch.zeros((*indices.shape[:-1], size), dtype=values.dtype, device=indices.device)
         return blank.scatter(-1, indices, values.expand(indices.shape))
 
-    def row_max(self, values: Array) -> Array:
+    def row_max(self, values: SameArray) -> SameArray:
         top = torch.amax(values, -1, keepdim=True)
         if is_exporting_to_onnx():  # onnxruntime's maximum passes over NaN
             return torch.where(values.isnan().any(-1, keepdim=True), torch.nan, top)
         return top
 
-    def top_k_values(self, values: Array, count: int) -> Array:
+    def top_k_values(self, values: SameArray, count: int) -> SameArray:
         return torch.topk(values, count).values
 
-    def argsort_descending(self, values: Array) -> Array:
+    def argsort_descending(self, values: SameArray) -> SameArray:
         # ONNX has no stable sort, but its TopK breaks ties by index, as torch's does not.
         if is_exporting_to_onnx():
             return torch.topk(values, values.shape[-1]).indices
         return super().argsort_descending(values)
 
-    def group_sums(self, values: Array, groups: np.ndarray) -> Array:
+    def group_sums(self, values: SameArray, groups: np.ndarray) -> SameArray:
         blank = values.new_zeros((len(values), int(groups[-1]) + 1))
         return blank.index_add(1, self.constant(groups, values, torch.int64), values)
 
-    def group_maxima(self, values: Array, groups: np.ndarray) -> Array:
+    def group_maxima(self, values: SameArray, groups: np.ndarray) -> SameArray:
         blank = values.new_zeros((len(values), int(groups[-1]) + 1))
         places = self.constant(groups, values, torch.int64).expand(values.shape)
         return blank.scatter_reduce(1, places, values, "amax", include_self=False)
 
-    def running_max(self, values: Array) -> Array:
+    def running_max(self, values: SameArray) -> SameArray:
         return torch.cummax(values, 1).values
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convfy._arrays import Array, backend_of, cast, namespace, row_sum
+from convfy._arrays import backend_of, cast, namespace, row_sum
+from convfy._arrays.types import Array
 
 
 class TreeLevel(NamedTuple):
@@ -24,7 +25,7 @@ class TreeLevel(NamedTuple):
     detours: np.ndarray
     """How much further the nearest leaf is through each node than through its best sibling."""
 
-    def joined(self, by_branch: Array, by_leaf: Array) -> Array:
+    def joined(self, by_branch: Array | None, by_leaf: Array) -> Array:
         """Return this level's values, from those of its branches, or None, and those of all leaves."""
         own = by_leaf[:, self.leaves]
         return (
@@ -119,7 +120,8 @@ class Tree:
 
         An edge with the share m below it adds 1 - m for the leaves below it, and m for the others.
         """
-        towards, from_root = [], 0.0
+        towards = []
+        from_root: Array | float = 0.0
         for level, mass in zip(self.levels, self.masses(by_leaf), strict=True):
             lengths = level.numbers(mass)[0]
             towards.append(lengths * (1 - 2 * mass))

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from convfy._arrays import Array, backend_of, cast
+from convfy._arrays import Array, ArrayLike, SameArray, backend_of, cast
 from convfy._arrays.scores import join_axes, read_scores
 from convfy._kernels.base import Kernel
 from convfy._kernels.target import Target
@@ -15,7 +15,7 @@ from convfy.tasks._single_label import read_indices
 class Batch:
     """Checked scores and `rows`, the same with one batch axis; their kernel; and any costs."""
 
-    def __init__(self, task: Task, scores: Array, kernel: Kernel, costs: Array) -> None:
+    def __init__(self, task: Task, scores: Array, kernel: Kernel, costs: SameArray) -> None:
         self.task, self.scores, self.kernel, self.costs = task, scores, kernel, costs
         self.rows = join_axes(scores, scores.ndim - 1)
 
@@ -29,20 +29,20 @@ class Batch:
         """The kernel's problem, with the rows' own costs."""
         return self.kernel.problem.for_rows(self.row_costs and self.row_costs.table)
 
-    def shaped(self, result: Array) -> Array:
+    def shaped(self, result: Array) -> SameArray:
         """Give a result with one axis of rows the batch axes of the scores."""
         if self.scores.ndim == 2:
             return result
         return result.reshape((*self.scores.shape[:-1], *result.shape[1:]))[()]
 
-    def weighted(self, result: Array) -> Array:
+    def weighted(self, result: Array) -> SameArray:
         """Like `shaped`, for a result that grows with the spread of a row's own costs."""
         if self.row_costs is not None:
             stakes = cast(self.row_costs.spread, result.dtype)
             result = result * (stakes if result.ndim == 1 else stakes[:, None])
         return self.shaped(result)
 
-    def matching_rows(self, name: str, array: Array) -> Array:
+    def matching_rows(self, name: str, array: ArrayLike) -> Array:
         """Return the rows of an argument that must have the scores' shape."""
         array = backend_of(self.scores).asarray(self.task._by_name(array, name), self.scores)
         array = read_scores(array, name)
@@ -54,8 +54,8 @@ class Batch:
         return join_axes(cast(array, self.scores.dtype), array.ndim - 1)
 
     def losses(
-        self, labels: Array, with_grad: bool, mixes_classes: bool = False
-    ) -> tuple[Array, Array]:
+        self, labels: ArrayLike, with_grad: bool, mixes_classes: bool = False
+    ) -> tuple[SameArray, SameArray]:
         """Return the losses for the user's labels, and their gradients or None."""
         scores, axes = self.scores, self.scores.ndim - 1
         labels = self.task._by_name(labels, "labels", is_row=not axes)

@@ -38,7 +38,7 @@ def label_step(
     target: Target,
     reduction: Reduction,
     with_grad: bool,
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array | None]:
     """Return the loss of (rows, size) scores, and the gradient of its sum or None.
 
     `solve(scores, costs)` is `Kernel.mean`.
@@ -52,10 +52,10 @@ def label_step(
     if ignored is not None:
         # Whatever an ignored row holds must reach neither a check nor a derivative.
         scores, labels = fill_rows(ignored, 0.0, scores), fill_rows(ignored, 0, target.labels)
-        costs = None if target.costs is None else fill_rows(ignored, 0, target.costs)
-        target = target._replace(labels=labels, costs=costs)
+        cleared = None if target.costs is None else fill_rows(ignored, 0, target.costs)
+        target = target._replace(labels=labels, costs=cleared)
     costs = None if target.costs is None else read_row_costs(target.costs)
-    problem = problem.for_rows(costs and costs.table)
+    problem = problem.for_rows(None if costs is None else costs.table)
     values, grads, counts = _unreduced(problem, scores, *solve(scores, costs), target, with_grad)
 
     weights = None if costs is None else cast(costs.spread, values.dtype)
@@ -83,7 +83,7 @@ def _centred(problem: Problem, scores: Array) -> Array:
 
 def _unreduced(
     problem: Problem, scores: Array, conjugate: Array, mean: Array, target: Target, with_grad: bool
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, Array | None, Array]:
     """Return each row's loss, its gradient or None, and what the row counts for in a mean."""
     xp, labels, centred = namespace(scores), target.labels, _centred(problem, scores)
     counts = xp.ones_like(conjugate)

@@ -7,8 +7,8 @@ strength 0 are computed beside theirs, and the strength's value picks between th
 from dataclasses import dataclass, replace
 from typing import Any
 
-from convfy._arrays import Array, backend_of, namespace, pad_slots
-from convfy._kernels.base import Kernel, Step
+from convfy._arrays import Array, SameArray, backend_of, namespace, pad_slots
+from convfy._kernels.base import Kernel, Reader, Step
 from convfy._problem import Problem, min_strength
 from convfy._solvers.base import NoStrengthSolver, Solver
 
@@ -41,18 +41,18 @@ class ScheduledKernel(Kernel):
     def _either(self, plain: Array, solved: Array) -> Array:
         return namespace(solved).where(self.strength == 0, plain, solved)
 
-    def decide(self, scores: Array, costs: Array = None) -> Array:
+    def decide(self, scores: SameArray, costs: SameArray = None) -> SameArray:
         rows = self._rows(scores)
         return self._either(self._plain.decide(rows, costs), self._solved.decide(rows, costs))
 
-    def mixture(self, scores: Array, costs: Array = None) -> tuple[Array, ...]:
+    def mixture(self, scores: Array, costs: SameArray = None) -> tuple[Array, ...]:
         rows = self._rows(scores)
         decision, weight = self._plain.mixture(rows, costs)
         decisions, weights = self._solved.mixture(rows, costs)
         weight = pad_slots(weight, weights.shape[1])
         return self._either(decision, decisions), self._either(weight, weights)
 
-    def _read(self, reader: Step, scores: Array, table: Array, *more: Array) -> tuple[Array, ...]:
+    def _read(self, reader: Reader, scores: Array, table: Array, *more: Array) -> tuple[Array, ...]:
         plain = self._plain._read(reader, scores, table, *more)
         return tuple(map(self._either, plain, self._solved._read(reader, scores, table, *more)))
 

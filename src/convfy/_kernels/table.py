@@ -45,7 +45,7 @@ TABLE: dict[type[tasks.Task] | None, Implementation] = {
     tasks.Reject: Implementation(RejectSolver, "reject", "reject", onnx=True),
     tasks.TopK: Implementation(TopKSolver, "top_k", "top_k", onnx=True),
     tasks.Ordinal: Implementation(OrdinalSolver, "ordinal", "ordinal", onnx=True),
-    tasks.Hierarchy: Implementation(hierarchy.solver_for, "hierarchy"),
+    tasks.Hierarchy: Implementation(hierarchy.solver_for, "hierarchy.stages"),
     tasks.Defer: Implementation(DeferSolver, "defer"),
     tasks.Hamming: Implementation(HammingSolver, "hamming", "hamming", onnx=True),
     tasks.PrecisionAtK: Implementation(PrecisionSolver, "precision"),

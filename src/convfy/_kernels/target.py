@@ -8,7 +8,7 @@ One with a single number is flat, as are class indices, and costs are always
 
 from typing import Literal, NamedTuple, TypeAlias
 
-from convfy._arrays import Array, namespace
+from convfy._arrays import SameArray, namespace
 
 Reduction: TypeAlias = Literal["none", "sum", "mean"]
 
@@ -16,27 +16,27 @@ Reduction: TypeAlias = Literal["none", "sum", "mean"]
 class Target(NamedTuple):
     """What scores are scored against, with cross-entropy's options for tasks of one class a row."""
 
-    labels: Array
+    labels: SameArray
     """Class indices, or a row of the task's labels for each row of scores."""
-    costs: Array = None
+    costs: SameArray = None
     """A cost matrix for each row, or `RowCosts`."""
     ignore_index: int | None = None
     """The label of a row that counts for nothing, or every entry of its row of labels. On the cube
     a single such entry is a missing label, which counts as a masked score with the label 0."""
     smoothing: float = 0.0
-    class_weight: Array = None
+    class_weight: SameArray = None
     mixes_classes: bool = False
     """Whether a row of probabilities weighs the classes' losses, as in cross-entropy. Otherwise
     it is a soft label, whose loss is less by a constant and has the minimum 0."""
 
-    def is_ignored(self) -> Array:
+    def is_ignored(self) -> SameArray:
         """Return a mask of the rows that count for nothing. There must be an `ignore_index`."""
         matches = self.labels == self.ignore_index
         if matches.ndim == 1:
             return matches
-        return namespace(matches).all(matches, axis=1).reshape(-1)
+        return namespace(matches).all(matches, axis=1).reshape((-1,))
 
-    def count(self, like: Array) -> Array:
+    def count(self, like: SameArray) -> SameArray:
         """Return what the rows count for in a mean, in the type of `like`, for adding up parts.
 
         A label that is out of range counts as the nearest class; its loss is NaN or an error.
@@ -46,11 +46,11 @@ class Target(NamedTuple):
         if self.class_weight is not None and labels.ndim == 1:
             counts = self.class_weight[xp.clip(labels, 0, len(self.class_weight) - 1)]
         if self.ignore_index is not None:
-            counts = xp.where(self.is_ignored(), 0.0, counts.reshape(-1))
+            counts = xp.where(self.is_ignored(), 0.0, counts.reshape((-1,)))
         return xp.sum(counts, dtype=like.dtype)
 
 
-def to_rows(array: Array) -> Array:
+def to_rows(array: SameArray) -> SameArray:
     """Turn planes into rows."""
     if array.ndim != 3:
         return array
@@ -58,7 +58,7 @@ def to_rows(array: Array) -> Array:
     return namespace(array).matrix_transpose(array).reshape((outer * inner, size))
 
 
-def laid_out_like(scores: Array, result: Array) -> Array:
+def laid_out_like(scores: SameArray, result: SameArray) -> SameArray:
     """Turn a result with several numbers for each row into planes, if the scores are."""
     if scores.ndim != 3 or result.ndim != 2:
         return result

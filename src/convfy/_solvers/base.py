@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 from convfy._arrays import Array, backend_of, cast, dot, fill_rows, namespace, pick, positions, take
 from convfy._problem import Problem
@@ -10,16 +10,18 @@ from convfy._solvers.hessian import face_basis, face_hvp
 from convfy._solvers.slots import tolerances_for
 from convfy.domains import Simplex
 
-if TYPE_CHECKING:
-    import typing_extensions
+Found: TypeAlias = Any
+"""The `found_type` of a solver."""
 
-    Found = typing_extensions.TypeVar("Found", bound=tuple[Array, ...], default=Any)
-else:
-    Found = TypeVar("Found")  # a default needs Python 3.13
+
+class Weights(NamedTuple):
+    """What most searches find: a weight for each decision, label or leaf."""
+
+    weights: Array
 
 
 @dataclass(frozen=True)
-class Solver(ABC, Generic[Found]):
+class Solver(ABC):
     """Finds the mixture of decisions that attains the convolved conjugate:
 
         conjugate(scores) = min over mixtures of  base(scores + scale * E[loss_encoding])
@@ -30,7 +32,7 @@ class Solver(ABC, Generic[Found]):
     """
 
     problem: Problem
-    found_type: ClassVar[type[Any]]
+    found_type: ClassVar[type[Any]] = Weights
     """The named tuple that `search` returns. Its arrays have the rows on their first axis."""
 
     @abstractmethod
@@ -38,14 +40,14 @@ class Solver(ABC, Generic[Found]):
         """Solve each row, and describe its solution in whatever way suits the other methods."""
 
     @abstractmethod
-    def shift(self, scores: Array, found: Found) -> tuple[Array, Array]:
+    def shift(self, scores: Array, found: Found) -> tuple[Array, Array | float]:
         """Return the shifted scores, and what to add to their base conjugate."""
 
     @abstractmethod
     def support(self, scores: Array, found: Found) -> tuple[Array, Array]:
         """Return an optimal mixture as (decisions, weights), heaviest first along axis 1."""
 
-    def link(self, scores: Array) -> Array:
+    def link(self, scores: Array) -> Array | None:
         """Return the heaviest decision if that takes no search, and otherwise None."""
         return None
 
@@ -149,7 +151,7 @@ class Nothing(NamedTuple):
     """What the search finds."""
 
 
-class NoStrengthSolver(Solver[Nothing]):
+class NoStrengthSolver(Solver):
     """Puts all the weight on the Bayes decision for the mean."""
 
     found_type = Nothing
@@ -157,7 +159,7 @@ class NoStrengthSolver(Solver[Nothing]):
     def search(self, scores: Array) -> Nothing:
         return Nothing()
 
-    def shift(self, scores: Array, found: Nothing) -> tuple[Array, Array]:
+    def shift(self, scores: Array, found: Nothing) -> tuple[Array, Array | float]:
         return scores, 0.0
 
     def support(self, scores: Array, found: Nothing) -> tuple[Array, Array]:

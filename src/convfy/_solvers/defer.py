@@ -7,8 +7,6 @@ A class is worth its probability, and an expert the chance of being right less t
 weight is how far its score falls, over the strength; bisection makes the weights sum to 1.
 """
 
-from typing import NamedTuple
-
 from convfy._arrays import (
     Array,
     argmax,
@@ -23,33 +21,21 @@ from convfy._arrays import (
     row_sum,
 )
 from convfy._arrays.roots import bisect, bisection_steps
-from convfy._solvers.base import Solver, listed_mixture
+from convfy._problem import Problem
+from convfy._solvers.base import Solver, Weights, listed_mixture
 from convfy._solvers.ties import margin_share, nudge_for, tilt
 from convfy.tasks import Defer
 
 
-class Weights(NamedTuple):
-    weights: Array
-    """The weight of every decision."""
-
-
-class DeferSolver(Solver[Weights]):
-    found_type = Weights
-
-    @property
-    def n_classes(self) -> int:
-        task = self.problem.task
-        assert isinstance(task, Defer)
-        return self.problem.size - len(task.fees)
+class DeferSolver(Solver):
+    problem: Problem[Defer]
 
     def fees(self, scores: Array) -> Array:
-        task = self.problem.task
-        assert isinstance(task, Defer)
-        return cast(task._fee_by_decision(self.problem.size, scores), scores.dtype)
+        return cast(self.problem.task._fee_by_decision(self.problem.size, scores), scores.dtype)
 
     def search(self, scores: Array) -> Weights:
         xp, problem = namespace(scores), self.problem
-        entropy, strength, split = problem.entropy, problem.strength, self.n_classes
+        entropy, strength, split = problem.entropy, problem.strength, -len(problem.task.fees)
         classes, experts, fees = scores[:, :split], scores[:, split:], self.fees(scores)[split:]
 
         def falls(position: Array) -> list[Array]:
@@ -61,13 +47,15 @@ class DeferSolver(Solver[Weights]):
             fall = xp.where(chance < 1, experts - entropy.binary_slope(at_most(chance, 1.0)), 0.0)
             return [at_least(excess, 0.0), at_least(fall, 0.0)]
 
+        def unspent(position: Array) -> Array:
+            classes, experts = map(row_sum, falls(position))
+            return strength - (classes + experts)
+
         def weights(position: Array) -> Array:
             return xp.concat(falls(position), axis=-1) / strength
 
         ones, steps = xp.ones_like(scores[:, :1]), 2 * bisection_steps(scores)
-        low, high, _ = bisect(
-            lambda at: strength - sum(map(row_sum, falls(at))), -ones, ones, steps
-        )
+        low, high, _ = bisect(unspent, -ones, ones, steps)
         # The weights can jump between the ends, by 1 / strength, so those of the light end are
         # filled up to a sum of 1 with what the heavy end has more.
         light = weights(high)
@@ -76,7 +64,7 @@ class DeferSolver(Solver[Weights]):
         filled = light + jump * (missing / xp.where(total > 0, total, 1.0))
         return Weights(filled / row_sum(filled))
 
-    def shift(self, scores: Array, found: Weights) -> tuple[Array, Array]:
+    def shift(self, scores: Array, found: Weights) -> tuple[Array, Array | float]:
         strength = self.problem.strength
         return scores - strength * found.weights, strength * dot(found.weights, self.fees(scores))
 
@@ -85,7 +73,7 @@ class DeferSolver(Solver[Weights]):
 
     def break_ties(self, scores: Array, found: Weights, mean: Array) -> Array:
         xp, (weights,), fees = namespace(scores), found, self.fees(scores)
-        split, nudge = self.n_classes, nudge_for(scores)
+        split, nudge = -len(self.problem.task.fees), nudge_for(scores)
         is_chosen = one_hot(self.heaviest(scores, found), scores.shape[1])
         favour = weights + cast(is_chosen, weights.dtype)
         classes = tilt(mean[:, :split], favour[:, :split], nudge / 2)

@@ -6,8 +6,6 @@ for each label, min over a chance from 0 to 1 of
 A label's own strength is the loss's times its stake.
 """
 
-from typing import NamedTuple
-
 from convfy._arrays import (
     Array,
     argsort_descending,
@@ -17,60 +15,54 @@ from convfy._arrays import (
     positions,
     take,
 )
-from convfy._solvers.base import Solver, heaviest_first, used_columns
+from convfy._problem import Problem
+from convfy._solvers.base import Solver, Weights, heaviest_first, used_columns
 from convfy._solvers.ties import margin_share, nudge_for
 from convfy.tasks import Hamming
 
 
-class Chances(NamedTuple):
-    chances: Array
-    """The chance that the mixture predicts each label."""
-
-
-class HammingSolver(Solver[Chances]):
-    found_type = Chances
+class HammingSolver(Solver):
+    problem: Problem[Hamming]
 
     def by_label(self, scores: Array) -> tuple[Array, Array, Array]:
         """Return each label's threshold, the shifted score that gives it, and its strength."""
-        task = self.problem.task
-        assert isinstance(task, Hamming)
-        _, _, threshold, stake = task._label_costs(scores)
+        _, _, threshold, stake = self.problem.task._label_costs(scores)
         centre = self.problem.entropy.binary_slope(
             namespace(scores).zeros_like(scores[:, :1]) + threshold
         )
         return threshold, centre, self.problem.strength * stake
 
-    def search(self, scores: Array) -> Chances:
+    def search(self, scores: Array) -> Weights:
         threshold, centre, strength = self.by_label(scores)
         chances = (scores - centre) / strength + (1 - threshold)
-        return Chances(namespace(scores).clip(chances, 0.0, 1.0))
+        return Weights(namespace(scores).clip(chances, 0.0, 1.0))
 
-    def shift(self, scores: Array, found: Chances) -> tuple[Array, Array]:
+    def shift(self, scores: Array, found: Weights) -> tuple[Array, Array | float]:
         xp, (threshold, centre, strength) = namespace(scores), self.by_label(scores)
         down, up = strength * threshold, strength * (1 - threshold)
         shifted = xp.maximum(scores - down, xp.minimum(scores + up, centre))
-        return shifted, xp.sum(down * found.chances, axis=-1)
+        return shifted, xp.sum(down * found.weights, axis=-1)
 
-    def heaviest(self, scores: Array, found: Chances) -> Array:
-        return as_integers(found.chances > 0.5)
+    def heaviest(self, scores: Array, found: Weights) -> Array:
+        return as_integers(found.weights > 0.5)
 
-    def doubt(self, found: Chances) -> Array:
+    def doubt(self, found: Weights) -> Array:
         """Return the chance that the mixture departs from the heaviest decision in each label."""
-        return namespace(found.chances).minimum(found.chances, 1 - found.chances)
+        return namespace(found.weights).minimum(found.weights, 1 - found.weights)
 
-    def heaviest_weight(self, scores: Array, found: Chances) -> Array:
+    def heaviest_weight(self, scores: Array, found: Weights) -> Array:
         return 1 - namespace(scores).max(self.doubt(found), axis=-1)
 
-    def draw(self, scores: Array, found: Chances, draws: Array) -> Array:
-        return as_integers((found.chances > 0.5) != (self.doubt(found) > draws))
+    def draw(self, scores: Array, found: Weights, draws: Array) -> Array:
+        return as_integers((found.weights > 0.5) != (self.doubt(found) > draws))
 
-    def break_ties(self, scores: Array, found: Chances, mean: Array) -> Array:
+    def break_ties(self, scores: Array, found: Weights, mean: Array) -> Array:
         xp, doubt, threshold = namespace(scores), self.doubt(found), self.by_label(scores)[0]
         lead = nudge_for(scores) * threshold * margin_share(1 - doubt, doubt)
         above = xp.maximum(mean, at_most(threshold + lead, 1.0))
-        return xp.where(found.chances > 0.5, above, xp.minimum(mean, threshold - lead))
+        return xp.where(found.weights > 0.5, above, xp.minimum(mean, threshold - lead))
 
-    def support(self, scores: Array, found: Chances) -> tuple[Array, Array]:
+    def support(self, scores: Array, found: Weights) -> tuple[Array, Array]:
         # Slot i flips the i least certain labels of the heaviest decision.
         xp, (chances,), doubt = namespace(scores), found, self.doubt(found)
         order, slots = argsort_descending(doubt), used_columns(doubt > 0) + 1
@@ -81,11 +73,11 @@ class HammingSolver(Solver[Chances]):
         decisions = as_integers((chances > 0.5)[:, None] != flips)
         return heaviest_first(decisions, weights, argsort_descending(weights))
 
-    def mixture_risk(self, scores: Array, found: Chances, mean: Array) -> Array:
-        return self.problem.task.risk(found.chances, mean)  # the risk is linear in the decision
+    def mixture_risk(self, scores: Array, found: Weights, mean: Array) -> Array:
+        return self.problem.task.risk(found.weights, mean)  # the risk is linear in the decision
 
-    def face(self, scores: Array, found: Chances, mean: Array) -> tuple[Array, ...]:
-        return ((found.chances > 0) & (found.chances < 1),)
+    def face(self, scores: Array, found: Weights, mean: Array) -> tuple[Array, ...]:
+        return ((found.weights > 0) & (found.weights < 1),)
 
     def face_hvp(self, face: tuple[Array, ...], mean: Array, vector: Array) -> Array:
         return self.problem.base_hvp(mean, namespace(mean).where(face[0], 0.0, vector))

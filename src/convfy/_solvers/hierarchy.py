@@ -6,8 +6,6 @@ Among the classes alone this takes an interior-point method on the tree. With ba
 entropy it is a formula.
 """
 
-from typing import NamedTuple
-
 from convfy._arrays import (
     Array,
     argmax,
@@ -27,10 +25,10 @@ from convfy._arrays import (
     widen,
 )
 from convfy._arrays.scores import is_masked
-from convfy._arrays.tree import TreeLevel
+from convfy._arrays.tree import Tree, TreeLevel
 from convfy._problem import Problem
 from convfy._solvers.active_set.solver import GeneralSolver, ties_with_heaviest
-from convfy._solvers.base import Solver, listed_mixture, with_value
+from convfy._solvers.base import Solver, Weights, listed_mixture, with_value
 from convfy._solvers.slots import tolerances_for
 from convfy._solvers.ties import margin_share, nudge_for
 from convfy._solvers.tree_interior_point import optimal_weights
@@ -39,34 +37,25 @@ from convfy.entropies import Shannon
 from convfy.tasks import NO_DECISION, Hierarchy
 
 
-def solver_for(problem: Problem) -> Solver:
+def solver_for(problem: Problem[Hierarchy]) -> Solver:
     """Return the tree's solver. Back-off has small supports, which suit the general one too."""
-    assert isinstance(problem.task, Hierarchy)
     if not problem.task.back_off:
         return HierarchySolver(problem)
     return BackOffSolver(problem) if problem.entropy == Shannon() else GeneralSolver(problem)
 
 
-class LeafWeights(NamedTuple):
-    weights: Array
-    """The weight of each leaf of `Hierarchy.options`."""
-
-
-class HierarchySolver(Solver[LeafWeights]):
-    found_type = LeafWeights
+class HierarchySolver(Solver):
+    problem: Problem[Hierarchy]
 
     @property
-    def task(self) -> Hierarchy:
-        assert isinstance(self.problem.task, Hierarchy)
-        return self.problem.task
+    def tree(self) -> Tree:
+        return self.problem.task._decision_tree[0]
 
-    def search(self, scores: Array) -> LeafWeights:
-        return LeafWeights(
-            optimal_weights(self.problem, self.task._decision_tree[0], widen(scores))
-        )
+    def search(self, scores: Array) -> Weights:
+        return Weights(optimal_weights(self.problem, self.tree, widen(scores)))
 
-    def shift(self, scores: Array, found: LeafWeights) -> tuple[Array, Array]:
-        distances = self.task._decision_tree[0].distances(found.weights)[:, : self.problem.size]
+    def shift(self, scores: Array, found: Weights) -> tuple[Array, Array | float]:
+        distances = self.tree.distances(found.weights)[:, : self.problem.size]
         return widen(scores) + self.problem.scale * distances, 0.0
 
     def _precedence(self, weights: Array) -> Array:
@@ -74,38 +63,36 @@ class HierarchySolver(Solver[LeafWeights]):
         is_tied = ties_with_heaviest(self.problem, weights)
         return namespace(weights).where(is_tied, row_max(weights), weights)
 
-    def heaviest(self, scores: Array, found: LeafWeights) -> Array:
-        decisions = self.task._decisions_at(argmax(self._precedence(found.weights)))
+    def heaviest(self, scores: Array, found: Weights) -> Array:
+        decisions = self.problem.task._decisions_at(argmax(self._precedence(found.weights)))
         return fill_rows(namespace(scores).isnan(found.weights[:, 0]), NO_DECISION, decisions)
 
-    def support(self, scores: Array, found: LeafWeights) -> tuple[Array, Array]:
+    def support(self, scores: Array, found: Weights) -> tuple[Array, Array]:
         leaves, weights = listed_mixture(
             found.weights, argsort_descending(self._precedence(found.weights))
         )
         return fill_rows(
-            namespace(scores).isnan(weights), NO_DECISION, self.task._decisions_at(leaves)
+            namespace(scores).isnan(weights), NO_DECISION, self.problem.task._decisions_at(leaves)
         ), weights
 
-    def mixture_risk(self, scores: Array, found: LeafWeights, mean: Array) -> Array:
-        return dot(
-            self.task._decision_tree[0].distances(found.weights)[:, : self.problem.size], mean
-        )
+    def mixture_risk(self, scores: Array, found: Weights, mean: Array) -> Array:
+        return dot(self.tree.distances(found.weights)[:, : self.problem.size], mean)
 
-    def break_ties(self, scores: Array, found: LeafWeights, mean: Array) -> Array:
+    def break_ties(self, scores: Array, found: Weights, mean: Array) -> Array:
         # Mixing in a little of a mean whose one best decision it is puts every rival behind.
         xp, weights, leaf = namespace(mean), found.weights, argmax(self._precedence(found.weights))
         rival = row_max(xp.where(one_hot(leaf, weights.shape[1]), 0.0, weights))
         share = nudge_for(scores) * margin_share(pick(weights, leaf)[:, None], rival)
-        anchors = as_integers(backend_of(mean).constant(self.task._anchors, mean)[leaf])
+        anchors = as_integers(backend_of(mean).constant(self.problem.task._anchors, mean)[leaf])
         mix = sum(cast(one_hot(anchors[:, it], mean.shape[1]), mean.dtype) for it in range(3))
         added = xp.where(is_masked(scores), 0.0, share / 3 * mix)
         return mean + (added - mean * row_sum(added))
 
-    def face(self, scores: Array, found: LeafWeights, mean: Array) -> tuple[Array, ...]:
+    def face(self, scores: Array, found: Weights, mean: Array) -> tuple[Array, ...]:
         return found.weights > 0, self._snap_to_bounds(mean)
 
     def face_hvp(self, face: tuple[Array, ...], mean: Array, vector: Array) -> Array:
-        (is_used, exact), tree = face, self.task._decision_tree[0]
+        (is_used, exact), tree = face, self.tree
         curvature = tree.padded(self.problem.entropy.curvature(with_value(mean, exact)))
         vector = tree.padded(cast(vector, exact.dtype))
         # The decisions that have weight stay tied while the scores change by `vector`.
@@ -123,8 +110,8 @@ class BackOffSolver(HierarchySolver):
     Each edge has a share of the mixture below it, which follows from those odds alone.
     """
 
-    def search(self, scores: Array) -> LeafWeights:
-        xp, tree, scale = namespace(scores), self.task._decision_tree[0], self.problem.scale
+    def search(self, scores: Array) -> Weights:
+        xp, tree, scale = namespace(scores), self.tree, self.problem.scale
         scores = widen(scores)
         by_leaf = xp.where(tree.padded(xp.ones_like(scores)) > 0, tree.padded(scores), -xp.inf)
         inside, below = [], None
@@ -152,7 +139,7 @@ class BackOffSolver(HierarchySolver):
                 (others + scale * lengths)[:, level.branches],
                 share[:, level.branches],
             )
-        return LeafWeights(tree.by_leaf(weights))
+        return Weights(tree.by_leaf(weights))
 
 
 def _log_total(level: TreeLevel, logs: Array) -> Array:

@@ -19,6 +19,7 @@ from convfy._arrays import (
     take,
     widen,
 )
+from convfy._problem import Problem
 from convfy._solvers.base import Solver
 from convfy._solvers.permutations import decompose, first_weight, items_at, shuffled_ranking
 from convfy._solvers.ties import nudge_for
@@ -39,13 +40,12 @@ class Blocks(NamedTuple):
     """Whether each place starts a block."""
 
 
-class NDCGSolver(Solver[Blocks]):
+class NDCGSolver(Solver):
+    problem: Problem[NDCG]
     found_type = Blocks
 
     def discounts(self, like: Array) -> Array:
-        task = self.problem.task
-        assert isinstance(task, NDCG)
-        return task._discounts(positions(self.problem.size, like))
+        return self.problem.task._discounts(positions(self.problem.size, like))
 
     def scale(self, scores: Array) -> Array:
         return self.problem.row_scale(widen(scores))[:, None]
@@ -57,7 +57,7 @@ class NDCGSolver(Solver[Blocks]):
         state = _Pooling(values, starts, starts[:, 0])
         return Blocks(order, backend.iterate(_pool, state, lambda it: it.changed, 2**22).starts)
 
-    def shift(self, scores: Array, found: Blocks) -> tuple[Array, Array]:
+    def shift(self, scores: Array, found: Blocks) -> tuple[Array, Array | float]:
         order, starts = found
         values = widen(take(scores, order)) - self.scale(scores) * self.discounts(scores)
         return take(_block_means(values, starts), namespace(order).argsort(order, axis=-1)), 0.0

@@ -23,6 +23,7 @@ from convfy._arrays import (
     widen,
 )
 from convfy._arrays.roots import binary_search, bisect, bisection_steps, newton
+from convfy._problem import Problem
 from convfy._solvers.base import Solver, heaviest_first
 from convfy._solvers.slots import encode
 from convfy._solvers.ties import margin_share, move_past_boundary, nudge_for
@@ -35,15 +36,9 @@ class Neighbours(NamedTuple):
     """The weight of the level above `lower`."""
 
 
-class OrdinalSolver(Solver[Neighbours]):
+class OrdinalSolver(Solver):
+    problem: Problem[Ordinal]
     found_type = Neighbours
-
-    @property
-    def is_quantile(self) -> bool:
-        """Whether the Bayes decision is a quantile, as the median is for absolute error."""
-        task = self.problem.task
-        assert isinstance(task, Ordinal)
-        return task.error != "squared"
 
     def line(self, scores: Array, lower: Array) -> tuple[Array, Array]:
         """Return the shifted scores for the level `lower`, and their change up to the next."""
@@ -85,7 +80,7 @@ class OrdinalSolver(Solver[Neighbours]):
         weight = newton(slope_and_curvature, 2.0 ** -bisection_steps(scores) / width)
         return Neighbours(lower, weight[:, 0])
 
-    def shift(self, scores: Array, found: Neighbours) -> tuple[Array, Array]:
+    def shift(self, scores: Array, found: Neighbours) -> tuple[Array, Array | float]:
         start, change = self.line(scores, found.lower)
         return start + found.weight[:, None] * change, 0.0
 
@@ -98,7 +93,7 @@ class OrdinalSolver(Solver[Neighbours]):
         xp, problem, (lower, weight) = namespace(scores), self.problem, found
         chosen, mean = self.heaviest(scores, found), widen(mean)
         rival, nudge = 2 * lower + 1 - chosen, nudge_for(scores)
-        if self.is_quantile:
+        if problem.task.error != "squared":
             # A level is the quantile over a range as wide as its probability, and the step from
             # one end of that range, of up to half the nudge, must not pass the other.
             lacking = at_least(0.6 * nudge - pick(mean, chosen), 0.0)[:, None]

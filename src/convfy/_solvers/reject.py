@@ -22,6 +22,7 @@ from convfy._arrays import (
     sum_and_count,
 )
 from convfy._arrays.roots import projection_threshold
+from convfy._problem import Problem
 from convfy._solvers.base import Solver, listed_mixture
 from convfy._solvers.ties import margin_share, nudge_for
 from convfy._solvers.zero_one import Level, ZeroOneSolver
@@ -42,14 +43,9 @@ class _Capping(NamedTuple):
     fell: Array
 
 
-class RejectSolver(Solver[CappedLevel]):
+class RejectSolver(Solver):
+    problem: Problem[Reject]
     found_type = CappedLevel
-
-    @property
-    def cost(self) -> float:
-        task = self.problem.task
-        assert isinstance(task, Reject)
-        return task.cost
 
     @property
     def classes(self) -> ZeroOneSolver:
@@ -65,7 +61,7 @@ class RejectSolver(Solver[CappedLevel]):
 
     def _level_at_cap(self, scores: Array) -> Array:
         """Return the level at which the top probability is 1 - cost; -inf if there is none."""
-        backend, entropy, cap = backend_of(scores), self.problem.entropy, 1 - self.cost
+        backend, entropy, cap = backend_of(scores), self.problem.entropy, 1 - self.problem.task.cost
         xp = backend.xp
 
         # The classes that reach the level are held at the cap, and the others share what is left.
@@ -91,10 +87,12 @@ class RejectSolver(Solver[CappedLevel]):
             return backend.repeat_while(lambda it: it.fell, hold, start).level
         return backend.repeat(max(rounds, 1), hold, start).level
 
-    def shift(self, scores: Array, found: CappedLevel) -> tuple[Array, Array]:
+    def shift(self, scores: Array, found: CappedLevel) -> tuple[Array, Array | float]:
         shifted, offset = self.classes.shift(scores, Level(found.level))
         # Weight that moves from a class to rejection costs `cost` in place of 1.
-        return shifted, offset - (1 - self.cost) * self.problem.strength * found.rejection[:, 0]
+        return shifted, offset - (
+            1 - self.problem.task.cost
+        ) * self.problem.strength * found.rejection[:, 0]
 
     def _lead_of_answering(self, found: CappedLevel) -> Array:
         """Return the weight of the top class, whose score is 0, less that of rejecting."""
@@ -120,7 +118,7 @@ class RejectSolver(Solver[CappedLevel]):
         # The lowered classes pass the cap together, upwards to answer and downwards to reject.
         mass, count = sum_and_count(mean, is_lowered)
         rest = row_sum(xp.where(is_lowered, 0.0, mean))
-        cap = count * (1 - self.cost)
+        cap = count * (1 - self.problem.task.cost)
         lead = cap * nudge_for(scores) / 2 * margin_share(xp.abs(margin), 0.0)
         gain = xp.minimum(at_least(cap + lead - mass, 0.0), rest / 2)
         gain = xp.where(answers, gain, at_most(cap - lead - mass, 0.0))
@@ -130,11 +128,13 @@ class RejectSolver(Solver[CappedLevel]):
 
     def mixture_risk(self, scores: Array, found: CappedLevel, mean: Array) -> Array:
         answering = self.classes.mixture_risk(scores, Level(found.level), mean)
-        return answering + self.cost * found.rejection[:, 0]
+        return answering + self.problem.task.cost * found.rejection[:, 0]
 
     def face(self, scores: Array, found: CappedLevel, mean: Array) -> tuple[Array, ...]:
         # A class can sit at the cap with no weight yet, and be held there in both directions.
-        at_cap = mean >= 1 - self.cost - 8 * float(namespace(mean).finfo(mean.dtype).eps)
+        at_cap = mean >= 1 - self.problem.task.cost - 8 * float(
+            namespace(mean).finfo(mean.dtype).eps
+        )
         return (scores > found.level) | (found.is_capped & at_cap), found.is_capped
 
     def face_hvp(self, face: tuple[Array, ...], mean: Array, vector: Array) -> Array:

@@ -1,5 +1,7 @@
 """How much room the general solver gives each row. Most rows need only a few slots."""
 
+from typing import Any
+
 from convfy._arrays import Array, backend_of, cast, dot, matmul, namespace
 from convfy._problem import Problem
 from convfy._solvers import limits
@@ -65,5 +67,5 @@ def gram(left: Array, right: Array) -> Array:
 def tolerances_for(problem: Problem, like: Array) -> limits.Tolerances:
     """Return the tolerances for the float type of `like`."""
     xp = namespace(like)
-    minimum = xp.minimum if problem.is_scheduled else min
+    minimum: Any = xp.minimum if problem.is_scheduled else min
     return limits.tolerances(problem.strength, float(xp.finfo(like.dtype).eps), minimum)

@@ -6,17 +6,17 @@ rival in proportion to `margin_share`. That share grows along the linear stretch
 also keep the order of their scores.
 """
 
-from convfy._arrays import Array, at_least, at_most, dot, namespace, row_sum
+from convfy._arrays import Array, SameArray, at_least, at_most, dot, namespace, row_sum
 from convfy.domains import Domain
 from convfy.entropies import Shannon
 
 
-def nudge_for(scores: Array) -> float:
+def nudge_for(scores: SameArray) -> float:
     """Return the most that a probability may move: just under 1e-8, or 1e-5 in float32."""
     return 8e-9 if scores.dtype.itemsize == 8 else 8e-6
 
 
-def margin_share(heaviest: Array, rival: Array) -> Array:
+def margin_share(heaviest: Array, rival: Array | float) -> Array:
     """Return a share from 1/2 to 1. Its constant half keeps the least lead clear of rounding."""
     return (1 + heaviest - rival) / 2
 

@@ -32,6 +32,7 @@ from convfy._arrays import (
     top_k_values,
 )
 from convfy._arrays.roots import binary_search, projection_threshold, raise_until_fixed
+from convfy._problem import Problem
 from convfy._solvers.base import Solver
 from convfy._solvers.permutations import decompose, items_at, shuffled_ranking
 from convfy._solvers.ties import nudge_for, tilt
@@ -46,14 +47,13 @@ class AnchoredLevel(NamedTuple):
     offset: Array
 
 
-class TopKSharesSolver(Solver[AnchoredLevel]):
+class TopKSharesSolver(Solver):
+    problem: Problem[TopK | PrecisionAtK]
     found_type = AnchoredLevel
 
     @property
     def k(self) -> int:
-        task = self.problem.task
-        assert isinstance(task, TopK | PrecisionAtK)
-        return task.k
+        return self.problem.task.k
 
     @abstractmethod
     def decision(self, chosen: Array) -> Array:
@@ -151,7 +151,7 @@ class TopKSolver(TopKSharesSolver):
     def decision(self, chosen: Array) -> Array:
         return chosen
 
-    def shift(self, scores: Array, found: AnchoredLevel) -> tuple[Array, Array]:
+    def shift(self, scores: Array, found: AnchoredLevel) -> tuple[Array, Array | float]:
         return self.lowered(scores, found), self.problem.strength
 
     def mixture_risk(self, scores: Array, found: AnchoredLevel, mean: Array) -> Array:
@@ -168,7 +168,7 @@ class PrecisionSolver(TopKSharesSolver):
     def decision(self, chosen: Array) -> Array:
         return as_integers(multi_hot(chosen, self.problem.size))
 
-    def shift(self, scores: Array, found: AnchoredLevel) -> tuple[Array, Array]:
+    def shift(self, scores: Array, found: AnchoredLevel) -> tuple[Array, Array | float]:
         return self.lowered(scores, found), 0.0
 
     def mixture_risk(self, scores: Array, found: AnchoredLevel, mean: Array) -> Array:

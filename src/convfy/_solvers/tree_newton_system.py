@@ -34,7 +34,7 @@ class Response(NamedTuple):
         return Response(self.mass, gain, self.by_fall, coupling, curvature)
 
 
-def solve_system(tree: Tree, leaves: Response, is_free: Array = None) -> tuple[Array, Array]:
+def solve_system(tree: Tree, leaves: Response, is_free: Array | None = None) -> tuple[Array, Array]:
     """Return each leaf's change and fall, such that all free leaves have the same gain.
 
     The changes sum to 0, and so do the probabilities. All leaves are free unless a mask is given.

@@ -28,13 +28,13 @@ class Level(NamedTuple):
     """What the top scores are lowered to, as (rows, 1)."""
 
 
-class ZeroOneSolver(Solver[Level]):
+class ZeroOneSolver(Solver):
     found_type = Level
 
     def search(self, scores: Array) -> Level:
         return Level(projection_threshold(scores, self.problem.strength))
 
-    def shift(self, scores: Array, found: Level) -> tuple[Array, Array]:
+    def shift(self, scores: Array, found: Level) -> tuple[Array, Array | float]:
         # The constant stays out of the scores, where a large strength would round them away.
         return at_most(scores - found.level, 0.0), found.level[:, 0] + self.problem.strength
 

@@ -166,7 +166,9 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
             return self._coding.decode(self.task_.decide(mean))
         check_consistent_length(mean, costs)
         task = RowTables(costs.shape[-1], read_row_costs(costs).table)
-        return self._coding.decode(task.best_decision(task._read_mean(mean, "predict_proba")))
+        return self._coding.decode(
+            np.asarray(task.best_decision(task._read_mean(mean, "predict_proba")))
+        )
 
     def predict_proba(self, X: Any, costs: Any = None) -> np.ndarray:
         """Return the estimator's probability of each class in `classes_`, whatever the costs."""

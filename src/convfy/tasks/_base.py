@@ -9,7 +9,17 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from convfy._arrays import Array, backend_of, cast, dot, fill_rows, keeps_sharding, widen
+from convfy._arrays import (
+    Array,
+    ArrayLike,
+    SameArray,
+    backend_of,
+    cast,
+    dot,
+    fill_rows,
+    keeps_sharding,
+    widen,
+)
 from convfy._checks import raise_if_any
 from convfy._serialization import attributes_of, fields_of, is_built_in
 from convfy.domains import Domain
@@ -68,11 +78,11 @@ class Task(ABC):
     def best_decision(self, mean: Array) -> Array:
         """Return a decision of least risk for each mean, as integers."""
 
-    def decision_offset(self, decisions: Array, size: int) -> Array:
+    def decision_offset(self, decisions: Array, size: int) -> SameArray:
         """Return the part of the loss that depends on the decision alone."""
         return 0.0
 
-    def label_offset(self, labels: Array, size: int) -> Array:
+    def label_offset(self, labels: Array, size: int) -> SameArray:
         """Return the part of the loss that depends on the label alone."""
         return 0.0
 
@@ -91,7 +101,9 @@ class Task(ABC):
         return self.size
 
     @keeps_sharding
-    def loss(self, decisions: Array, labels: Array, size: int | None = None, /) -> Array:
+    def loss(
+        self, decisions: ArrayLike, labels: ArrayLike, size: int | None = None, /
+    ) -> SameArray:
         """Return the discrete loss of each decision. By default it follows from the encodings."""
         backend = backend_of(decisions)
         decisions = backend.asarray(decisions)
@@ -106,7 +118,7 @@ class Task(ABC):
         """What each score stands for, if the task names them."""
         return None
 
-    def _by_name(self, values: Array, argument: str, is_row: bool = True) -> Array:
+    def _by_name(self, values: ArrayLike, argument: str, is_row: bool = True) -> SameArray:
         """Put the columns of a table in the order of `class_names`; see `in_order_of`."""
         names = self.class_names
         return values if names is None else in_order_of(names, values, argument, is_row)
@@ -115,7 +127,7 @@ class Task(ABC):
         """Return `scores` with -inf for each mask, if the loss depends on their number."""
         return scores
 
-    def _row_spread(self, scores: Array) -> Array:
+    def _row_spread(self, scores: Array) -> Array | None:
         """Return each row's spread if masked scores change it, and otherwise None."""
         return None
 
@@ -128,7 +140,7 @@ class Task(ABC):
         """Return the number of decisions if they are the indices 0, 1, ..., and otherwise None."""
         return None
 
-    def _read_labels(self, labels: Array, scores: Array) -> Array:
+    def _read_labels(self, labels: Array, scores: Array) -> SameArray:
         """Check `labels` against `scores` and encode them. A bad label raises, or gives NaN."""
         encoded = self.label_encoding(labels, scores.shape[-1])
         if encoded.shape != scores.shape:
@@ -140,7 +152,7 @@ class Task(ABC):
             cast(encoded, scores.dtype), "labels" if encoded is labels else "the encoding of labels"
         )
 
-    def _read_mean(self, mean: Array, name: str) -> Array:
+    def _read_mean(self, mean: Array, name: str) -> SameArray:
         """Check that each row of the argument `name` is in the domain. Else raise, or give NaN."""
         domain = self.domain(mean.shape[-1])
         outside = ~domain.contains(mean)
@@ -152,7 +164,7 @@ class Task(ABC):
         return self.best_decision(mean)
 
     @keeps_sharding
-    def risk(self, decisions: Array, mean: Array) -> Array:
+    def risk(self, decisions: SameArray, mean: SameArray) -> SameArray:
         """Return the expected loss of each decision under `mean`, less the label offset."""
         size = mean.shape[-1]
         task = self._for_solvers(size)
@@ -160,7 +172,7 @@ class Task(ABC):
         return cast(dot(mean, encoding) + task.decision_offset(decisions, size), mean.dtype)
 
     @keeps_sharding
-    def decide(self, mean: Array) -> Array:
+    def decide(self, mean: ArrayLike) -> SameArray:
         """Return the Bayes decision for each mean, such as a row of class probabilities.
 
         The columns of a table are matched with the task's classes, if it names them. A row that
@@ -284,10 +296,10 @@ class HostTask(Task):
     def loss_encoding(self, decisions: Array, size: int) -> Array:
         return self._call(self.task.loss_encoding, decisions, size)
 
-    def decision_offset(self, decisions: Array, size: int) -> Array:
+    def decision_offset(self, decisions: Array, size: int) -> SameArray:
         return self._call(self.task.decision_offset, decisions, size)
 
-    def label_offset(self, labels: Array, size: int) -> Array:
+    def label_offset(self, labels: Array, size: int) -> SameArray:
         return self._call(self.task.label_offset, labels, size)
 
     def best_decision(self, mean: Array) -> Array:

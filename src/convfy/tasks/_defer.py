@@ -10,6 +10,8 @@ import numpy as np
 
 from convfy._arrays import (
     Array,
+    ArrayLike,
+    SameArray,
     backend_of,
     cast,
     dot,
@@ -107,10 +109,10 @@ class Defer(Task):
     def loss_encoding(self, decisions: Array, size: int) -> Array:
         return -widen(one_hot(decisions, size))
 
-    def decision_offset(self, decisions: Array, size: int) -> Array:
+    def decision_offset(self, decisions: Array, size: int) -> SameArray:
         return dot(widen(one_hot(decisions, size)), self._fee_by_decision(size, decisions))
 
-    def label_offset(self, labels: Array, size: int) -> Array:
+    def label_offset(self, labels: Array, size: int) -> SameArray:
         return 1.0
 
     def best_decision(self, mean: Array) -> Array:
@@ -118,7 +120,9 @@ class Defer(Task):
         return namespace(mean).argmax(mean - fees, axis=-1)
 
     @keeps_sharding
-    def loss(self, decisions: Array, labels: Array, n_classes: int | None = None) -> Array:
+    def loss(
+        self, decisions: ArrayLike, labels: ArrayLike, n_classes: int | None = None
+    ) -> SameArray:
         """Return the loss of each decision. `NO_DECISION` gives NaN."""
         if (n_classes := n_classes or self.n_classes) is None:
             raise ValueError(

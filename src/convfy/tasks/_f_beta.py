@@ -8,6 +8,7 @@ import numpy as np
 
 from convfy._arrays import (
     Array,
+    SameArray,
     argsort_descending,
     as_integers,
     cast,
@@ -123,10 +124,10 @@ class FBeta(LabelSetTask):
         blocks = decisions[..., None] * credit[..., None, :]
         return -self._joined(blocks, self.zero_division * widen(chosen == 0))
 
-    def label_offset(self, labels: Array, size: int) -> Array:
+    def label_offset(self, labels: Array, size: int) -> SameArray:
         return 1.0
 
-    def label_marginals(self, mean: Array) -> Array:
+    def label_marginals(self, mean: Array) -> SameArray:
         return namespace(mean).sum(self._blocks(mean)[..., 1:], axis=-1)
 
     def set_loss(self, decisions: Array, labels: Array) -> Array:

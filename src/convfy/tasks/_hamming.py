@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convfy._arrays import Array, as_integers, backend_of, cast, namespace, widen
+from convfy._arrays import Array, SameArray, as_integers, backend_of, cast, namespace, widen
 from convfy._checks import positive_number
 from convfy._serialization import register
 from convfy.tasks._label_sets import LabelSetTask
@@ -95,7 +95,7 @@ class Hamming(LabelSetTask):
         wrongly_in, wrongly_out, _, _ = self._label_costs(decisions := widen(decisions))
         return wrongly_out / size - (wrongly_in + wrongly_out) / size * decisions
 
-    def decision_offset(self, decisions: Array, size: int) -> Array:
+    def decision_offset(self, decisions: Array, size: int) -> SameArray:
         costs = self._label_costs(decisions := widen(decisions))
         return namespace(decisions).mean(costs.false_positive * decisions, axis=-1)
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from convfy._arrays import (
     Array,
+    ArrayLike,
+    SameArray,
     argmax,
     as_integers,
     backend_of,
@@ -117,14 +119,14 @@ class Hierarchy(SingleLabelTask):
     @cached_property
     def _diameter(self) -> float:
         # The class furthest from any one is an end of a longest path.
-        end = self.loss_encoding(np.array(0), self.size).argmax()
-        return float(self.loss_encoding(np.array(end), self.size).max())
+        end = np.argmax(self.loss_encoding(np.array(0), self.size))
+        return float(np.max(self.loss_encoding(np.array(end), self.size)))
 
     def count_decisions(self, size: int) -> int:
         return len(self.nodes) if self.back_off else self.size
 
     def class_loss(self, decisions: Array, classes: Array, size: int | None) -> Array:
-        edges: Array = 0.0
+        edges: SameArray = 0.0
         for ancestors in backend_of(decisions).constant(self._taxonomy.ancestors, decisions):
             one, other = ancestors[decisions], ancestors[classes]
             edges = edges + widen(one != other) * (widen(one >= 0) + widen(other >= 0))
@@ -137,7 +139,7 @@ class Hierarchy(SingleLabelTask):
         return best.reshape(mean.shape[:-1])
 
     @keeps_sharding
-    def node_probabilities(self, mean: Array) -> Array:
+    def node_probabilities(self, mean: ArrayLike) -> SameArray:
         """Return, for each of `nodes`, the probability that the class is it or lies below it.
 
         >>> Hierarchy([["dog", "pug"], ["dog", "collie"], ["cat"]]).node_probabilities([.2, .3, .5])

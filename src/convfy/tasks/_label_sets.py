@@ -3,20 +3,29 @@
 from abc import abstractmethod
 from typing import ClassVar
 
-from convfy._arrays import Array, backend_of, fill_rows, keeps_sharding, namespace, widen
+from convfy._arrays import (
+    Array,
+    ArrayLike,
+    SameArray,
+    backend_of,
+    fill_rows,
+    keeps_sharding,
+    namespace,
+    widen,
+)
 from convfy._checks import raise_if_any
 from convfy.domains import Cube, Domain
 from convfy.tasks._base import NO_DECISION, Task
 
 
-def read_indicators(name: str, values: Array) -> Array:
+def read_indicators(name: str, values: Array) -> SameArray:
     """Check that `values` are 0 or 1. Where raising is impossible, others become NaN."""
     bad = (values != 0) & (values != 1)
     raise_if_any(bad, name, values, f"{name} must be 0 or 1")
     return fill_rows(bad, float("nan"), widen(values))
 
 
-def read_pair(decisions: Array, labels: Array) -> tuple[Array, Array, Array]:
+def read_pair(decisions: ArrayLike, labels: ArrayLike) -> tuple[SameArray, SameArray, SameArray]:
     """Return rows of decisions and labels of one shape, and a mask of the rows with no decision."""
     backend = backend_of(decisions)
     decisions = backend.asarray(decisions)
@@ -49,12 +58,12 @@ class LabelSetTask(Task):
     def count_scores(self, labels: Array) -> int:
         return int(labels.shape[-1])
 
-    def label_marginals(self, mean: Array) -> Array:
+    def label_marginals(self, mean: Array) -> SameArray:
         """Return the probability of each label under `mean`."""
         return mean
 
     @keeps_sharding
-    def loss(self, decisions: Array, labels: Array, size: int | None = None) -> Array:
+    def loss(self, decisions: ArrayLike, labels: ArrayLike, size: int | None = None) -> SameArray:
         """Return the loss of each row. `NO_DECISION` gives NaN."""
         decisions, labels, missing = read_pair(decisions, labels)
         rows = read_indicators("decisions", decisions), read_indicators("labels", labels)

@@ -7,6 +7,8 @@ import numpy as np
 
 from convfy._arrays import (
     Array,
+    ArrayLike,
+    SameArray,
     argsort_descending,
     backend_of,
     cast,
@@ -57,7 +59,7 @@ class NDCG(Task):
     def count_scores(self, labels: Array) -> int:
         return int(labels.shape[-1])
 
-    def _discounts(self, places: Array) -> Array:
+    def _discounts(self, places: Array) -> SameArray:
         """Return the weight of each place, counted from 0."""
         xp = namespace(places)
         return xp.where(places < (self.k or xp.inf), 1 / xp.log2(widen(places) + 2), 0.0)
@@ -83,7 +85,7 @@ class NDCG(Task):
         ideal = -dot(xp.sort(-gains, axis=-1, stable=False), discounts)[..., None]
         return gains / xp.where(ideal == 0, 1.0, ideal)
 
-    def _read_labels(self, labels: Array, scores: Array) -> Array:
+    def _read_labels(self, labels: Array, scores: Array) -> SameArray:
         if labels.shape == scores.shape:
             labels = namespace(scores).where(scores == -np.inf, 0, labels)
         return super()._read_labels(labels, scores)
@@ -91,7 +93,7 @@ class NDCG(Task):
     def loss_encoding(self, decisions: Array, size: int) -> Array:
         return -self._discounts(namespace(decisions).argsort(decisions, axis=-1, stable=False))
 
-    def label_offset(self, labels: Array, size: int) -> Array:
+    def label_offset(self, labels: Array, size: int) -> SameArray:
         return 1.0
 
     def best_decision(self, mean: Array) -> Array:
@@ -101,7 +103,7 @@ class NDCG(Task):
         return argsort_descending(scores)
 
     @keeps_sharding
-    def loss(self, decisions: Array, labels: Array, size: int | None = None) -> Array:
+    def loss(self, decisions: ArrayLike, labels: ArrayLike, size: int | None = None) -> SameArray:
         """Return the loss of each ranking. `NO_DECISION` gives NaN."""
         decisions, labels, missing = read_pair(decisions, labels)
         xp, size = backend_of(decisions).xp, decisions.shape[-1]

@@ -8,7 +8,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from convfy._arrays import Array, as_integers, backend_of, dot, namespace, positions, widen
+from convfy._arrays import (
+    Array,
+    SameArray,
+    as_integers,
+    backend_of,
+    dot,
+    namespace,
+    positions,
+    widen,
+)
 from convfy._checks import finite_number
 from convfy._serialization import register
 from convfy.tasks._names import read_names
@@ -76,13 +85,13 @@ class Ordinal(SingleLabelTask):
         """The cost of a unit too low, and of a unit too high, unless the error is squared."""
         return (1.0, 1.0) if self.quantile is None else (self.quantile, 1 - self.quantile)
 
-    def _values(self, indices: Array) -> Array:
+    def _values(self, indices: Array) -> SameArray:
         """Return the number that stands for each level index."""
         if self._numbers is None:
             return widen(indices)
         return backend_of(indices).constant(self._numbers, indices)[indices]
 
-    def _penalty(self, excess: Any) -> Array:
+    def _penalty(self, excess: Any) -> SameArray:
         """Return the loss of deciding too high by `excess`."""
         if self.error == "squared":
             return excess * excess

@@ -2,7 +2,16 @@
 
 from dataclasses import dataclass
 
-from convfy._arrays import Array, argsort_descending, as_integers, dot, multi_hot, namespace, widen
+from convfy._arrays import (
+    Array,
+    SameArray,
+    argsort_descending,
+    as_integers,
+    dot,
+    multi_hot,
+    namespace,
+    widen,
+)
 from convfy._checks import raise_if_any, whole_number
 from convfy._serialization import register
 from convfy.tasks._label_sets import LabelSetTask
@@ -32,7 +41,7 @@ class PrecisionAtK(LabelSetTask):
     def loss_encoding(self, decisions: Array, size: int) -> Array:
         return -widen(decisions) / self.k
 
-    def label_offset(self, labels: Array, size: int) -> Array:
+    def label_offset(self, labels: Array, size: int) -> SameArray:
         return 1.0
 
     def set_loss(self, decisions: Array, labels: Array) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 
 from convfy._arrays import (
     Array,
+    SameArray,
     backend_of,
     cast,
     fill_rows,
@@ -24,13 +25,13 @@ from convfy.tasks._single_label import SingleLabelTask
 class RowCosts(NamedTuple):
     """Checked costs in the form that solvers take. A fit makes them once for all its steps."""
 
-    table: Array
+    table: SameArray
     """[row, decision, class], in units of the row's spread."""
-    spread: Array
+    spread: SameArray
     """Each row's spread, which is also its weight; 0 if one decision is best for every class."""
 
 
-def read_row_costs(costs: Array) -> RowCosts:
+def read_row_costs(costs: SameArray) -> RowCosts:
     """Check (rows, classes, decisions) costs, and drop each row's dominated decisions."""
     if isinstance(costs, RowCosts):
         return costs
@@ -61,7 +62,7 @@ class RowTables(SingleLabelTask):
     """
 
     n_decisions: int
-    table: Array = None
+    table: SameArray = None
 
     def spread(self, size: int) -> float:
         return 1.0

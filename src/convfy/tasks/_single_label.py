@@ -11,7 +11,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from convfy._arrays import (
+    NUMPY,
     Array,
+    ArrayLike,
+    SameArray,
     argmax,
     as_integers,
     backend_of,
@@ -37,7 +40,7 @@ _FOLLOWS_FROM_CLASS_LOSS = (
 )
 
 
-def read_indices(name: str, values: Array, count: int | None) -> tuple[Array, Array]:
+def read_indices(name: str, values: Array, count: int | None) -> tuple[SameArray, SameArray]:
     """Check that `values` are whole numbers from 0 to below `count`.
 
     Returns them as integers, and a mask of the bad ones (set to 0) where raising is impossible.
@@ -171,7 +174,7 @@ class SingleLabelTask(Task):
     def label_encoding(self, labels: Array, size: int) -> Array:
         return one_hot(labels, size)
 
-    def _read_labels(self, labels: Array, scores: Array) -> Array:
+    def _read_labels(self, labels: Array, scores: Array) -> SameArray:
         """Read rows of probabilities. Class indices are never written out as rows."""
         if labels.shape != scores.shape:
             raise ValueError(
@@ -181,7 +184,9 @@ class SingleLabelTask(Task):
         return self._read_mean(cast(labels, scores.dtype), "labels")
 
     @keeps_sharding
-    def loss(self, decisions: Array, labels: Array, n_classes: int | None = None) -> Array:
+    def loss(
+        self, decisions: ArrayLike, labels: ArrayLike, n_classes: int | None = None
+    ) -> SameArray:
         """Return the loss of each decision, or its expected loss for a row of probabilities.
 
         `NO_DECISION` gives NaN. With `n_classes`, indices are checked against it.
@@ -424,7 +429,7 @@ def _read_costs(costs: Any) -> np.ndarray:
         # Lengths first, so that a matrix past the limit is refused before it is copied.
         shape = tuple(costs.shape) if hasattr(costs, "shape") else (len(costs), len(costs[0]))
         if max(shape, default=0) <= MAX_SIDE:
-            values = costs.tolist() if backend_of(costs).xp is not np else costs
+            values = costs if backend_of(costs) is NUMPY else costs.tolist()
             matrix = np.asarray(values, dtype=np.float64, order="C")
             shape = matrix.shape
     except (TypeError, ValueError, LookupError) as error:

@@ -19,7 +19,7 @@ _MAX_SCORES = 2**24
 
 
 Attempt: TypeAlias = tuple[list[np.ndarray], np.ndarray | None, float]
-"""The results (see `Output`), which mean nothing for an open row; each row's `STATUS`, or None if
+"""The results (see `Output`), which mean nothing for an open row; each row's `row.status`, or None if
 all are solved; and the factor that turns the sum of the losses into their mean, which the gradient
 has. It is a plain tuple because a small batch notices each microsecond."""
 

@@ -1,28 +1,25 @@
 """Cost matrices on the CPU. The table holds regrets in spreads, as [useful decision, class]."""
 
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from convfy._kernels.cpu.active_set.slots import TASK_SETTINGS, slots_of
+from convfy._kernels.cpu.active_set.slots import TASK_SETTINGS, as_settings, slots_of
 from convfy._kernels.cpu.active_set.stages import listed_stages, propose_cheapest
 from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.memory import advance, as_scalars, load, transpose
-from convfy._kernels.cpu.runtime.simd import fma, full, lanes, where
+from convfy._kernels.cpu.runtime.simd import Vector, Vectors, fma, full, lanes, where
 from convfy._kernels.cpu.tile import Tile
 from convfy._kernels.cpu.two_by_two import with_closed_form
 from convfy._problem import Problem
 from convfy.tasks import CostMatrix
 
-_N_DECISIONS, _HEAD_STARTS = TASK_SETTINGS, TASK_SETTINGS + 1
 # A schedule makes a kernel for each strength, and all of them share one copy.
 _float32_tables: WeakKeyDictionary[CostMatrix, np.ndarray] = WeakKeyDictionary()
 
 
-def stages_for(problem: Problem, effort: Effort) -> TaskStages:
+def stages_for(problem: Problem[CostMatrix], effort: Effort) -> TaskStages:
     task = problem.task
-    assert isinstance(task, CostMatrix)
     table, count, least = task._useful_regrets, len(task.useful), task._least_losses()
     if effort.dtype == np.float32:
         if task not in _float32_tables:
@@ -33,7 +30,7 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
         problem,
         effort,
         n_decisions=count,
-        task_settings=np.append(count, head_starts),
+        task_settings=head_starts,
         task_scratch=count + 16,
         table=table,
         prepare=prepare if head_starts.any() else None,
@@ -41,17 +38,22 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
         load_column=load_column,
         decisions_for=lambda codes: task.useful[codes[..., 0]],
     )
-    return with_closed_form(stages, problem, effort) if table.shape == (2, 2) else stages
+    return with_closed_form(stages, problem) if table.shape == (2, 2) else stages
 
 
 def prepare(tile: Tile) -> None:
     """Add each class's lowest cost, which shifts its score whatever the mixture is."""
     for j in range(tile.size):
-        tile.scores[j] += tile.settings[_HEAD_STARTS + j]
+        tile.scores[j] += tile.settings[TASK_SETTINGS + j]
 
 
 def oracle(tile: Tile, n_used: int) -> None:
-    work, mean, size, count = slots_of(tile), tile.mean, tile.size, int(tile.settings[_N_DECISIONS])
+    work, mean, size, count = (
+        slots_of(tile),
+        tile.mean,
+        tile.size,
+        int(as_settings(tile.settings).n_decisions),
+    )
     prices, zero = work.task, full(mean, 0.0)
     for first in range(0, count, 5):
         r0, r1 = (
@@ -77,9 +79,13 @@ def oracle(tile: Tile, n_used: int) -> None:
     propose_cheapest(tile, work, n_used, prices, count)
 
 
-def load_column(tile: Tile, code: Any, column: Any, among: Any) -> None:
+def load_column(tile: Tile, code: Vectors, column: Vectors, among: Vector) -> None:
     work, size, width = slots_of(tile), tile.size, lanes(code)
-    square, end, zero = work.task, int(tile.settings[_N_DECISIONS]) * size, full(code, 0.0)
+    square, end, zero = (
+        work.task,
+        int(as_settings(tile.settings).n_decisions) * size,
+        full(code, 0.0),
+    )
     for start in range(0, size, width):
         for row in range(width):
             offset = int(as_scalars(code)[row]) * size + start

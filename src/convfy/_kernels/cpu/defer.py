@@ -1,7 +1,6 @@
 """Deferral on the CPU: the search of `_solvers.defer`, by regula falsi."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -10,29 +9,25 @@ from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.roots import MAX_STEPS, Bracket, narrowed, next_position
 from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.memory import advance
-from convfy._kernels.cpu.runtime.simd import absolute, any_lane, fma, full, maximum, minimum, where
+from convfy._kernels.cpu.runtime.simd import (
+    Vector,
+    Vectors,
+    absolute,
+    any_lane,
+    fma,
+    full,
+    maximum,
+    minimum,
+    where,
+)
 from convfy._kernels.cpu.thresholds import top_level
 from convfy._kernels.cpu.ties import margin_share, tilt
-from convfy._kernels.cpu.tile import (
-    BAD_LABEL,
-    CONJUGATE,
-    CONSTANT,
-    FACTOR,
-    STATUS,
-    TOP_PROBABILITY,
-    TOTAL,
-    Tile,
-    row_argmax,
-    row_max,
-    set_result,
-    uniform_mask,
-)
+from convfy._kernels.cpu.tile import BAD_LABEL, Tile, row_argmax, row_max, set_result, uniform_mask
 from convfy._problem import Problem
 from convfy.tasks import Defer
 
 
-def stages_for(problem: Problem, effort: Effort) -> TaskStages:
-    assert isinstance(problem.task, Defer)
+def stages_for(problem: Problem[Defer], effort: Effort) -> TaskStages:
     fees = problem.task._fee_by_decision(problem.size, np.empty(0))
     return TaskStages(
         solve,
@@ -49,7 +44,7 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
 
 
 @inlined
-def _set_falls(tile: Tile, falls: Any, position: Any, top: Any, first: int) -> Any:
+def _set_falls(tile: Tile, falls: Vectors, position: Vector, top: Vector, first: int) -> Vector:
     """Write how far the scores from `first` on fall at a position, and return the sum.
 
     `top` is the top class's probability there.
@@ -81,7 +76,7 @@ def solve(tile: Tile) -> None:
         if any_lane(needs_classes):
             level = strength * minimum(position, 0.0)
             call(tile.plan.simplex, (tile.scores, tile.mean, width, False, level, tile.row))
-            top, first = where(needs_classes, tile.row[TOP_PROBABILITY], top), 0
+            top, first = where(needs_classes, tile.row.top_probability, top), 0
         excess = _set_falls(tile, weights, position, top, first) - strength
         moves_low = is_open & ((excess >= -tolerance) | uniform_mask(zero, step == 0))
         moves_high = is_open & (excess <= tolerance)
@@ -107,22 +102,22 @@ def solve(tile: Tile) -> None:
         tile.mean[index] = fma(weights[index], -strength, tile.scores[index])
         offset = fma(weights[index], strength * tile.settings[index], offset)
     call(tile.plan.normalize, (tile, tile.mean))
-    tile.row[CONJUGATE] += offset
+    tile.row.conjugate += offset
 
 
 def encode(tile: Tile) -> None:
     row, answers, classes = tile.row, tile.scratch, tile.plan.width
     for index in range(tile.plan.label_width):
         answers[index] = answer = tile.labels[index]
-        row[STATUS] = where((answer >= 0.0) & (answer < classes), row[STATUS], BAD_LABEL)
+        row.status = where((answer >= 0.0) & (answer < classes), row.status, BAD_LABEL)
     right = full(row, 0.0)
     for index in range(classes):
         tile.labels[index] = where(answers[0] == index, 1.0, 0.0)
     for index in range(classes, tile.size):
         tile.labels[index] = where(answers[1 + index - classes] == answers[0], 1.0, 0.0)
         right += tile.labels[index]
-    row[TOTAL] = full(row, 1.0)
-    row[CONSTANT] = tile.plan.entropy_of_one * right + tile.plan.strength
+    row.total = full(row, 1.0)
+    row.constant = tile.plan.entropy_of_one * right + tile.plan.strength
 
 
 def decide(tile: Tile) -> None:
@@ -137,7 +132,7 @@ def break_ties(tile: Tile) -> None:
         favour[index] = weights[index] + where(chosen == index, 1.0, 0.0)
     tilt(tile, favour, classes, nudge / 2)
     for index in range(classes):
-        mean[index] *= tile.row[FACTOR]
+        mean[index] *= tile.row.factor
     best = best_class = row_max(mean, classes, False)
     for index in range(classes, tile.size):
         risen = minimum(
@@ -150,4 +145,4 @@ def break_ties(tile: Tile) -> None:
         mean[index] = where(
             chosen == index, mean[index], minimum(mean[index], maximum(ceiling, 0.0))
         )
-    tile.row[FACTOR] = full(mean, 1.0)
+    tile.row.factor = full(mean, 1.0)

@@ -2,7 +2,6 @@
 
 import math
 from functools import cache
-from typing import Any
 
 import numpy as np
 from numba import float64, int64
@@ -19,19 +18,23 @@ from convfy._kernels.cpu.runtime.memory import (
     transpose,
     vectors,
 )
-from convfy._kernels.cpu.runtime.simd import any_lane, full, lane, lanes, where
+from convfy._kernels.cpu.runtime.simd import (
+    Scalars,
+    Vector,
+    Vectors,
+    any_lane,
+    full,
+    lane,
+    lanes,
+    where,
+)
 from convfy._kernels.cpu.tile import (
-    FACTOR,
-    LABEL,
-    LOSS,
-    NAN_IF_INVALID,
     PLAN,
     ROW_VECTORS,
     SOLVED,
-    STATUS,
     UNWRITTEN,
-    WEIGHT,
     Tile,
+    as_row_state,
     row_max,
     row_sum,
 )
@@ -60,13 +63,13 @@ def _centre(tile: Tile) -> None:
     for index in range(tile.plan.simplices * length, tile.length):
         check = where(scores[index] < math.inf, check, math.nan)
     is_valid = row_sum(check + other, wide) <= 0.0
-    tile.row[NAN_IF_INVALID] = where(is_valid, 0.0, math.nan)
+    tile.row.nan_if_invalid = where(is_valid, 0.0, math.nan)
     for index in range(tile.length if any_lane(~is_valid) else 0):
         scores[index] = where(is_valid, scores[index], 0.0)
 
 
 @inlined
-def _for_rows(tile: Tile, array: Any, first: int, count: int) -> Any:
+def _for_rows(tile: Tile, array: Scalars, first: int, count: int) -> Vector:
     """Return the vector for an array that has one number for each row."""
     if tile.wide:
         return full(tile.row, array[first])
@@ -87,7 +90,7 @@ def run(
     scale: float,
     smoothing: float,
     ignore_index: float,
-    scratch: Any,
+    scratch: np.ndarray,
     thread: int,
     first: int,
     last: int,
@@ -97,28 +100,17 @@ def run(
     The arrays are addresses, or 0 for one that is left out. Only the plan's stages know the types
     of the first three. `result` is multiplied by `scale`.
     """
-    plan, row = _plan_at(plan_address), vectors(scratch[thread])
+    plan, row = _plan_at(plan_address), as_row_state(vectors(scratch[thread]))
     size, wide, room, height = plan.size, plan.wide != 0, plan.room, lanes(row)
-    own = advance(row, ROW_VECTORS)
+    own = advance(vectors(scratch[thread]), ROW_VECTORS)
     tile = Tile(
-        plan,
-        size,
-        (size + height - 1) // height if wide else size,
-        wide,
-        row,
-        own,
-        advance(own, room),
-        advance(own, 2 * room),
-        advance(own, 3 * room),
+        plan, size, (size + height - 1) // height if wide else size, wide,
+        row, own, advance(own, room), advance(own, 2 * room), advance(own, 3 * room),
         advance(own, 3 * room + plan.cost_room),
-        pointer_at(plan.settings, np.float64),
-        pointer_at(plan.table, scratch),
-        pointer_at(class_weights, scratch),
-        class_weights != 0,
-        smoothing,
-        ignore_index,
+        pointer_at(plan.settings, np.float64), pointer_at(plan.table, scratch),
+        pointer_at(class_weights, scratch), class_weights != 0, smoothing, ignore_index,
         advance(pointer_at(address_of(scratch), scratch), scratch.shape[1] - 1),
-    )  # fmt: advance
+    )  # fmt: skip
     zero, unsolved = full(row, 0.0), 0
     while first < last and tile.interrupted[0] == 0:
         count = min(1 if wide else height, last - first)
@@ -128,12 +120,12 @@ def run(
         if plan.read_labels:
             call(plan.read_labels, (labels, tile.labels, plan.label_width, *place, zero))
         elif labels:
-            row[LABEL] = _for_rows(tile, pointer_at(labels, np.int64), first, count)
+            row.label = _for_rows(tile, pointer_at(labels, np.int64), first, count)
         if costs:
             call(plan.read_costs, (costs, tile.costs, plan.cost_width, 1, first, count, wide, zero))
-        row[WEIGHT], row[STATUS] = zero + 1.0, zero + SOLVED
+        row.weight, row.status = zero + 1.0, zero + SOLVED
         if row_weights:
-            row[WEIGHT] = _for_rows(tile, pointer_at(row_weights, scratch), first, count)
+            row.weight = _for_rows(tile, pointer_at(row_weights, scratch), first, count)
         if plan.screen:
             call(plan.screen, (tile,))
         _centre(tile)
@@ -141,24 +133,29 @@ def run(
             if stage:
                 call(stage, (tile,))
         if values:
-            store(
-                advance(pointer_at(values, scratch), first), count, row[LOSS] + row[NAN_IF_INVALID]
-            )
-        if result == scores and any_lane(row[STATUS] > SOLVED):
+            store(advance(pointer_at(values, scratch), first), count, row.loss + row.nan_if_invalid)
+        if result == scores and any_lane(row.status > SOLVED):
             # An open row needs its scores again, and a tile is written whole or not at all.
-            row[STATUS] = where(row[STATUS] > SOLVED, row[STATUS], UNWRITTEN)
+            row.status = where(row.status > SOLVED, row.status, UNWRITTEN)
         elif result:
-            factor = row[FACTOR] * scale + row[NAN_IF_INVALID]
+            factor = row.factor * scale + row.nan_if_invalid
             call(plan.write, (result, tile.mean, plan.result_width, *place, factor))
-        for index in range(count if any_lane(row[STATUS] > SOLVED) else 0):
-            pointer_at(status, np.int8)[first + index] = lane(row[STATUS], index)
-            unsolved += lane(row[STATUS], index) != SOLVED
+        for index in range(count if any_lane(row.status > SOLVED) else 0):
+            pointer_at(status, np.int8)[first + index] = lane(row.status, index)
+            unsolved += lane(row.status, index) != SOLVED
         first += count
     return unsolved
 
 
 def read(
-    array: Any, tile: Any, width: int, inner: int, row: int, count: int, wide: bool, fill: Any
+    array: Scalars,
+    tile: Vectors,
+    width: int,
+    inner: int,
+    row: int,
+    count: int,
+    wide: bool,
+    fill: Vector,
 ) -> None:
     """Copy `count` rows from `row` on. A wide tile is padded with `fill`."""
     step, zero = lanes(tile), full(tile, 0.0)
@@ -179,7 +176,14 @@ def read(
 
 
 def write(
-    array: Any, tile: Any, width: int, inner: int, row: int, count: int, wide: bool, factor: Any
+    array: Scalars,
+    tile: Vectors,
+    width: int,
+    inner: int,
+    row: int,
+    count: int,
+    wide: bool,
+    factor: Vector,
 ) -> None:
     """Write `count` rows from `row` on, times `factor`. The tile is used up."""
     step = lanes(tile)

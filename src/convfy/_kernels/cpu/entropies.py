@@ -4,7 +4,6 @@ Here each is moved by a constant, so that it is 0 at a class of a simplex and at
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,8 @@ from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.elementary import exp, log
 from convfy._kernels.cpu.runtime.memory import advance
 from convfy._kernels.cpu.runtime.simd import (
+    Vector,
+    Vectors,
     absolute,
     any_lane,
     fma,
@@ -23,13 +24,10 @@ from convfy._kernels.cpu.runtime.simd import (
 )
 from convfy._kernels.cpu.thresholds import sparsemax_threshold
 from convfy._kernels.cpu.tile import (
-    CONJUGATE,
-    FACTOR,
     SOLVED,
-    STATUS,
     TERMS_IN_A_SUM,
-    TOP_PROBABILITY,
     UNSOLVED,
+    RowState,
     Tile,
     compensated_add,
     row_max,
@@ -48,10 +46,12 @@ _MASS_TOLERANCE = 8e-6
 
 
 # The stages for one simplex take the scores min(score - top, 0). They write the mean over its
-# factor, and set `CONJUGATE`, `FACTOR` and `TOP_PROBABILITY` in `row`.
+# factor, and set `row.conjugate`, `row.factor` and `row.top_probability` in `row`.
 
 
-def shannon_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, row: Any) -> None:
+def shannon_simplex(
+    scores: Vectors, mean: Vectors, length: int, wide: bool, top: Vector, row: RowState
+) -> None:
     total = error = full(scores, 0.0)
     for start in range(0, length - 1, 4 * TERMS_IN_A_SUM):
         # Two at a time, so that their long chains of operations overlap.
@@ -65,11 +65,13 @@ def shannon_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, r
         mean[length - 1] = odds = exp(minimum(scores[length - 1] - top, 0.0))
         total += odds
     total = row_sum(total, wide)
-    row[CONJUGATE], row[FACTOR] = log(total), 1.0 / total
-    row[TOP_PROBABILITY] = row[FACTOR]
+    row.conjugate, row.factor = log(total), 1.0 / total
+    row.top_probability = row.factor
 
 
-def squared_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, row: Any) -> None:
+def squared_simplex(
+    scores: Vectors, mean: Vectors, length: int, wide: bool, top: Vector, row: RowState
+) -> None:
     zero = total = squares = full(scores, 0.0)
     for index in range(length):
         mean[index] = minimum(scores[index] - top, 0.0)
@@ -77,12 +79,14 @@ def squared_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, r
     for index in range(length):
         mean[index] = maximum(mean[index] - threshold, 0.0)
         total, squares = total + mean[index], fma(mean[index], mean[index], squares)
-    row[CONJUGATE], row[FACTOR] = threshold + 0.5 * (row_sum(squares, wide) + 1.0), zero + 1.0
-    row[TOP_PROBABILITY] = -threshold
+    row.conjugate, row.factor = threshold + 0.5 * (row_sum(squares, wide) + 1.0), zero + 1.0
+    row.top_probability = -threshold
     _check_mass(row, row_sum(total, wide))
 
 
-def tsallis_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, row: Any) -> None:
+def tsallis_simplex(
+    scores: Vectors, mean: Vectors, length: int, wide: bool, top: Vector, row: RowState
+) -> None:
     zero = squares = error = cubes = full(scores, 0.0)
     for index in range(length):
         mean[index] = minimum(scores[index] - top, 0.0)
@@ -94,24 +98,26 @@ def tsallis_simplex(scores: Any, mean: Any, length: int, wide: bool, top: Any, r
             mean[index] = lead * lead
             part, cubes = part + mean[index], fma(mean[index], lead, cubes)
         squares, error = compensated_add(squares, error, part)
-    row[CONJUGATE] = threshold + row_sum(cubes, wide) * (1 / 12) + 4 / 3
-    row[FACTOR] = 1.0 / row_sum(squares, wide)
-    row[TOP_PROBABILITY] = threshold * threshold * row[FACTOR]
-    _check_mass(row, 0.25 / row[FACTOR])
+    row.conjugate = threshold + row_sum(cubes, wide) * (1 / 12) + 4 / 3
+    row.factor = 1.0 / row_sum(squares, wide)
+    row.top_probability = threshold * threshold * row.factor
+    _check_mass(row, 0.25 / row.factor)
 
 
 @inlined
-def _check_mass(row: Any, mass: Any) -> None:
+def _check_mass(row: RowState, mass: Vector) -> None:
     """Leave a row open if its threshold's rounding, which every class shares, has added up."""
-    is_off = (absolute(mass - 1.0) > _MASS_TOLERANCE) & (row[STATUS] == SOLVED)
-    row[STATUS] = where(is_off, UNSOLVED, row[STATUS])
+    is_off = (absolute(mass - 1.0) > _MASS_TOLERANCE) & (row.status == SOLVED)
+    row.status = where(is_off, UNSOLVED, row.status)
 
 
 SIMPLEX_STAGES = {SHANNON: shannon_simplex, SQUARED: squared_simplex, TSALLIS: tsallis_simplex}
 
 
 @inlined
-def _tsallis_threshold(scores: Any, length: int, wide: bool, mass: Any, top: Any) -> Any:
+def _tsallis_threshold(
+    scores: Vectors, length: int, wide: bool, mass: Vector, top: Vector
+) -> Vector:
     """Solve sum(max(score - threshold, 0)**2) = 4 * mass over the scores up to `top`.
 
     The root of the left side is convex, so Newton's method on it rises to the solution.
@@ -131,7 +137,7 @@ def _tsallis_threshold(scores: Any, length: int, wide: bool, mass: Any, top: Any
 
 
 @inlined
-def threshold_of(tile: Tile, mass: Any, top: Any) -> Any:
+def threshold_of(tile: Tile, mass: Vector, top: Vector) -> Vector:
     """Do what `Entropy.threshold` does, for the tile's scores up to `top`, their largest."""
     scores, length, wide = tile.scores, tile.length, tile.wide
     if tile.plan.entropy == SQUARED:
@@ -147,8 +153,8 @@ def threshold_of(tile: Tile, mass: Any, top: Any) -> Any:
     return top + log(row_sum(total, wide) / mass)
 
 
-def cube(tile: Tile, scores: Any, mean: Any, length: int) -> None:
-    """Write the mean of `length` vectors of the cube, and set `CONJUGATE` and `FACTOR`."""
+def cube(tile: Tile, scores: Vectors, mean: Vectors, length: int) -> None:
+    """Write the mean of `length` vectors of the cube, and set `row.conjugate` and `row.factor`."""
     total, entropy = full(scores, 0.0), tile.plan.entropy
     for start in range(0, length, TERMS_IN_A_SUM):
         part, end = full(scores, 0.0), min(start + TERMS_IN_A_SUM, length)
@@ -174,30 +180,30 @@ def cube(tile: Tile, scores: Any, mean: Any, length: int) -> None:
             part += maximum(score, 0.0) + where(distance < 2.0, bend, 0.0)
             mean[index] = 0.25 * where(score < 0.0, low * low, high * high)
         total += part
-    tile.row[CONJUGATE], tile.row[FACTOR] = row_sum(total, tile.wide), full(scores, 1.0)
+    tile.row.conjugate, tile.row.factor = row_sum(total, tile.wide), full(scores, 1.0)
 
 
-def normalize_simplex(tile: Tile, shifted: Any) -> None:
+def normalize_simplex(tile: Tile, shifted: Vectors) -> None:
     """Set the mean and the conjugate for shifted scores, which may be in `Tile.mean` itself."""
     top = row_max(shifted, tile.length, tile.wide)
     call(tile.plan.simplex, (shifted, tile.mean, tile.length, tile.wide, top, tile.row))
-    tile.row[CONJUGATE] += top
+    tile.row.conjugate += top
 
 
-def normalize_product(tile: Tile, shifted: Any) -> None:
+def normalize_product(tile: Tile, shifted: Vectors) -> None:
     """Do the same for any number of simplices, in lanes, followed by a cube."""
     width, conjugate = tile.plan.width, full(shifted, 0.0)
     edge = tile.plan.simplices * width
     for start in range(0, edge, max(width, 1)):
         top, mean = row_max(advance(shifted, start), width, False), advance(tile.mean, start)
         call(tile.plan.simplex, (advance(shifted, start), mean, width, False, top, tile.row))
-        conjugate, factor = conjugate + (tile.row[CONJUGATE] + top), tile.row[FACTOR]
+        conjugate, factor = conjugate + (tile.row.conjugate + top), tile.row.factor
         for index in range(width):
             mean[index] *= factor
     call(
         tile.plan.cube, (tile, advance(shifted, edge), advance(tile.mean, edge), tile.length - edge)
     )
-    tile.row[CONJUGATE] += conjugate
+    tile.row.conjugate += conjugate
 
 
 def solve_without_strength(tile: Tile) -> None:
@@ -205,7 +211,7 @@ def solve_without_strength(tile: Tile) -> None:
 
 
 @inlined
-def binary_term(entropy: int, probability: Any) -> Any:
+def binary_term(entropy: int, probability: Vector) -> Vector:
     rest = maximum(1.0 - probability, 0.0)
     if entropy == SQUARED:
         return 0.5 * probability * probability
@@ -216,7 +222,7 @@ def binary_term(entropy: int, probability: Any) -> Any:
 
 
 @inlined
-def binary_slope(entropy: int, probability: Any) -> Any:
+def binary_slope(entropy: int, probability: Vector) -> Vector:
     """Return the score that gives a probability above 0; infinity for one of 1 or more."""
     rest = 1.0 - probability
     if entropy == SQUARED:
@@ -228,7 +234,7 @@ def binary_slope(entropy: int, probability: Any) -> Any:
     return where(rest > 0.0, slope, math.inf)
 
 
-def conjugate_left_out(problem: Problem, costs: RowCosts | None) -> Any:
+def conjugate_left_out(problem: Problem, costs: RowCosts | None) -> np.ndarray | float:
     """Return what the stages' conjugates lack: that constant, and the least cost of all."""
     problem, domain = problem.for_rows(costs and costs.table), problem.domain
     if isinstance(problem.task, SingleLabelTask):

@@ -1,16 +1,15 @@
 """The F-measure on the CPU, with Shannon's entropy. A decision's code is its row of 0 and 1."""
 
 import math
-from typing import Any
 
-from convfy._kernels.cpu.active_set.slots import N_CANDIDATES, TASK_SETTINGS, slots_of
+from convfy._kernels.cpu.active_set.slots import TASK_SETTINGS, slots_of
 from convfy._kernels.cpu.active_set.stages import active_set_stages
 from convfy._kernels.cpu.label_step import count_ones
 from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.memory import advance
-from convfy._kernels.cpu.runtime.simd import fma, full, maximum, minimum, where
-from convfy._kernels.cpu.tile import BAD_LABEL, CONSTANT, STATUS, Tile
+from convfy._kernels.cpu.runtime.simd import Vector, Vectors, fma, full, maximum, minimum, where
+from convfy._kernels.cpu.tile import BAD_LABEL, Tile
 from convfy._problem import Problem
 from convfy.domains import Product
 from convfy.entropies import Shannon
@@ -19,9 +18,8 @@ from convfy.tasks import FBeta
 _BETA_SQUARED, _ZERO_DIVISION = TASK_SETTINGS, TASK_SETTINGS + 1
 
 
-def stages_for(problem: Problem, effort: Effort) -> TaskStages | None:
+def stages_for(problem: Problem[FBeta], effort: Effort) -> TaskStages | None:
     task, domain = problem.task, problem.domain
-    assert isinstance(task, FBeta)
     assert isinstance(domain, Product)
     if problem.entropy != Shannon():
         return None
@@ -47,7 +45,7 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages | None:
 
 
 @inlined
-def _set_credits(tile: Tile, credits: Any, chosen: Any) -> None:
+def _set_credits(tile: Tile, credits: Vectors, chosen: Vector) -> None:
     """Write `FBeta._credit` for each size of the true set."""
     weight = tile.settings[_BETA_SQUARED]
     credits[0] = full(chosen, 0.0)
@@ -56,7 +54,7 @@ def _set_credits(tile: Tile, credits: Any, chosen: Any) -> None:
 
 
 @inlined
-def _set_gains(tile: Tile, gains: Any, credits: Any, chosen: Any) -> None:
+def _set_gains(tile: Tile, gains: Vectors, credits: Vectors, chosen: Vector) -> None:
     """Write what each label adds to the expected F-measure of a set of `chosen` labels."""
     width = tile.plan.width
     _set_credits(tile, credits, chosen)
@@ -93,10 +91,10 @@ def oracle(tile: Tile, n_used: int) -> None:
             )
             rank = where(is_ahead, rank + 1.0, rank)
         work.candidates[label] = where(rank < best, 1.0, 0.0)
-    tile.row[N_CANDIDATES] = zero + 1.0
+    tile.row.n_candidates = zero + 1.0
 
 
-def load_column(tile: Tile, code: Any, column: Any, among: Any) -> None:
+def load_column(tile: Tile, code: Vectors, column: Vectors, among: Vector) -> None:
     work, width, last, chosen = slots_of(tile), tile.plan.width, tile.size - 1, full(code, 0.0)
     for label in range(tile.plan.simplices):
         chosen += code[label]
@@ -115,9 +113,9 @@ def encode(tile: Tile) -> None:
     for label in range(tile.plan.simplices):
         labels[label] = tile.labels[label]
     ones = count_ones(tile, labels, tile.plan.simplices)
-    row[STATUS] = where(ones < width, row[STATUS], BAD_LABEL)
+    row.status = where(ones < width, row.status, BAD_LABEL)
     for label in range(tile.plan.simplices):
         for count in range(width):
             tile.labels[label * width + count] = where(labels[label] * ones == count, 1.0, 0.0)
     tile.labels[tile.size - 1] = where(ones == 0.0, 1.0, 0.0)
-    row[CONSTANT] = tile.plan.strength * where(ones == 0.0, tile.settings[_ZERO_DIVISION], 1.0)
+    row.constant = tile.plan.strength * where(ones == 0.0, tile.settings[_ZERO_DIVISION], 1.0)

@@ -1,15 +1,22 @@
 """Hamming loss on the CPU: each score moves towards that of its threshold probability."""
 
-from typing import Any
-
 import numpy as np
 
 from convfy._kernels.cpu.label_step import count_ones
 from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.memory import advance
-from convfy._kernels.cpu.runtime.simd import absolute, fma, full, maximum, minimum, where
-from convfy._kernels.cpu.tile import CONJUGATE, CONSTANT, FACTOR, Tile, by_class, row_sum
+from convfy._kernels.cpu.runtime.simd import (
+    Mask,
+    Vector,
+    absolute,
+    fma,
+    full,
+    maximum,
+    minimum,
+    where,
+)
+from convfy._kernels.cpu.tile import Tile, by_class, row_sum
 from convfy._problem import Problem
 from convfy.tasks import Hamming
 
@@ -17,8 +24,7 @@ _THRESHOLD, _CENTRE, _STRENGTH, _MIDDLE = range(4)
 """The table's rows. A label's chance is above 1/2, so it is predicted, above its middle score."""
 
 
-def stages_for(problem: Problem, effort: Effort) -> TaskStages:
-    assert isinstance(problem.task, Hamming)
+def stages_for(problem: Problem[Hamming], effort: Effort) -> TaskStages:
     ones = np.ones(problem.size)
     costs = problem.task._label_costs(ones)
     threshold, strength = ones * costs.threshold, ones * costs.stake * problem.strength
@@ -39,12 +45,12 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
 
 
 @inlined
-def _own(tile: Tile, kind: int, index: int) -> Any:
+def _own(tile: Tile, kind: int, index: int) -> Vector:
     return by_class(tile, advance(tile.table, kind * tile.size), index)
 
 
 @inlined
-def _shifted(tile: Tile, index: int) -> Any:
+def _shifted(tile: Tile, index: int) -> tuple[Vector, Vector]:
     """Return a vector of shifted scores, and what they add to the conjugate."""
     threshold, centre = _own(tile, _THRESHOLD, index), _own(tile, _CENTRE, index)
     strength = _own(tile, _STRENGTH, index)
@@ -60,21 +66,21 @@ def solve(tile: Tile) -> None:
         tile.mean[index], part = _shifted(tile, index)
         offset += part
     call(tile.plan.normalize, (tile, tile.mean))
-    tile.row[CONJUGATE] += row_sum(offset, tile.wide)
+    tile.row.conjugate += row_sum(offset, tile.wide)
 
 
 def encode(tile: Tile) -> None:
-    tile.row[CONSTANT] = tile.plan.entropy_of_one * count_ones(tile, tile.labels, tile.length)
+    tile.row.constant = tile.plan.entropy_of_one * count_ones(tile, tile.labels, tile.length)
 
 
 def decide(tile: Tile) -> None:
     for index in range(tile.length):
         tile.mean[index] = where(tile.scores[index] > _own(tile, _MIDDLE, index), 1.0, 0.0)
-    tile.row[FACTOR] = full(tile.row, 1.0)
+    tile.row.factor = full(tile.row, 1.0)
 
 
 @inlined
-def _lead(tile: Tile, index: int) -> Any:
+def _lead(tile: Tile, index: int) -> tuple[Mask, Vector]:
     """Return whether each label is predicted, and by what share it must clear its threshold."""
     excess = tile.scores[index] - _own(tile, _MIDDLE, index)
     share = minimum(0.5 + absolute(excess) / _own(tile, _STRENGTH, index), 1.0)
@@ -97,4 +103,4 @@ def write_logits(tile: Tile) -> None:
         lead = lead / (1.0 - _own(tile, _THRESHOLD, index))
         above, below = maximum(logit, centre + lead), minimum(logit, centre - lead)
         tile.mean[index] = where(is_in, above, below)
-    tile.row[FACTOR] = full(tile.row, 1.0)
+    tile.row.factor = full(tile.row, 1.0)

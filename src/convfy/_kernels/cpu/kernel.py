@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from convfy._arrays import Array, backend_of, cast, fill_rows
+from convfy._arrays import SameArray, backend_of, cast, fill_rows
 from convfy._arrays.backend import Backend
 from convfy._kernels.base import Kernel, centre
 from convfy._kernels.cpu import open_rows
@@ -36,12 +36,12 @@ class CpuKernel(Kernel):
 
     def forward(
         self,
-        scores: Array,
+        scores: SameArray,
         target: Target,
         reduction: Reduction,
         with_grad: bool,
         in_place: bool = False,
-    ) -> tuple[Array, Array]:
+    ) -> tuple[SameArray, SameArray]:
         backend = backend_of(scores)
         labels, costs, ignore_index, smoothing, weights, mixes = target
         if backend.is_differentiated(scores, labels, costs, weights):
@@ -66,20 +66,25 @@ class CpuKernel(Kernel):
         return backend.from_host(loss), convert(results[1])
 
     def backward(
-        self, scores: Array, target: Target, saved: Array, upstream: Array, may_overwrite: bool
-    ) -> Array:
+        self,
+        scores: SameArray,
+        target: Target,
+        saved: SameArray,
+        upstream: SameArray,
+        may_overwrite: bool,
+    ) -> SameArray:
         if may_overwrite and not upstream.ndim and upstream.item() == 1:
             return cast(saved, scores.dtype)
         return super().backward(scores, target, saved, upstream, may_overwrite)
 
     def losses_and_gradients(
-        self, scores: Array, target: Target, may_overwrite: bool
-    ) -> tuple[Array, Array]:
+        self, scores: SameArray, target: Target, may_overwrite: bool
+    ) -> tuple[SameArray, SameArray]:
         # A bad label leaves the whole call to the array code. For a class index that only raises,
         # but for a row of labels it may go on to read the scores.
         return self.forward(scores, target, "none", True, may_overwrite and target.labels.ndim == 1)
 
-    def probabilities(self, scores: Array, costs: Array = None) -> Array:
+    def probabilities(self, scores: SameArray, costs: SameArray = None) -> SameArray:
         backend = backend_of(scores)
         output: Output = "probabilities" if self.problem.strength else "mean"
         needs_gradient = backend.is_differentiated(scores)
@@ -92,12 +97,12 @@ class CpuKernel(Kernel):
         # The same ties are broken as in `decide`, and the derivatives are the exact mean's.
         return with_value(laid_out_like(scores, self.mean(scores, costs)[1]), found[-1])
 
-    def logits(self, scores: Array, costs: Array = None) -> Array:
+    def logits(self, scores: SameArray, costs: SameArray = None) -> SameArray:
         backend = backend_of(scores)
         found = not backend.is_differentiated(scores) and self._results("logits", scores, costs)
         return found[-1] if found else super().logits(scores, costs)
 
-    def decide(self, scores: Array, costs: Array = None) -> Array:
+    def decide(self, scores: SameArray, costs: SameArray = None) -> SameArray:
         backend, stages = backend_of(scores), self.compiled.stages
         scores = backend.detach(scores)
         if backend.is_differentiated(scores):
@@ -110,15 +115,15 @@ class CpuKernel(Kernel):
         found = self._results("decision", scores, costs)
         return found[-1] if found else super().decide(scores, costs)
 
-    def _exact_mean(self, scores: Array, table: Array) -> tuple[Array, ...]:
-        def on_host(table: Array, scores: Array) -> tuple[Array, ...]:
+    def _exact_mean(self, scores: SameArray, table: SameArray) -> tuple[SameArray, ...]:
+        def on_host(table: SameArray, scores: SameArray) -> tuple[SameArray, ...]:
             found = self._results("mean", scores, self._costs_in(table))
             return tuple(found or Kernel._exact_mean(self, scores, table))
 
         return tuple(backend_of(scores).without_autodiff(on_host, table, scores))
 
-    def _search(self, scores: Array, table: Array) -> tuple[Array, ...]:
-        def on_host(table: Array, scores: Array) -> tuple[Array, ...]:
+    def _search(self, scores: SameArray, table: SameArray) -> tuple[SameArray, ...]:
+        def on_host(table: SameArray, scores: SameArray) -> tuple[SameArray, ...]:
             backend, (scores, invalid) = backend_of(scores), centre(self.solver, scores)
             request = self._request("mixture", scores, self._costs_in(table))
             found = open_rows.mixtures(self.compiled, request)
@@ -128,29 +133,31 @@ class CpuKernel(Kernel):
             return tuple(backend_of(scores).without_autodiff(on_host, table, scores))
         return super()._search(scores, table)
 
-    def _results(self, output: Output, scores: Array, costs: Array) -> list[Array] | None:
+    def _results(
+        self, output: Output, scores: SameArray, costs: SameArray
+    ) -> list[SameArray] | None:
         if scores.ndim == 3 and scores.shape[2] < _MIN_INNER:
             found = self._results(output, to_rows(scores), costs)
             return found and [laid_out_like(scores, result) for result in found]
         solved = open_rows.solve(self.compiled, self._request(output, scores, costs))
         return None if solved is None else list(map(backend_of(scores).from_host, solved[0]))
 
-    def _request(self, output: Output, scores: Array, costs: Array) -> Request:
+    def _request(self, output: Output, scores: SameArray, costs: SameArray) -> Request:
         backend = backend_of(scores)
         target = Target(None, _on_host(backend, costs))
         return Request(output, self._scores_on_host(backend, scores), target, backend.threads)
 
-    def _costs_in(self, table: Array) -> RowCosts | None:
+    def _costs_in(self, table: SameArray) -> RowCosts | None:
         """Return the costs per row that have this table, each with the weight 1."""
         return RowCosts(table, table[:, 0, 0] * 0 + 1) if self.compiled.stages.cost_width else None
 
-    def _scores_on_host(self, backend: Backend, scores: Array) -> np.ndarray:
+    def _scores_on_host(self, backend: Backend, scores: SameArray) -> np.ndarray:
         if self.reads_bfloat16 and scores.dtype.itemsize == 2:
             return backend.bits_to_host(scores)
         return backend.to_host(scores)
 
 
-def _on_host(backend: Backend, array: Array) -> Any:
+def _on_host(backend: Backend, array: SameArray) -> Any:
     if isinstance(array, RowCosts):
         return RowCosts(*map(backend.to_host, array))
     return None if array is None else backend.to_host(array)

@@ -1,7 +1,6 @@
 """NDCG on the CPU: sort the lanes together, then pool the neighbours whose values rise."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -11,35 +10,24 @@ from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.memory import advance, as_scalars
 from convfy._kernels.cpu.runtime.simd import (
+    Vectors,
     any_lane,
     fma,
     full,
     lane,
+    lane_numbers,
     lanes,
     maximum,
     minimum,
     where,
 )
-from convfy._kernels.cpu.tile import (
-    BAD_LABEL,
-    CONSTANT,
-    FACTOR,
-    STATUS,
-    TASK_SCRATCH,
-    TOTAL,
-    Tile,
-    row_max,
-    uniform_mask,
-)
+from convfy._kernels.cpu.tile import BAD_LABEL, Tile, row_max, uniform_mask
 from convfy._problem import Problem
 from convfy._solvers.ties import nudge_for
 from convfy.tasks import NDCG
 
-_SCALE = TASK_SCRATCH
 
-
-def stages_for(problem: Problem, effort: Effort) -> TaskStages:
-    assert isinstance(problem.task, NDCG)
+def stages_for(problem: Problem[NDCG], effort: Effort) -> TaskStages:
     size = problem.size
     step = max(nudge_for(np.empty(0, effort.dtype)) / size, float(np.finfo(effort.dtype).eps))
     return TaskStages(
@@ -59,7 +47,7 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
 
 
 def prepare(tile: Tile) -> None:
-    """Read the masks, and find the scale of each list."""
+    """Read the masks, and leave each list's scale in `RowState.share`."""
     length, discounts = full(tile.row, 0.0), tile.settings
     for index in range(tile.size):
         is_masked = tile.scores[index] < MASKED_BELOW
@@ -68,11 +56,11 @@ def prepare(tile: Tile) -> None:
     for row in range(lanes(tile.row)):
         last = int(lane(length, row)) - 1
         scale = tile.plan.strength / (1 - discounts[last]) if last > 0 else 0.0
-        as_scalars(advance(tile.row, _SCALE))[row] = scale
+        tile.row.share = where(lane_numbers(tile.row) == row, scale, tile.row.share)
 
 
 @inlined
-def _sort(keys: Any, items: Any, size: int, with_items: bool) -> None:
+def _sort(keys: Vectors, items: Vectors, size: int, with_items: bool) -> None:
     """Sort each lane downwards, with equal keys in the order of their items.
 
     This is Batcher's merge exchange, whose comparisons do not depend on the keys.
@@ -98,7 +86,7 @@ def _sort(keys: Any, items: Any, size: int, with_items: bool) -> None:
 
 
 @inlined
-def _rank(tile: Tile, items: Any) -> None:
+def _rank(tile: Tile, items: Vectors) -> None:
     """Write the items from the best one down, and their scores to `Tile.scratch`."""
     for index in range(tile.size):
         tile.scratch[index], items[index] = tile.scores[index], full(items, index)
@@ -110,7 +98,7 @@ def solve(tile: Tile) -> None:
     items, means, starts = advance(ranked, size), advance(ranked, 2 * size), tile.mean
     _rank(tile, items)
     for place in range(size):
-        means[place] = ranked[place] = fma(tile.row[_SCALE], -tile.settings[place], ranked[place])
+        means[place] = ranked[place] = fma(tile.row.share, -tile.settings[place], ranked[place])
         starts[place] = full(ranked, 1.0)
     while _pool(ranked, means, starts, size):
         pass
@@ -122,7 +110,7 @@ def solve(tile: Tile) -> None:
 
 
 @inlined
-def _pool(values: Any, means: Any, starts: Any, size: int) -> Any:
+def _pool(values: Vectors, means: Vectors, starts: Vectors, size: int) -> bool:
     """Let each pool take in the next ones while their mean is higher. Tell whether any did."""
     total, count = values[0], full(values, 1.0)
     has_joined, means[0] = uniform_mask(values, False), total
@@ -143,7 +131,7 @@ def encode(tile: Tile) -> None:
     ideal = constant = full(row, 0.0)
     for index in range(tile.size):
         gain = where(tile.scores[index] > -math.inf, gains[index], 0.0)
-        row[STATUS] = where((gain >= 0.0) & (gain < math.inf), row[STATUS], BAD_LABEL)
+        row.status = where((gain >= 0.0) & (gain < math.inf), row.status, BAD_LABEL)
         gains[index] = ranked[index] = gain
     _sort(ranked, ranked, tile.size, False)
     for place in range(tile.size):
@@ -151,12 +139,12 @@ def encode(tile: Tile) -> None:
     for index in range(tile.size):
         gains[index] /= where(ideal > 0.0, ideal, 1.0)
         constant += binary_term(tile.plan.entropy, gains[index])
-    row[TOTAL], row[CONSTANT] = full(row, 1.0), constant + where(ideal > 0.0, row[_SCALE], 0.0)
+    row.total, row.constant = full(row, 1.0), constant + where(ideal > 0.0, row.share, 0.0)
 
 
 def decide(tile: Tile) -> None:
     _rank(tile, tile.mean)
-    tile.row[FACTOR] = full(tile.row, 1.0)
+    tile.row.factor = full(tile.row, 1.0)
 
 
 def break_ties(tile: Tile) -> None:

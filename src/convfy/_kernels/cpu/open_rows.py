@@ -13,6 +13,7 @@ task's `dtype` is that of its results, and stays; that of its `effort` is the ti
 
 import numpy as np
 
+from convfy._arrays import SameArray
 from convfy._kernels.base import Kernel, centre
 from convfy._kernels.cpu.compiled_task import Attempt, CompiledTask
 from convfy._kernels.cpu.request import FLOAT32, Request, with_mixture_rows, with_rows
@@ -80,7 +81,7 @@ def _next_stage(task: CompiledTask, status: int, request: Request) -> list[np.nd
 
 
 @np.errstate(all="ignore")
-def _with_ties_broken(task: CompiledTask, request: Request) -> list[np.ndarray]:
+def _with_ties_broken(task: CompiledTask, request: Request) -> list[SameArray]:
     solver, scores = _solver_for(task.solver, request), centre(task.solver, request.scores)[0]
     found = Mixture(*mixtures(task, request._replace(scores=scores)))
     if request.output == "logits":

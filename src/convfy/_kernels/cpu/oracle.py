@@ -11,22 +11,21 @@ import ctypes
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from convfy._arrays import Array, backend_of, pad_slots
+from convfy._arrays import Array, SameArray, backend_of, pad_slots
 from convfy._arrays.threads import Threads
 from convfy._kernels.base import Kernel, centre
 from convfy._kernels.cpu import open_rows
-from convfy._kernels.cpu.active_set.slots import CODE_LENGTH, N_CANDIDATES, TASK_SETTINGS, slots_of
+from convfy._kernels.cpu.active_set.slots import TASK_SETTINGS, slots_of
 from convfy._kernels.cpu.active_set.stages import active_set_stages
 from convfy._kernels.cpu.compiled_task import CompiledTask
 from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.request import FLOAT64, Output, Request
 from convfy._kernels.cpu.runtime.compiling import call
 from convfy._kernels.cpu.runtime.memory import advance, load, store
-from convfy._kernels.cpu.runtime.simd import VECTOR_BYTES, full, where
+from convfy._kernels.cpu.runtime.simd import VECTOR_BYTES, Vector, Vectors, full, where
 from convfy._kernels.cpu.tile import Tile
 from convfy._kernels.target import Target
 from convfy._problem import Problem
@@ -74,12 +73,12 @@ class OracleKernel(Kernel):
     def _search(self, scores: Array, table: Array) -> tuple[Array, ...]:
         backend = backend_of(scores)
 
-        def on_host(scores: np.ndarray) -> tuple[Array, ...]:
+        def on_host(scores: np.ndarray) -> tuple[SameArray, ...]:
             scores, invalid = centre(self.solver, scores)
             mixture = self._solve("mixture", scores)
             if backend.static_shapes:
                 slots = max_slots(self._folded)
-                mixture = [pad_slots(part, slots) for part in mixture]
+                mixture = [np.asarray(pad_slots(part, slots)) for part in mixture]
             return scores, invalid, *mixture
 
         return tuple(backend.call_on_host(on_host, scores))
@@ -188,7 +187,6 @@ class _Callback:
             slots=128,  # a row that needs more starts again, with all its calls
             code_length=math.prod(self.shape),
             task_settings=[address, 1 / problem.spread],
-            task_scratch=0,
             products_per_call=0,
             table=self.buffer,
             oracle=oracle,
@@ -199,19 +197,20 @@ class _Callback:
 
 def oracle(tile: Tile, n_used: int) -> None:
     """Hand the mean to Python, and take its best decision as the one candidate."""
-    length, zero = int(tile.settings[CODE_LENGTH]), full(tile.mean, 0.0)
+    work, zero = slots_of(tile), full(tile.mean, 0.0)
+    length = int(work.settings.code_length)
     for j in range(tile.size):
         store(advance(tile.table, j * _LANES), _LANES, tile.mean[j])
     call(int(tile.settings[_CALLBACK]), ())
-    codes, candidates = advance(tile.table, 2 * tile.size * _LANES), slots_of(tile).candidates
+    codes = advance(tile.table, 2 * tile.size * _LANES)
     for place in range(length):
-        candidates[place] = load(advance(codes, place * _LANES), _LANES, zero)
-    tile.row[N_CANDIDATES] = zero + 1.0
+        work.candidates[place] = load(advance(codes, place * _LANES), _LANES, zero)
+    tile.row.n_candidates = zero + 1.0
     if codes[length * _LANES]:
         tile.interrupted[0] = 1
 
 
-def load_column(tile: Tile, code: Any, column: Any, among: Any) -> None:
+def load_column(tile: Tile, code: Vectors, column: Vectors, among: Vector) -> None:
     """Read the loss encoding that came with the last candidate."""
     first, per_spread = slots_of(tile).first, tile.settings[_CALLBACK + 1]
     for j in range(tile.size):

@@ -5,7 +5,7 @@ the lowest, and the three factors of `solve_pinball`. A cell is the range betwee
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,14 @@ from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.roots import MAX_STEPS, Bracket, narrowed, next_position
 from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.elementary import exp, log
+from convfy._kernels.cpu.runtime.fields import view_as
 from convfy._kernels.cpu.runtime.memory import advance, as_scalars
 from convfy._kernels.cpu.runtime.simd import (
     VECTOR_BYTES,
+    Mask,
+    Scalars,
+    Vector,
+    Vectors,
     absolute,
     any_lane,
     floor,
@@ -28,28 +33,37 @@ from convfy._kernels.cpu.runtime.simd import (
     where,
 )
 from convfy._kernels.cpu.ties import move_past_boundary
-from convfy._kernels.cpu.tile import FACTOR, TASK_SCRATCH, Tile, entry, set_result, uniform_mask
+from convfy._kernels.cpu.tile import Tile, entry, set_result, uniform_mask
 from convfy._problem import Problem
 from convfy.entropies import Shannon
 from convfy.tasks import Ordinal
 
-_LOWER, _UPPER_WEIGHT = TASK_SCRATCH, TASK_SCRATCH + 1
 # Two factors of up to exp(strength) are multiplied. Float32 ends near exp(88), float64 exp(709).
 _MAX_STRENGTH_IN_FLOAT32, _MAX_STRENGTH = 30, 300
 # The steps halve at least every other time, and are down to the last bit of a float64 by then.
 _MAX_NEWTON_STEPS = 128
 
 
-def stages_for(problem: Problem, effort: Effort) -> TaskStages:
+class _Settings(NamedTuple):
+    low: float
+    high: float
+    """The shift for a decision that is too low, or too high, by the whole range of the levels."""
+    is_squared: float
+    epsilon: float
+
+
+_as_settings = view_as(_Settings)
+
+
+def stages_for(problem: Problem[Ordinal], effort: Effort) -> TaskStages:
     task, strength = problem.task, problem.strength
-    assert isinstance(task, Ordinal)
     values = task._values(np.arange(problem.size))
     levels = (values - values[0]) / (values[-1] - values[0])
     low, high = (strength * slope / max(task._slopes) for slope in task._slopes)
     is_squared, needs_float64 = task.error == "squared", strength > _MAX_STRENGTH_IN_FLOAT32
+    settings = _Settings(low, high, is_squared, float(np.finfo(effort.dtype).eps))
     if strength > _MAX_STRENGTH or problem.entropy != Shannon():
         # A sparse mean has many mixtures, so decisions must come from the code that writes one out.
-        settings = low, high, is_squared, float(np.finfo(effort.dtype).eps)
         return TaskStages(
             solve_by_search,
             None,
@@ -65,7 +79,7 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
         solve_squared if is_squared else solve_pinball,
         decide,
         break_ties,
-        settings=(low, high, is_squared, 0.5 + 64 * float(np.finfo(effort.dtype).eps)),
+        settings=settings,
         table=np.vstack([levels, values - values[0], factors]),
         scratch=2,
         wide_from=math.inf,
@@ -75,13 +89,13 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
 
 
 @inlined
-def _finish(tile: Tile, lower: Any, upper_weight: Any) -> None:
+def _finish(tile: Tile, lower: Vector, upper_weight: Vector) -> None:
     call(tile.plan.normalize, (tile, tile.mean))
-    tile.row[_LOWER], tile.row[_UPPER_WEIGHT] = lower, upper_weight
+    tile.row.level, tile.row.share = lower, upper_weight
 
 
 @inlined
-def _cell(levels: Any, lower: Any, scratch: Any) -> tuple[Any, Any]:
+def _cell(levels: Scalars, lower: Vector, scratch: Vectors) -> tuple[Vector, Vector]:
     """Return the levels at each lane's index `lower`, and the next ones."""
     for index in range(lanes(scratch)):
         place = int(lane(lower, index))
@@ -97,7 +111,8 @@ def solve_pinball(tile: Tile) -> None:
     times a sum that x does not change, and those above exp(-low * x) times another. The mixture
     is optimal where these, times `high` and `low`, balance.
     """
-    size, low, high, zero = tile.size, tile.settings[0], tile.settings[1], full(tile.row, 0.0)
+    settings, zero = _as_settings(tile.settings), full(tile.row, 0.0)
+    size, low, high = tile.size, settings.low, settings.high
     levels, scratch, scores = tile.table, tile.scratch, tile.scores
     rising, falling, both = (
         advance(levels, 2 * size),
@@ -128,8 +143,14 @@ def solve_pinball(tile: Tile) -> None:
 
 @inlined
 def _match_mean(
-    shifted: Any, levels: Any, size: int, strength: float, ends: Any, follows: float, target: Any
-) -> Any:
+    shifted: Vectors,
+    levels: Scalars,
+    size: int,
+    strength: float,
+    ends: tuple[Vector, Vector],
+    follows: float,
+    target: Vector,
+) -> Vector:
     """Find the mixture's mean level x, between `ends`, at which that of the classes is on target.
 
     The target is `follows * x + target`. This is Newton's method, kept inside a bracket.
@@ -196,7 +217,7 @@ def solve_by_search(tile: Tile) -> None:
         middle = floor(0.5 * (lower + last))
         falls = (_fall(tile, middle, zero + 1.0) > 0.0) & (lower < last)
         lower, last = where(falls, middle + 1.0, lower), where(falls, last, middle)
-    epsilon, weight = tile.settings[3], zero
+    epsilon, weight = _as_settings(tile.settings).epsilon, zero
     bracket, is_open = Bracket(zero, zero + 1.0, zero, zero, zero), uniform_mask(zero, True)
     for step in range(MAX_STEPS):
         fall = _fall(tile, lower, weight)
@@ -210,7 +231,7 @@ def solve_by_search(tile: Tile) -> None:
 
 
 @inlined
-def _fall(tile: Tile, lower: Any, weight: Any) -> Any:
+def _fall(tile: Tile, lower: Vector, weight: Vector) -> Vector:
     """Set the mean of a mixture in a cell, and return how fast `weight` lowers the conjugate."""
     (start, end), change = _cell(tile.table, lower, tile.scratch), advance(tile.scratch, 2)
     for j in range(tile.size):
@@ -221,38 +242,40 @@ def _fall(tile: Tile, lower: Any, weight: Any) -> Any:
     slope = full(weight, 0.0)
     for j in range(tile.size):
         slope = fma(tile.mean[j], change[j], slope)
-    return -slope * tile.row[FACTOR]
+    return -slope * tile.row.factor
 
 
 @inlined
-def _penalty(tile: Tile, excess: Any) -> Any:
-    if tile.settings[2]:
+def _penalty(tile: Tile, excess: Vector) -> Vector:
+    settings = _as_settings(tile.settings)
+    if settings.is_squared:
         return tile.plan.strength * excess * excess
-    return maximum(tile.settings[1] * excess, -tile.settings[0] * excess)
+    return maximum(settings.high * excess, -settings.low * excess)
 
 
 @inlined
-def _takes_upper(tile: Tile) -> Any:
+def _takes_upper(tile: Tile) -> Mask:
     # A tie, to within what the search resolves, goes to the lower level.
-    return tile.row[_UPPER_WEIGHT] > tile.settings[3]
+    return tile.row.share > 0.5 + 64 * _as_settings(tile.settings).epsilon
 
 
 def decide(tile: Tile) -> None:
-    set_result(tile, 0, tile.row[_LOWER] + where(_takes_upper(tile), 1.0, 0.0))
+    set_result(tile, 0, tile.row.level + where(_takes_upper(tile), 1.0, 0.0))
 
 
 def break_ties(tile: Tile) -> None:
-    size, mean, nudge, lower = tile.size, tile.mean, tile.plan.nudge, tile.row[_LOWER]
-    is_squared, distances = tile.settings[2] != 0, advance(tile.table, size)
-    sign, factor = where(_takes_upper(tile), -1.0, 1.0), tile.row[FACTOR]
+    size, mean, nudge, lower = tile.size, tile.mean, tile.plan.nudge, tile.row.level
+    settings, distances = _as_settings(tile.settings), advance(tile.table, size)
+    is_squared = settings.is_squared != 0
+    sign, factor = where(_takes_upper(tile), -1.0, 1.0), tile.row.factor
     chosen, edge = lower + 0.5 * (1.0 - sign), advance(tile.scratch, 2)
     lacking = full(mean, 0.0)
     if not is_squared:
         lacking = maximum(0.6 * nudge - entry(tile, mean, chosen) * factor, 0.0)
     start, end = _cell(distances, lower, tile.scratch)
     middle, factor = 0.5 * (start + end), factor * (1.0 - lacking)
-    low, high = tile.settings[0] / tile.plan.strength, tile.settings[1] / tile.plan.strength
+    low, high = settings.low / tile.plan.strength, settings.high / tile.plan.strength
     for j in range(size):
         mean[j] = fma(mean[j], factor, where(chosen == j, lacking, 0.0))
         edge[j] = sign * (middle - distances[j] if is_squared else where(lower >= j, high, -low))
-    move_past_boundary(tile, edge, 0.5 + absolute(tile.row[_UPPER_WEIGHT] - 0.5))
+    move_past_boundary(tile, edge, 0.5 + absolute(tile.row.share - 0.5))

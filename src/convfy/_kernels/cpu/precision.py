@@ -6,14 +6,13 @@ from convfy._kernels.cpu.label_step import count_ones
 from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.simd import fma, full, minimum, where
-from convfy._kernels.cpu.tile import CONSTANT, FACTOR, Tile
+from convfy._kernels.cpu.tile import Tile
 from convfy._kernels.cpu.top_k import set_shares, solve, start_taking, take_best
 from convfy._problem import Problem
 from convfy.tasks import PrecisionAtK
 
 
-def stages_for(problem: Problem, effort: Effort) -> TaskStages:
-    assert isinstance(problem.task, PrecisionAtK)
+def stages_for(problem: Problem[PrecisionAtK], effort: Effort) -> TaskStages:
     return TaskStages(
         solve,
         decide,
@@ -31,7 +30,7 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
 def encode(tile: Tile) -> None:
     ones = count_ones(tile, tile.labels, tile.length)
     hits = minimum(ones, tile.settings[0])
-    tile.row[CONSTANT] = tile.plan.entropy_of_one * ones + tile.plan.strength * hits
+    tile.row.constant = tile.plan.entropy_of_one * ones + tile.plan.strength * hits
 
 
 @inlined
@@ -45,7 +44,7 @@ def decide(tile: Tile) -> None:
     _take_the_chosen(tile)
     for index in range(tile.length):
         tile.mean[index] = where(tile.labels[index] == -math.inf, 1.0, 0.0)
-    tile.row[FACTOR] = full(tile.row, 1.0)
+    tile.row.factor = full(tile.row, 1.0)
 
 
 def break_ties(tile: Tile) -> None:

@@ -10,8 +10,9 @@ from convfy._arrays.threads import Threads
 from convfy._kernels.cpu import driver, entropies, label_step, ties
 from convfy._kernels.cpu.request import Output
 from convfy._kernels.cpu.runtime.compiling import Stage, stage_address
+from convfy._kernels.cpu.runtime.fields import FieldsType
 from convfy._kernels.cpu.runtime.simd import VECTOR_BYTES
-from convfy._kernels.cpu.tile import PLAN, ROW_VECTORS, numba_types
+from convfy._kernels.cpu.tile import PLAN, ROW_VECTORS, RowState, numba_types
 from convfy._problem import Problem
 from convfy.domains import Product, Simplex
 
@@ -29,7 +30,7 @@ class TaskStages(NamedTuple):
     """Stages are functions of a `Tile`, and those after `solve` can read what it left there."""
 
     solve: Stage
-    """Sets the mean and `CONJUGATE`, for a strength above 0."""
+    """Sets the mean and `row.conjugate`, for a strength above 0."""
     decide: Stage | None
     """Sets the heaviest decision as the result. None leaves that to the array code."""
     break_ties: Stage | None
@@ -43,7 +44,7 @@ class TaskStages(NamedTuple):
     prepare: Stage | None = None
     """Changes the centred scores, for the label step too."""
     encode: Stage | None = None
-    """For labels that are no class: sets the shares, `TOTAL` and `CONSTANT`."""
+    """For labels that are no class: sets the shares, `row.total` and `row.constant`."""
     label_width: int = 0
     labels_are_indices: bool = False
     decision_shape: tuple[int, ...] = ()
@@ -193,7 +194,10 @@ def _addresses(
         needed["read_costs"] = copying(driver.read, dtype)
     if not is_linked and isinstance(domain, Simplex | Product):
         simplex = entropies.SIMPLEX_STAGES[entropies.ENTROPY_NUMBERS[type(problem.entropy)]]
-        needed["simplex"] = simplex, (vectors, vectors, whole, types.boolean, vector, vectors)
+        needed["simplex"] = (
+            simplex,
+            (vectors, vectors, whole, types.boolean, vector, FieldsType(RowState, vector)),
+        )
     if not is_linked and isinstance(domain, Simplex):
         needed["normalize"] = entropies.normalize_simplex, (tile, vectors)
     elif not is_linked:

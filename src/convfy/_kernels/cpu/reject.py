@@ -1,64 +1,78 @@
 """Rejection on the CPU: as 0-1 loss, but the level stops where the top probability is 1 - cost."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from convfy._kernels.cpu import zero_one
 from convfy._kernels.cpu.entropies import threshold_of
 from convfy._kernels.cpu.program import Effort, TaskStages
+from convfy._kernels.cpu.runtime.fields import view_as
 from convfy._kernels.cpu.runtime.simd import absolute, any_lane, fma, full, maximum, minimum, where
 from convfy._kernels.cpu.thresholds import split, top_level
 from convfy._kernels.cpu.ties import margin_share
-from convfy._kernels.cpu.tile import FACTOR, Tile, row_argmax, row_sum, set_result
-from convfy._kernels.cpu.zero_one import LEVEL, lower_to, tilt_to_top
+from convfy._kernels.cpu.tile import Tile, row_argmax, row_sum, set_result
+from convfy._kernels.cpu.zero_one import lower_to, tilt_to_top
 from convfy._problem import Problem
 from convfy.tasks import Reject
 
-_LEAD = LEVEL + 1
-"""The top class's weight less that of rejection."""
+
+class _Settings(NamedTuple):
+    cap: float
+    """The probability below which rejecting is best."""
+    slope_at_cap: float
+    max_held: float
+    """How many classes can be at the cap."""
+    left_over: float
+    """The probability that those leave. It can be tiny, and float32 must not round it to 0."""
 
 
-def stages_for(problem: Problem, effort: Effort) -> TaskStages:
-    assert isinstance(problem.task, Reject)
+_as_settings = view_as(_Settings)
+
+
+def stages_for(problem: Problem[Reject], effort: Effort) -> TaskStages:
     cap = 1 - problem.task.cost
     if problem.size * cap < 1:  # even equal scores stay above the cap, so nothing is rejected
         return zero_one.stages_for(problem, effort)
-    # What the most classes at the cap leave over can be tiny, and float32 must not round it to 0.
-    most_held = math.ceil(1 / cap)
-    most_held -= 1 - cap * most_held <= 0
-    settings = cap, float(problem.entropy.slope(np.float64(cap))), most_held, 1 - cap * most_held
+    max_held = math.ceil(1 / cap)
+    if cap * max_held >= 1:
+        max_held -= 1
+    slope = float(problem.entropy.slope(np.array(cap)))
+    settings = _Settings(cap, slope, max_held, 1 - cap * max_held)
     return TaskStages(solve, decide, break_ties, settings, nanoseconds_per_score=1.5)
 
 
 def solve(tile: Tile) -> None:
-    cap, slope_at_cap, strength = tile.settings[0], tile.settings[1], tile.plan.strength
+    """Leave the top class's weight, less that of rejection, in `row.share`."""
+    settings, strength = _as_settings(tile.settings), tile.plan.strength
+    cap = settings.cap
     floor = top_level(tile.scores, tile.length, tile.wide, strength, tile.scratch)
     # Each pass gives `cap` to the scores that the level has reached, and shares out the remainder.
     level = reached = full(floor, 0.0)
     while True:
         count, excess, runner_up = split(tile.scores, tile.length, tile.wide, level)
-        mass = cap * (tile.settings[2] - count) + tile.settings[3]
+        mass = cap * (settings.max_held - count) + settings.left_over
         may_fall = (count > reached) & (mass > 0.0) & (level > floor)
         if not any_lane(may_fall):
             break
-        lowered = threshold_of(tile, mass, runner_up) + slope_at_cap
+        lowered = threshold_of(tile, mass, runner_up) + settings.slope_at_cap
         lowered = maximum(where(runner_up > -math.inf, lowered, floor), floor)
         level, reached = where(may_fall, minimum(lowered, level), level), count
     # Weight that moves from a class to rejection costs 1 - cap in place of 1.
     rejects = level > floor
     rejection = where(rejects, maximum(1.0 - excess / strength, 0.0), 0.0)
-    tile.row[_LEAD] = -level / strength - rejection
+    tile.row.share = -level / strength - rejection
     lower_to(tile, level, level + where(rejects, (1 - cap) * strength + cap * excess, strength))
 
 
 def decide(tile: Tile) -> None:
     top = row_argmax(tile.scores, tile.length, tile.wide)
-    set_result(tile, 0, where(tile.row[_LEAD] >= 0.0, top, tile.size))
+    set_result(tile, 0, where(tile.row.share >= 0.0, top, tile.size))
 
 
 def break_ties(tile: Tile) -> None:
-    mean, level, answers = tile.mean, tile.row[LEVEL], tile.row[_LEAD] >= 0.0
+    mean, level, answers = tile.mean, tile.row.level, tile.row.share >= 0.0
     tilt_to_top(tile, answers)
     count = mass = rest = full(mean, 0.0)
     for index in range(tile.length):
@@ -66,10 +80,10 @@ def break_ties(tile: Tile) -> None:
         count = where(is_lowered, count + 1.0, count)
         mass = where(is_lowered, mass + mean[index], mass)
         rest = where(is_lowered, rest, rest + mean[index])
-    mass = row_sum(mass, tile.wide) * tile.row[FACTOR]
-    rest = row_sum(rest, tile.wide) * tile.row[FACTOR]
-    cap = row_sum(count, tile.wide) * tile.settings[0]
-    lead = cap * (tile.plan.nudge / 2) * margin_share(absolute(tile.row[_LEAD]), 0.0)
+    mass = row_sum(mass, tile.wide) * tile.row.factor
+    rest = row_sum(rest, tile.wide) * tile.row.factor
+    cap = row_sum(count, tile.wide) * _as_settings(tile.settings).cap
+    lead = cap * (tile.plan.nudge / 2) * margin_share(absolute(tile.row.share), 0.0)
     gain = minimum(maximum(cap + lead - mass, 0.0), 0.5 * rest)
     gain = where(answers, gain, minimum(cap - lead - mass, 0.0))
     if not any_lane(absolute(gain) > 0.0):

@@ -68,7 +68,7 @@ def with_rows(result: np.ndarray, rows: np.ndarray, part: np.ndarray) -> np.ndar
 def with_mixture_rows(result: np.ndarray, rows: np.ndarray, part: np.ndarray) -> np.ndarray:
     """Return a copy of a mixture's decisions or weights with these rows, and room for them."""
     slots = max(result.shape[1], part.shape[1])
-    widened: np.ndarray = pad_slots(result, slots)
+    widened = np.asarray(pad_slots(result, slots))
     widened[rows] = pad_slots(part, slots)
     return widened
 

@@ -1,9 +1,9 @@
 """Narrowing a bracket around the root of a falling function, in each lane."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from convfy._kernels.cpu.runtime.compiling import inlined
-from convfy._kernels.cpu.runtime.simd import fma, full, maximum, minimum, where
+from convfy._kernels.cpu.runtime.simd import Mask, Vector, fma, full, maximum, minimum, where
 
 MAX_STEPS = 140
 """After the first steps every other one bisects, so this many reach the last bit of a float64."""
@@ -11,17 +11,17 @@ _STEPS_WITHOUT_BISECTION = 10
 
 
 class Bracket(NamedTuple):
-    low: Any
-    high: Any
-    over: Any
-    under: Any
+    low: Vector
+    high: Vector
+    over: Vector
+    under: Vector
     """The function's values at the ends, or a share of them."""
-    last: Any
+    last: Vector
 
 
 @inlined
 def narrowed(
-    bracket: Bracket, position: Any, value: Any, moves_low: Any, moves_high: Any
+    bracket: Bracket, position: Vector, value: Vector, moves_low: Mask, moves_high: Mask
 ) -> Bracket:
     """Move either end to `position`, or both where its value is close enough to 0."""
     low, high, over, under, last = bracket
@@ -38,7 +38,7 @@ def narrowed(
 
 
 @inlined
-def next_position(bracket: Bracket, step: int) -> Any:
+def next_position(bracket: Bracket, step: int) -> Vector:
     """Return where the straight line between the ends crosses 0, or their middle."""
     share = minimum(maximum(bracket.over / (bracket.over - bracket.under), 0.0), 1.0)
     share = full(share, 0.5) if step >= _STEPS_WITHOUT_BISECTION and step % 2 else share

@@ -1,30 +1,35 @@
 """Costs per row on the CPU. `Tile.costs` has them as [class, decision]."""
 
 import math
-from typing import Any
 
-from convfy._kernels.cpu.active_set.slots import TASK_SETTINGS, slots_of
+from convfy._kernels.cpu.active_set.slots import as_settings, slots_of
 from convfy._kernels.cpu.active_set.stages import listed_stages, propose_cheapest
 from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.memory import advance
-from convfy._kernels.cpu.runtime.simd import any_lane, fma, full, maximum, minimum, where
-from convfy._kernels.cpu.tile import BAD_LABEL, STATUS, WEIGHT, Tile, uniform_mask
+from convfy._kernels.cpu.runtime.simd import (
+    Mask,
+    Vector,
+    Vectors,
+    any_lane,
+    fma,
+    full,
+    maximum,
+    minimum,
+    where,
+)
+from convfy._kernels.cpu.tile import BAD_LABEL, Tile, uniform_mask
 from convfy._kernels.cpu.two_by_two import with_closed_form
 from convfy._problem import Problem
 from convfy.tasks._row_costs import RowTables
 
-_N_DECISIONS = TASK_SETTINGS
 
-
-def stages_for(problem: Problem, effort: Effort) -> TaskStages:
-    assert isinstance(problem.task, RowTables)
+def stages_for(problem: Problem[RowTables], effort: Effort) -> TaskStages:
     count = problem.task.n_decisions
     stages = listed_stages(
         problem,
         effort,
         n_decisions=count,
-        task_settings=[count],
         task_scratch=count,
         prepare=prepare,
         oracle=oracle,
@@ -32,17 +37,17 @@ def stages_for(problem: Problem, effort: Effort) -> TaskStages:
         decisions_for=lambda codes: codes[..., 0],
         cost_width=count * problem.size,
     )
-    return with_closed_form(stages, problem, effort) if problem.size == count == 2 else stages
+    return with_closed_form(stages, problem) if problem.size == count == 2 else stages
 
 
 def prepare(tile: Tile) -> None:
     """Do what `read_row_costs` does, and add each class's least cost to its score."""
-    costs, size, count = tile.costs, tile.size, int(tile.settings[_N_DECISIONS])
+    costs, size, count = tile.costs, tile.size, int(as_settings(tile.settings).n_decisions)
     least, is_useful = tile.scratch, advance(tile.scratch, size)
     check = spread = full(costs, 0.0)
     for place in range(size * count):
         check = fma(costs[place], 0.0, check)
-    tile.row[STATUS] = where(check == 0.0, tile.row[STATUS], BAD_LABEL)
+    tile.row.status = where(check == 0.0, tile.row.status, BAD_LABEL)
     lowest = spread + math.inf
     for j in range(size):
         least[j] = spread + math.inf
@@ -64,11 +69,11 @@ def prepare(tile: Tile) -> None:
             # Two spreads above the least cost, a decision is never taken.
             regret = (costs[j * count + decision] - least[j]) * inverse
             costs[j * count + decision] = where(is_useful[decision] > 0.0, regret, 2.0)
-    tile.row[WEIGHT] *= spread
+    tile.row.weight *= spread
 
 
 @inlined
-def _is_dominated(tile: Tile, decision: int, count: int) -> Any:
+def _is_dominated(tile: Tile, decision: int, count: int) -> Mask:
     found = uniform_mask(tile.costs, False)
     for rival in range(count):
         never_better = uniform_mask(tile.costs, rival != decision)
@@ -83,7 +88,7 @@ def _is_dominated(tile: Tile, decision: int, count: int) -> Any:
 
 
 def oracle(tile: Tile, n_used: int) -> None:
-    work, count = slots_of(tile), int(tile.settings[_N_DECISIONS])
+    work, count = slots_of(tile), int(as_settings(tile.settings).n_decisions)
     for decision in range(count):
         price = full(tile.mean, 0.0)
         for j in range(tile.size):
@@ -92,8 +97,8 @@ def oracle(tile: Tile, n_used: int) -> None:
     propose_cheapest(tile, work, n_used, work.task, count)
 
 
-def load_column(tile: Tile, code: Any, column: Any, among: Any) -> None:
-    work, count = slots_of(tile), int(tile.settings[_N_DECISIONS])
+def load_column(tile: Tile, code: Vectors, column: Vectors, among: Vector) -> None:
+    work, count = slots_of(tile), int(as_settings(tile.settings).n_decisions)
     for decision in range(count):
         takes = (among > 0.0) & (code[0] == decision)
         for j in range(tile.size if any_lane(takes) else 0):

@@ -1,11 +1,12 @@
 """The levels to which scores are lowered, found without sorting."""
 
 import math
-from typing import Any
 
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.memory import advance
 from convfy._kernels.cpu.runtime.simd import (
+    Vector,
+    Vectors,
     any_lane,
     full,
     lanes,
@@ -25,8 +26,14 @@ _MAX_PLAIN_TERMS = 512
 
 @inlined
 def sparsemax_threshold(
-    scores: Any, length: int, wide: bool, mass: Any, top: Any, threshold: Any, has_ceiling: bool
-) -> Any:
+    scores: Vectors,
+    length: int,
+    wide: bool,
+    mass: Vector,
+    top: Vector,
+    threshold: Vector,
+    has_ceiling: bool,
+) -> Vector:
     """Solve sum(max(score - threshold, 0)) = mass over the scores up to `top`, their largest.
 
     Without `has_ceiling`, no score is above `top`.
@@ -60,7 +67,7 @@ def sparsemax_threshold(
 
 
 @inlined
-def _sum_between(scores: Any, length: int, wide: bool, low: Any, high: Any) -> Any:
+def _sum_between(scores: Vectors, length: int, wide: bool, low: Vector, high: Vector) -> Vector:
     total = error = full(scores, 0.0)
     for index in range(length):
         counts = (scores[index] >= low) & (scores[index] <= high)
@@ -69,7 +76,7 @@ def _sum_between(scores: Any, length: int, wide: bool, low: Any, high: Any) -> A
 
 
 @inlined
-def split(scores: Any, length: int, wide: bool, level: Any) -> Any:
+def split(scores: Vectors, length: int, wide: bool, level: Vector) -> tuple[Vector, Vector, Vector]:
     """Return the count of scores from `level` up, their excess over it, and the next score."""
     count = excess = full(scores, 0.0)
     runner_up = full(scores, -math.inf)
@@ -86,13 +93,13 @@ def split(scores: Any, length: int, wide: bool, level: Any) -> Any:
 
 
 @inlined
-def is_long(scores: Any, length: int, wide: bool) -> Any:
+def is_long(scores: Vectors, length: int, wide: bool) -> bool:
     """Tell whether a level is quicker found on the peaks first."""
     return wide and length * lanes(scores) >= 3 * PEAKS
 
 
 @inlined
-def set_peaks(peaks: Any, count: int, scores: Any, length: int) -> None:
+def set_peaks(peaks: Vectors, count: int, scores: Vectors, length: int) -> None:
     """Write the largest score of each group, as `count` vectors, which is a multiple of 4.
 
     A level that is found on some of the scores is at most the true one.
@@ -109,7 +116,7 @@ def set_peaks(peaks: Any, count: int, scores: Any, length: int) -> None:
 
 
 @inlined
-def set_shortlist(shortlist: Any, scores: Any, length: int, floor: Any) -> int:
+def set_shortlist(shortlist: Vectors, scores: Vectors, length: int, floor: Vector) -> int:
     """Copy the vectors that have a score from `floor` up, and return their number."""
     count = 0
     for index in range(length):
@@ -119,7 +126,7 @@ def set_shortlist(shortlist: Any, scores: Any, length: int, floor: Any) -> int:
 
 
 @inlined
-def top_level(scores: Any, length: int, wide: bool, mass: float, scratch: Any) -> Any:
+def top_level(scores: Vectors, length: int, wide: bool, mass: float, scratch: Vectors) -> Vector:
     """Return `sparsemax_threshold` for centred scores. A wide tile needs `length` spare vectors."""
     top, level = full(scores, 0.0), full(scores, -mass)
     has_peaks = is_long(scores, length, wide) if wide else length >= 3 * PEAKS_IN_LANES

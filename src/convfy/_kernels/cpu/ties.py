@@ -1,17 +1,22 @@
 """The steps of `_solvers.ties`, on tiles."""
 
 import math
-from typing import Any
 
 from convfy._arrays.scores import MASKED_BELOW
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.elementary import log
-from convfy._kernels.cpu.runtime.simd import fma, full, maximum, minimum, sqrt, where
+from convfy._kernels.cpu.runtime.simd import (
+    Vector,
+    Vectors,
+    fma,
+    full,
+    maximum,
+    minimum,
+    sqrt,
+    where,
+)
 from convfy._kernels.cpu.tile import (
-    CONJUGATE,
-    FACTOR,
     SOLVED,
-    STATUS,
     TERMS_IN_A_SUM,
     UNSOLVED,
     Tile,
@@ -21,18 +26,18 @@ from convfy._kernels.cpu.tile import (
 
 
 @inlined
-def margin_share(heaviest: Any, rival: Any) -> Any:
+def margin_share(heaviest: Vector, rival: Vector | float) -> Vector:
     return 0.5 * (1.0 + heaviest - rival)
 
 
 @inlined
-def moved(mean: Any, change: Any) -> Any:
+def moved(mean: Vector, change: Vector) -> Vector:
     return mean + minimum(maximum(change, -0.5 * mean), 0.5 * maximum(1.0 - mean, 0.0))
 
 
 @inlined
-def tilt(tile: Tile, favour: Any, length: int, nudge: float) -> None:
-    """Scale the first `length` vectors of the mean, a simplex, and set `FACTOR` to normalise it."""
+def tilt(tile: Tile, favour: Vectors, length: int, nudge: float) -> None:
+    """Scale the first `length` vectors of the mean, a simplex, and set `row.factor` to normalise it."""
     total = error = full(favour, 0.0)
     for start in range(0, length, TERMS_IN_A_SUM):
         part = full(favour, 0.0)
@@ -40,11 +45,11 @@ def tilt(tile: Tile, favour: Any, length: int, nudge: float) -> None:
             tile.mean[index] = fma(tile.mean[index], nudge * favour[index], tile.mean[index])
             part += tile.mean[index]
         total, error = compensated_add(total, error, part)
-    tile.row[FACTOR] = 1.0 / row_sum(total, tile.wide)
+    tile.row.factor = 1.0 / row_sum(total, tile.wide)
 
 
 @inlined
-def move_past_boundary(tile: Tile, edge: Any, share: Any) -> None:
+def move_past_boundary(tile: Tile, edge: Vectors, share: Vector) -> None:
     """Move a normalised mean, in lanes, until the rival whose risk is more by `edge` is behind."""
     mean, nudge = tile.mean, tile.plan.nudge
     lead = squares = full(mean, 0.0)
@@ -55,17 +60,17 @@ def move_past_boundary(tile: Tile, edge: Any, share: Any) -> None:
     step = minimum(maximum(nudge * share - lead / length, 0.0), 2 * nudge) / length
     for j in range(tile.size):
         mean[j] = moved(mean[j], step * mean[j] * (edge[j] - lead))
-    tile.row[FACTOR] = full(mean, 1.0)
+    tile.row.factor = full(mean, 1.0)
 
 
 def take_logarithms(tile: Tile) -> None:
     """A row with a probability too small for the tile's type is solved again in a wider one."""
     row, vanished = tile.row, full(tile.row, 0.0)
     for index in range(tile.length):
-        probability, score = tile.mean[index] * row[FACTOR], tile.scores[index]
+        probability, score = tile.mean[index] * row.factor, tile.scores[index]
         is_normal = probability >= tile.plan.least_normal
         # A mask stays one. Its shift, of at most the strength, is left out.
-        tile.mean[index] = where(is_normal, log(probability), score - row[CONJUGATE])
+        tile.mean[index] = where(is_normal, log(probability), score - row.conjugate)
         vanished = where(is_normal | (score < MASKED_BELOW), vanished, 1.0)
-    is_open = (row_sum(vanished, tile.wide) > 0.0) & (row[STATUS] == SOLVED)
-    row[STATUS], row[FACTOR] = where(is_open, UNSOLVED, row[STATUS]), full(row, 1.0)
+    is_open = (row_sum(vanished, tile.wide) > 0.0) & (row.status == SOLVED)
+    row.status, row.factor = where(is_open, UNSOLVED, row.status), full(row, 1.0)

@@ -13,9 +13,14 @@ import numpy as np
 from numba import from_dtype, types
 
 from convfy._kernels.cpu.runtime.compiling import inlined
+from convfy._kernels.cpu.runtime.fields import FieldsType, length_of, view_as
 from convfy._kernels.cpu.runtime.memory import advance, as_scalars, load
 from convfy._kernels.cpu.runtime.simd import (
+    Mask,
+    Scalars,
     Vector,
+    Vectors,
+    VectorType,
     full,
     lane,
     lane_numbers,
@@ -50,25 +55,39 @@ PLAN = np.dtype(
 )
 """What stays the same in every call of one kind."""
 
-(
-    CONJUGATE,
-    FACTOR,
-    TOP_PROBABILITY,
-    LOSS,
-    WEIGHT,
-    LABEL,
-    TOTAL,
-    CONSTANT,
-    NAN_IF_INVALID,
-    STATUS,
-    TASK_SCRATCH,
-) = range(11)
-"""The vectors of `Tile.row`. The mean is `Tile.mean` times `FACTOR`. `NAN_IF_INVALID` is NaN for a row
-without a solution, and else 0. From `TASK_SCRATCH` on, a task's stages may pass each other four vectors."""
-ROW_VECTORS = TASK_SCRATCH + 4
+
+class RowState:
+    """The numbers that stages pass each other for each row."""
+
+    conjugate: Vector
+    factor: Vector
+    """The mean, and in the end the result, is `Tile.mean` times this."""
+    top_probability: Vector
+    loss: Vector
+    weight: Vector
+    label: Vector
+    total: Vector
+    constant: Vector
+    """These two are the terms of `_kernels.label_step`."""
+    nan_if_invalid: Vector
+    """NaN for a row without a solution, and else 0. It is added to all that is written out."""
+    status: Vector
+    # What a task's `solve` leaves for its `decide` and `break_ties`.
+    level: Vector
+    """The level that the top scores are lowered to, or for an ordinal task the lower one."""
+    share: Vector
+    """The weight of the second of two decisions, or whatever else a task says."""
+    # What the active-set method keeps.
+    n_candidates: Vector
+    n_used: Vector
+    weight_error: Vector
+
+
+as_row_state = view_as(RowState)
+ROW_VECTORS = length_of(RowState)
 
 SOLVED, BAD_LABEL, UNSOLVED, OUT_OF_SLOTS, TIED, UNWRITTEN = range(6)
-"""A row's `STATUS`. A crowded row needs more slots than the active-set method was given, and a tied
+"""A row's `row.status`. A crowded row needs more slots than the active-set method was given, and a tied
 one's mean is not yet clear of every rival. An unwritten one is solved, but its result was to
 replace its scores, in a tile that has an open row."""
 
@@ -79,42 +98,53 @@ class Tile(NamedTuple):
     length: int
     """The number of vectors that the scores take."""
     wide: bool
-    row: Any
-    scores: Any
+    row: RowState
+    scores: Vectors
     """Less their origin. A row without a solution holds zeros."""
-    mean: Any
+    mean: Vectors
     """The mean, and in the end whatever is written out."""
-    labels: Any
-    costs: Any
-    scratch: Any
-    settings: Any
-    table: Any
-    class_weights: Any
+    labels: Vectors
+    costs: Vectors
+    scratch: Vectors
+    settings: Scalars
+    table: Scalars
+    class_weights: Scalars
     has_class_weights: bool
     smoothing: float
     ignore_index: float
     """NaN ignores nothing."""
-    interrupted: Any
+    interrupted: Scalars
 
 
 @cache
 def numba_types(dtype: np.dtype) -> tuple[Any, Any]:
     """Return Numba's types of a tile, and of a pointer to its vectors."""
-    number, vectors = types.CPointer(from_dtype(dtype)), types.CPointer(Vector(from_dtype(dtype)))
+    number, vectors = (
+        types.CPointer(from_dtype(dtype)),
+        types.CPointer(VectorType(from_dtype(dtype))),
+    )
     sizes, options = (types.int64, types.int64, types.boolean), (types.float64, types.float64)
     tables = types.CPointer(types.float64), number, number, types.boolean
-    members = (from_dtype(PLAN), *sizes, *[vectors] * 6, *tables, *options, number)
+    members = (
+        from_dtype(PLAN),
+        *sizes,
+        FieldsType(RowState, vectors.dtype),
+        *[vectors] * 5,
+        *tables,
+        *options,
+        number,
+    )
     return types.NamedTuple(members, Tile), vectors
 
 
 @inlined
-def row_sum(vector: Any, wide: bool) -> Any:
+def row_sum(vector: Vector, wide: bool) -> Vector:
     """Finish a sum over classes."""
     return sum_of_lanes(vector) if wide else vector
 
 
 @inlined
-def compensated_add(total: Any, error: Any, part: Any) -> tuple[Any, Any]:
+def compensated_add(total: Vector, error: Vector, part: Vector) -> tuple[Vector, Vector]:
     """Take a step of Kahan's summation, for finite numbers. Return the new total and its error."""
     part = part - error
     new_total = total + part
@@ -122,7 +152,7 @@ def compensated_add(total: Any, error: Any, part: Any) -> tuple[Any, Any]:
 
 
 @inlined
-def row_max(values: Any, length: int, wide: bool) -> Any:
+def row_max(values: Vectors, length: int, wide: bool) -> Vector:
     """Return each row's largest value. NaN is passed over."""
     top = other = full(values, -math.inf)
     for index in range(0, length, 2):
@@ -133,7 +163,7 @@ def row_max(values: Any, length: int, wide: bool) -> Any:
 
 
 @inlined
-def row_argmax(values: Any, length: int, wide: bool) -> Any:
+def row_argmax(values: Vectors, length: int, wide: bool) -> Vector:
     """Return the class of each row's largest value; of equal ones, the first."""
     top, place, index = values[0], full(values, 0.0), full(values, 0.0)
     for step in range(1, length):
@@ -146,7 +176,7 @@ def row_argmax(values: Any, length: int, wide: bool) -> Any:
 
 
 @inlined
-def classes_at(tile: Tile, index: int) -> Any:
+def classes_at(tile: Tile, index: int) -> Vector:
     """Return the class that each lane of a vector stands for."""
     if tile.wide:
         return lane_numbers(tile.row) + index * lanes(tile.row)
@@ -154,7 +184,7 @@ def classes_at(tile: Tile, index: int) -> Any:
 
 
 @inlined
-def by_class(tile: Tile, table: Any, index: int) -> Any:
+def by_class(tile: Tile, table: Scalars, index: int) -> Vector:
     """Return the numbers of `table`, one for each class, that go with a vector."""
     if tile.wide:
         start = index * lanes(tile.row)
@@ -163,7 +193,7 @@ def by_class(tile: Tile, table: Any, index: int) -> Any:
 
 
 @inlined
-def entry(tile: Tile, values: Any, classes: Any) -> Any:
+def entry(tile: Tile, values: Vectors, classes: Vector) -> Vector:
     """Return each row's value at one class."""
     if tile.wide:
         return full(values, as_scalars(values)[int(lane(classes, 0))])
@@ -174,7 +204,7 @@ def entry(tile: Tile, values: Any, classes: Any) -> Any:
 
 
 @inlined
-def add_to_entry(tile: Tile, values: Any, classes: Any, amount: Any) -> None:
+def add_to_entry(tile: Tile, values: Vectors, classes: Vector, amount: Vector) -> None:
     """Add to each row's value at one class."""
     if tile.wide:
         as_scalars(values)[int(lane(classes, 0))] += lane(amount, 0)
@@ -186,16 +216,16 @@ def add_to_entry(tile: Tile, values: Any, classes: Any, amount: Any) -> None:
 
 
 @inlined
-def set_result(tile: Tile, place: int, value: Any) -> None:
+def set_result(tile: Tile, place: int, value: Vector) -> None:
     """Set one of the few numbers that are written out for each row."""
     if tile.wide:
         as_scalars(tile.mean)[place] = lane(value, 0)
     else:
         tile.mean[place] = value
-    tile.row[FACTOR] = full(value, 1.0)
+    tile.row.factor = full(value, 1.0)
 
 
 @inlined
-def uniform_mask(like: Any, flag: bool) -> Any:
+def uniform_mask(like: object, flag: bool) -> Mask:
     """Return a mask that is `flag` in every lane."""
     return full(like, 1.0 if flag else 0.0) > 0.0

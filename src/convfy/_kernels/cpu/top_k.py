@@ -1,11 +1,20 @@
 """What top-k and precision at k share on the CPU. Their first setting is k."""
 
 import math
-from typing import Any
 
 from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import call, inlined
-from convfy._kernels.cpu.runtime.simd import any_lane, full, lanes, maximum, minimum, where
+from convfy._kernels.cpu.runtime.simd import (
+    Mask,
+    Vector,
+    Vectors,
+    any_lane,
+    full,
+    lanes,
+    maximum,
+    minimum,
+    where,
+)
 from convfy._kernels.cpu.thresholds import (
     PEAKS,
     is_long,
@@ -15,18 +24,10 @@ from convfy._kernels.cpu.thresholds import (
     split,
 )
 from convfy._kernels.cpu.ties import tilt
-from convfy._kernels.cpu.tile import (
-    CONJUGATE,
-    TASK_SCRATCH,
-    Tile,
-    add_to_entry,
-    row_argmax,
-    set_result,
-)
+from convfy._kernels.cpu.tile import Tile, add_to_entry, row_argmax, set_result
 from convfy._problem import Problem
 from convfy.tasks import TopK
 
-_LEVEL = TASK_SCRATCH
 # Masked scores must still rank above those that are taken. This is in the range of float32.
 _LOWEST = -3e38
 
@@ -47,12 +48,14 @@ def solve(tile: Tile) -> None:
     for index in range(length):
         tile.mean[index] = maximum(scores[index] - strength, minimum(level, scores[index]))
     call(tile.plan.normalize, (tile, tile.mean))
-    tile.row[CONJUGATE] += tile.settings[1]
-    tile.row[_LEVEL] = level
+    tile.row.conjugate += tile.settings[1]
+    tile.row.level = level
 
 
 @inlined
-def _level(scores: Any, length: int, wide: bool, k: float, strength: float) -> Any:
+def _level(
+    scores: Vectors, length: int, wide: bool, k: float, strength: float
+) -> tuple[Vector, Mask]:
     """Return the level at which the shares sum to k, and whether there are scores enough for that.
 
     Each pass finds the level as if no share beyond the full ones were capped. That level is too
@@ -70,9 +73,9 @@ def _level(scores: Any, length: int, wide: bool, k: float, strength: float) -> A
 
 
 @inlined
-def set_shares(tile: Tile, shares: Any) -> None:
+def set_shares(tile: Tile, shares: Vectors) -> None:
     """Write the chance that the mixture chooses each item."""
-    level, inverse = tile.row[_LEVEL], 1 / tile.plan.strength
+    level, inverse = tile.row.level, 1 / tile.plan.strength
     for index in range(tile.length):
         shares[index] = minimum(maximum((tile.scores[index] - level) * inverse, 0.0), 1.0)
 
@@ -85,15 +88,14 @@ def start_taking(tile: Tile) -> None:
 
 
 @inlined
-def take_best(tile: Tile) -> Any:
+def take_best(tile: Tile) -> Vector:
     """Return the item of the highest score, and set that score to -inf."""
     best = row_argmax(tile.labels, tile.length, tile.wide)
     add_to_entry(tile, tile.labels, best, full(best, -math.inf))
     return best
 
 
-def stages_for(problem: Problem, effort: Effort) -> TaskStages:
-    assert isinstance(problem.task, TopK)
+def stages_for(problem: Problem[TopK], effort: Effort) -> TaskStages:
     return TaskStages(
         solve,
         decide,

@@ -5,33 +5,42 @@ clipped to the range from 0 to 1. The regrets are in `Tile.costs`, as [class, de
 the table, as [decision, class].
 """
 
-from typing import Any
-
 import numpy as np
 
+from convfy._kernels.cpu.active_set.slots import ActiveSetSettings, as_settings
 from convfy._kernels.cpu.entropies import SHANNON, SQUARED
-from convfy._kernels.cpu.program import Effort, TaskStages
+from convfy._kernels.cpu.program import TaskStages
 from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.elementary import log
-from convfy._kernels.cpu.runtime.simd import absolute, fma, full, maximum, minimum, sqrt, where
+from convfy._kernels.cpu.runtime.fields import offsets_of
+from convfy._kernels.cpu.runtime.simd import (
+    Vector,
+    absolute,
+    fma,
+    full,
+    maximum,
+    minimum,
+    sqrt,
+    where,
+)
 from convfy._kernels.cpu.ties import move_past_boundary
-from convfy._kernels.cpu.tile import FACTOR, TASK_SCRATCH, Tile, set_result
+from convfy._kernels.cpu.tile import Tile, set_result
 from convfy._problem import Problem
 from convfy._solvers import limits
 
-_WEIGHT = TASK_SCRATCH
 
-
-def with_closed_form(stages: TaskStages, problem: Problem, effort: Effort) -> TaskStages:
+def with_closed_form(stages: TaskStages, problem: Problem) -> TaskStages:
     """Replace the active-set method among `stages`, and keep the rest."""
-    gap = limits.tolerances(problem.strength, float(np.finfo(np.float64).eps)).gap
+    # Weights that differ by less than the general solver resolves tie, as they do there.
+    gap = limits.tolerances(problem.strength, float(np.finfo(float).eps)).gap
+    settings = np.array(stages.settings)
+    settings[offsets_of(ActiveSetSettings)["tie"]] = 256 * gap
     return stages._replace(
         solve=solve,
         decide=decide,
         break_ties=break_ties,
         report_mixture=report_mixture,
-        # Weights that differ by less than the general solver resolves tie, as they do there.
-        settings=np.append(0.5 + 256 * gap, stages.settings[1:]),
+        settings=settings,
         slots=2,
         oracle=None,
         load_column=None,
@@ -41,7 +50,7 @@ def with_closed_form(stages: TaskStages, problem: Problem, effort: Effort) -> Ta
 
 
 @inlined
-def _regrets(tile: Tile, decision: int) -> tuple[Any, Any]:
+def _regrets(tile: Tile, decision: int) -> tuple[Vector, Vector]:
     if tile.plan.cost_width:
         return tile.costs[decision], tile.costs[2 + decision]
     return full(tile.row, tile.table[2 * decision]), full(tile.row, tile.table[2 * decision + 1])
@@ -61,25 +70,25 @@ def solve(tile: Tile) -> None:
         lead = 2.0 * (sqrt(even1) - sqrt(even0))
     weight = minimum(maximum((lead - (second - first)) / (strength * (edge1 - edge0)), 0.0), 1.0)
     is_dominated = ((edge0 > 0.0) & (edge1 > 0.0)) | ((edge0 < 0.0) & (edge1 < 0.0))
-    tile.row[_WEIGHT] = weight = where(is_dominated, where(edge0 < 0.0, 1.0, 0.0), weight)
+    tile.row.share = weight = where(is_dominated, where(edge0 < 0.0, 1.0, 0.0), weight)
     tile.mean[0] = fma(strength * weight, edge0, first)
     tile.mean[1] = fma(strength * weight, edge1, second)
     call(tile.plan.normalize, (tile, tile.mean))
 
 
 def decide(tile: Tile) -> None:
-    set_result(tile, 0, where(tile.row[_WEIGHT] > tile.settings[0], 1.0, 0.0))
+    set_result(tile, 0, where(tile.row.share > 0.5 + as_settings(tile.settings).tie, 1.0, 0.0))
 
 
 def break_ties(tile: Tile) -> None:
-    (a0, a1), (b0, b1), weight = _regrets(tile, 0), _regrets(tile, 1), tile.row[_WEIGHT]
-    sign = where(weight > tile.settings[0], -1.0, 1.0)
+    (a0, a1), (b0, b1), weight = _regrets(tile, 0), _regrets(tile, 1), tile.row.share
+    sign = where(weight > 0.5 + as_settings(tile.settings).tie, -1.0, 1.0)
     tile.scratch[0], tile.scratch[1] = sign * (b0 - a0), sign * (b1 - a1)
-    tile.mean[0], tile.mean[1] = tile.mean[0] * tile.row[FACTOR], tile.mean[1] * tile.row[FACTOR]
+    tile.mean[0], tile.mean[1] = tile.mean[0] * tile.row.factor, tile.mean[1] * tile.row.factor
     move_past_boundary(tile, tile.scratch, 0.5 + absolute(weight - 0.5))
 
 
 def report_mixture(tile: Tile) -> None:
-    weight = tile.row[_WEIGHT]
+    weight = tile.row.share
     for place, value in enumerate((1.0 - weight, weight, full(weight, 0.0), full(weight, 1.0))):
         set_result(tile, place, value)

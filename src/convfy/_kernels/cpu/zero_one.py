@@ -1,17 +1,13 @@
 """0-1 loss on the CPU: the top scores fall to the level where their excess is the strength."""
 
-from typing import Any
-
 from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.elementary import log
-from convfy._kernels.cpu.runtime.simd import fma, full, maximum, minimum, where
+from convfy._kernels.cpu.runtime.simd import Mask, Vector, fma, full, maximum, minimum, where
 from convfy._kernels.cpu.thresholds import top_level
 from convfy._kernels.cpu.ties import tilt
-from convfy._kernels.cpu.tile import CONJUGATE, FACTOR, TASK_SCRATCH, Tile, row_argmax, set_result
+from convfy._kernels.cpu.tile import Tile, row_argmax, set_result
 from convfy._problem import Problem
-
-LEVEL = TASK_SCRATCH
 
 
 def stages_for(problem: Problem, effort: Effort) -> TaskStages:
@@ -30,11 +26,11 @@ def _lower_the_top(tile: Tile) -> None:
 
 
 @inlined
-def lower_to(tile: Tile, level: Any, offset: Any) -> None:
+def lower_to(tile: Tile, level: Vector, offset: Vector) -> None:
     """Set the mean of the scores lowered to `level`. `offset` is the rest of the conjugate."""
     call(tile.plan.simplex, (tile.scores, tile.mean, tile.length, tile.wide, level, tile.row))
-    tile.row[CONJUGATE] += offset
-    tile.row[LEVEL] = level
+    tile.row.conjugate += offset
+    tile.row.level = level
 
 
 def decide(tile: Tile) -> None:
@@ -42,20 +38,20 @@ def decide(tile: Tile) -> None:
 
 
 def break_ties(tile: Tile) -> None:
-    tilt_to_top(tile, tile.row[LEVEL] <= 0.0)
+    tilt_to_top(tile, tile.row.level <= 0.0)
 
 
 @inlined
-def tilt_to_top(tile: Tile, among: Any) -> None:
+def tilt_to_top(tile: Tile, among: Mask) -> None:
     """Tilt the mean by each class's weight, and by 1 more at the top score, in some rows."""
-    level, favour, inverse = tile.row[LEVEL], tile.scratch, 1 / tile.plan.strength
+    level, favour, inverse = tile.row.level, tile.scratch, 1 / tile.plan.strength
     for index in range(tile.length):
         favour[index] = where(among, _favour(tile.scores[index], level, inverse), 0.0)
     tilt(tile, favour, tile.length, tile.plan.nudge)
 
 
 @inlined
-def _favour(score: Any, level: Any, inverse_strength: float) -> Any:
+def _favour(score: Vector, level: Vector, inverse_strength: float) -> Vector:
     weight = maximum(score - level, 0.0) * inverse_strength
     return where(score == 0.0, weight + 1.0, weight)
 
@@ -63,10 +59,10 @@ def _favour(score: Any, level: Any, inverse_strength: float) -> Any:
 def write_logits(tile: Tile) -> None:
     """Tilt as `break_ties` does, to first order. The mean favour is twice the top probability."""
     _lower_the_top(tile)
-    level, top, nudge = tile.row[LEVEL], tile.row[FACTOR], tile.plan.nudge
+    level, top, nudge = tile.row.level, tile.row.factor, tile.plan.nudge
     origin, inverse = log(top) - 2 * nudge * top, 1 / tile.plan.strength
     for index in range(tile.length):
         score = tile.scores[index]
         tilted = fma(_favour(score, level, inverse), nudge, origin)
         tile.mean[index] = minimum(score - level, 0.0) + tilted
-    tile.row[FACTOR] = full(top, 1.0)
+    tile.row.factor = full(top, 1.0)

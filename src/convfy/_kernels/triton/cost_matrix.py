@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from convfy._arrays import SameArray
 from convfy._arrays.torch import TORCH, working_dtype
 from convfy._kernels.triton.stages import Regrets, Stages
 from convfy._kernels.triton.tile import INF, RECORD, Rows, Tile, by_class, row_max
@@ -19,9 +20,8 @@ from convfy.tasks import CostMatrix
 _tables: WeakKeyDictionary[CostMatrix, tuple[np.ndarray, np.ndarray]] = WeakKeyDictionary()
 
 
-def stages_for(problem: Problem) -> Stages:
+def stages_for(problem: Problem[CostMatrix]) -> Stages:
     task = problem.task
-    assert isinstance(task, CostMatrix)
     if task not in _tables:
         least = task._least_losses()
         _tables[task] = task._useful_regrets, (least - least.min()) / task.spread()
@@ -30,7 +30,7 @@ def stages_for(problem: Problem) -> Stages:
     def regrets(scores: Tensor, costs: None) -> Regrets:
         return Regrets(*(TORCH.constant(it, scores, working_dtype(scores)) for it in tables))
 
-    def solution(scores: Tensor, weights: Tensor) -> Mixture:
+    def solution(scores: SameArray, weights: SameArray) -> Mixture:
         useful = TORCH.constant(task.useful, scores, torch.int64)
         return Mixture(useful.expand(weights.shape), weights)
 

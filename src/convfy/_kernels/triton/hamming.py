@@ -5,20 +5,20 @@ from functools import lru_cache
 import numpy as np
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from convfy._arrays import SameArray
 from convfy._kernels.triton.stages import Stages
 from convfy._kernels.triton.tile import Rows, Tile, by_class, put, read, row_sum
 from convfy._problem import Problem
-from convfy._solvers.hamming import Chances, HammingSolver
+from convfy._solvers.base import Weights
+from convfy._solvers.hamming import HammingSolver
 from convfy.entropies import Shannon
 from convfy.tasks import Hamming
 
 
-def stages_for(problem: Problem) -> Stages:
-    assert isinstance(problem.task, Hamming)
+def stages_for(problem: Problem[Hamming]) -> Stages:
 
-    def solution(scores: Tensor, *_: Tensor) -> Chances:
+    def solution(scores: SameArray, *_: SameArray) -> Weights:
         return HammingSolver(problem).search(scores)
 
     table = _table(problem.task, problem.size)

@@ -10,8 +10,8 @@ from functools import lru_cache
 import numpy as np
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from convfy._arrays import SameArray
 from convfy._kernels.triton.stages import Stages
 from convfy._kernels.triton.tile import (
     INF,
@@ -34,10 +34,11 @@ _SQUARE, _TOO_LOW, _TOO_HIGH, _VALUES = map(tl.constexpr, range(4))
 _NEWTON_STEPS = tl.constexpr(8)
 
 
-def stages_for(problem: Problem) -> Stages:
-    assert isinstance(problem.task, Ordinal)
+def stages_for(problem: Problem[Ordinal]) -> Stages:
 
-    def solution(scores: Tensor, lower: Tensor, weight: Tensor, _: Tensor) -> Neighbours:
+    def solution(
+        scores: SameArray, lower: SameArray, weight: SameArray, _: SameArray
+    ) -> Neighbours:
         return Neighbours(lower[:, 0].long(), weight[:, 0])
 
     table = _table(problem.task, problem.size)

@@ -68,7 +68,7 @@ class Probe:
     def passes(self, call: ProbedCall) -> bool:
         """Tell whether the kernel gives what the array code gives for such a call."""
         task, size = self.tried.problem.task, self.tried.problem.size
-        key = type(task), size, task.count_decisions(size), call
+        key: tuple[Any, ...] = type(task), size, task.count_decisions(size), call
         if key not in _verdicts:
             check = partial(unless_it_fails, key, partial(self._compare, call))
             _verdicts[key] = bool(run_outside_tracing(check, call.device))

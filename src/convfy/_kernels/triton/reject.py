@@ -5,8 +5,8 @@ from functools import lru_cache
 import numpy as np
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from convfy._arrays import SameArray
 from convfy._kernels.triton.levels import (
     best_class,
     hidden_reaches,
@@ -21,10 +21,11 @@ from convfy._solvers.reject import CappedLevel
 from convfy.tasks import Reject
 
 
-def stages_for(problem: Problem) -> Stages:
-    assert isinstance(problem.task, Reject)
+def stages_for(problem: Problem[Reject]) -> Stages:
 
-    def solution(scores: Tensor, level: Tensor, unspent: Tensor, _: Tensor) -> CappedLevel:
+    def solution(
+        scores: SameArray, level: SameArray, unspent: SameArray, _: SameArray
+    ) -> CappedLevel:
         return CappedLevel(level, unspent / problem.strength, unspent > 0)
 
     return Stages(search, shifted, solution, decide, _table(problem.task), has_level=True)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from convfy._arrays import positions
+from convfy._arrays import SameArray, positions
 from convfy._arrays.torch import working_dtype
 from convfy._kernels.triton.cost_matrix import search, shifted
 from convfy._kernels.triton.launch import launch, rounded_up
@@ -19,15 +19,15 @@ from convfy.tasks._row_costs import RowTables
 _NUMBERS_IN_A_BLOCK = 1024
 
 
-def stages_for(problem: Problem) -> Stages | None:
-    assert isinstance(problem.task, RowTables)
+def stages_for(problem: Problem[RowTables]) -> Stages | None:
     if problem.task.n_decisions > _NUMBERS_IN_A_BLOCK:
         return None
     return Stages(search, shifted, _solution, constant=_constant, regrets=_regrets)
 
 
-def _solution(scores: Tensor, weights: Tensor) -> Mixture:
-    return Mixture(positions(weights.shape[1], weights).expand(weights.shape), weights)
+def _solution(scores: Tensor, weights: SameArray) -> Mixture:
+    decisions: SameArray = positions(weights.shape[1], weights)
+    return Mixture(decisions.expand(weights.shape), weights)
 
 
 def _regrets(scores: Tensor, costs: Tensor) -> Regrets:

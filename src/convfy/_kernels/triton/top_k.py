@@ -6,8 +6,8 @@ from functools import lru_cache
 import numpy as np
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from convfy._arrays import SameArray
 from convfy._kernels.triton.levels import next_best, projection_threshold
 from convfy._kernels.triton.stages import Stages
 from convfy._kernels.triton.tile import INF, Rows, Tile, any_row, read, row_max, row_sum
@@ -16,11 +16,12 @@ from convfy._solvers.top_k import AnchoredLevel
 from convfy.tasks import TopK
 
 
-def stages_for(problem: Problem) -> Stages:
+def stages_for(problem: Problem[TopK]) -> Stages:
     task = problem.task
-    assert isinstance(task, TopK)
 
-    def solution(scores: Tensor, level: Tensor, anchor: Tensor, offset: Tensor) -> AnchoredLevel:
+    def solution(
+        scores: SameArray, level: SameArray, anchor: SameArray, offset: SameArray
+    ) -> AnchoredLevel:
         too_few = offset < -problem.strength
         return AnchoredLevel(anchor.masked_fill(too_few, -math.inf), offset.masked_fill(too_few, 0))
 

@@ -2,8 +2,8 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from convfy._arrays import SameArray
 from convfy._kernels.triton.levels import best_class, projection_threshold
 from convfy._kernels.triton.stages import Stages
 from convfy._kernels.triton.tile import INF, Rows, Tile
@@ -12,7 +12,7 @@ from convfy._solvers.zero_one import Level
 
 
 def stages_for(problem: Problem) -> Stages:
-    def solution(scores: Tensor, level: Tensor, *_: Tensor) -> Level:
+    def solution(scores: SameArray, level: SameArray, *_: SameArray) -> Level:
         return Level(level)
 
     return Stages(search, shifted, solution, decide, favour=favour, has_level=True)

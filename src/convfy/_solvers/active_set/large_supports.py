@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from convfy._arrays import Array
+from convfy._arrays import Array, SameArray, row_max
 from convfy._problem import Problem
 from convfy._solvers import limits
 from convfy._solvers.active_set.solver import GeneralSolver, Mixture
@@ -57,6 +57,7 @@ def _basis_of(task: CostMatrix) -> _Basis:
 class LargeSupportSolver(GeneralSolver):
     """For NumPy arrays. With `to_float32`, a mixture is only exact enough for a float32 mean."""
 
+    problem: Problem[CostMatrix]
     to_float32: bool = False
 
     @staticmethod
@@ -74,7 +75,6 @@ class LargeSupportSolver(GeneralSolver):
 
     def search(self, scores: Array) -> Mixture:
         problem, task = self.problem, self.problem.task
-        assert isinstance(task, CostMatrix)
         table, least = task._useful_regrets, task._least_losses()
         scores = scores + problem.scale * (least - least.min())
         tolerance = limits.tolerances(problem.strength, float(np.finfo(float).eps)).gap
@@ -83,7 +83,7 @@ class LargeSupportSolver(GeneralSolver):
         free, multipliers = weights @ _basis_of(task).vectors, np.zeros_like(weights)
         for _ in range(_MAX_GAPS):
             mean = problem.conjugate(scores[rows] + problem.strength * (weights[rows] @ table))[1]
-            risks = mean @ table.T
+            risks = np.asarray(mean) @ table.T
             gaps = np.where(weights[rows] > 0, risks, 0).max(axis=1) - risks.min(axis=1)
             if not len(rows := rows[gaps > tolerance]):
                 order = np.argsort(-weights, axis=1)[:, : (weights > 0).sum(axis=1).max()]
@@ -97,18 +97,18 @@ class LargeSupportSolver(GeneralSolver):
 
     def _step(
         self, basis: _Basis, start: Array, free: Array, weights: Array, multipliers: Array
-    ) -> tuple[Array, Array, Array]:
+    ) -> tuple[SameArray, SameArray, SameArray]:
         """Move the weights without bounds, which are in the basis, and then those with them."""
         strength = self.problem.strength
         mean = self.problem.conjugate(start + strength * (free @ basis.encodings))[1]
         # The largest probability times the basis's Hessian bounds the row's own.
-        scale = strength * mean.max(axis=1, keepdims=True)
+        scale = strength * row_max(mean)
         penalty = _PENALTY * basis.curvatures.mean() * scale
         slopes = mean @ basis.encodings.T + (multipliers - penalty * weights) @ basis.vectors
         change = (slopes + penalty * free) / (scale * basis.curvatures + penalty)
         reach = strength * np.ptp(change @ basis.encodings, axis=1, keepdims=True)
         free = free - change / np.maximum(reach / _MAX_REACH, 1)
         target = weights + _RELAXATION * (free @ basis.vectors.T - weights) + multipliers / penalty
-        below_top = target - target.max(axis=1, keepdims=True)
+        below_top = target - row_max(target)
         weights = np.maximum(below_top - Squared().threshold(below_top, 1.0), 0)
         return free, weights, penalty * (target - weights)

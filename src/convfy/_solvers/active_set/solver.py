@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from convfy._arrays import (
     Array,
+    SameArray,
     argmax,
     argsort_descending,
     backend_of,
@@ -52,7 +53,7 @@ def ties_with_heaviest(problem: Problem, weights: Array) -> Array:
     )
 
 
-class GeneralSolver(Solver[Mixture]):
+class GeneralSolver(Solver):
     """Works in the most precise float type that the device has.
 
     It stops when every decision of the support is within the tolerance of the best, which
@@ -89,7 +90,7 @@ class GeneralSolver(Solver[Mixture]):
             raise limits.not_converged(int(xp.sum(failed)), worst, problem.strength)
         return Mixture(state.decisions, fill_rows(failed, xp.nan, state.weights))
 
-    def shift(self, scores: Array, found: Mixture) -> tuple[Array, Array]:
+    def shift(self, scores: Array, found: Mixture) -> tuple[Array, Array | float]:
         decisions, weights = found
         columns, offsets = self._average(decisions, weights)
         strength = self.problem.strength
@@ -105,8 +106,8 @@ class GeneralSolver(Solver[Mixture]):
         static = backend_of(weights).static_shapes
         rows, slots = weights.shape
         block = slots if static else rows_at_once(self.problem, max(rows, 1))
-        column: Array = 0.0
-        offset: Array = 0.0
+        column: SameArray = 0.0
+        offset: SameArray = 0.0
         for start in range(0, slots, block):
             part = weights[:, start : start + block]
             columns, offsets = encode(self.problem, decisions[:, start : start + block], weights)

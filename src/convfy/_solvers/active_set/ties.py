@@ -108,7 +108,9 @@ def _lead_the_support(problem: Problem, nudge: float, slots: int, state: _Mixtur
     goals = xp.stack([leads, shares, is_rival], axis=-1)
     system = gram(directions, edges) + xp.where(identity, ridge[..., None], 0.0)
     steps = solve_positive(system, goals)
-    lengths = xp.sqrt(at_least(dot(steps.mT, goals.mT)[:, 1:], 0.0))
+    lengths = xp.sqrt(
+        at_least(dot(xp.matrix_transpose(steps), xp.matrix_transpose(goals))[:, 1:], 0.0)
+    )
     # The step to equal leads sets the unit, so that the shares keep their order between rows.
     unit = row_max(lengths)
     forward = steps[..., 1] / xp.where(unit > 0, unit, 1.0)

@@ -1,11 +1,9 @@
 """The Hessian in the weights, and its inverse. `Slots.matrix` keeps its lower triangle."""
 
-from typing import Any
-
 from convfy._kernels.cpu.active_set.slots import BLOCK, Slots
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.memory import advance
-from convfy._kernels.cpu.runtime.simd import fma, full, where
+from convfy._kernels.cpu.runtime.simd import Mask, Vector, Vectors, fma, full, where
 from convfy._kernels.cpu.tile import Tile
 
 # This many scores of every column stay in the cache while all their products are made.
@@ -14,7 +12,7 @@ _SCORES_AT_ONCE = 32
 
 @inlined
 def set_products(
-    products: Any, work: Slots, vector: Any, start: int, stop: int, size: int, n_used: int
+    products: Vectors, work: Slots, vector: Vectors, start: int, stop: int, size: int, n_used: int
 ) -> None:
     """Write each column's inner product with `vector`, over a range of the scores."""
     for slot in range(0, n_used, BLOCK):
@@ -28,7 +26,7 @@ def set_products(
 
 @inlined
 def _add_moments(
-    work: Slots, curvature: Any, start: int, stop: int, size: int, n_used: int
+    work: Slots, curvature: Vectors, start: int, stop: int, size: int, n_used: int
 ) -> None:
     room = work.room
     for slot in range(0, n_used, BLOCK):
@@ -57,7 +55,13 @@ def _add_moments(
 
 @inlined
 def set_hessian(
-    tile: Tile, work: Slots, curvature: Any, n_used: int, anchor: Any, scale: float, is_mean: bool
+    tile: Tile,
+    work: Slots,
+    curvature: Vectors,
+    n_used: int,
+    anchor: Vector,
+    scale: float,
+    is_mean: bool,
 ) -> None:
     """Set `scale` times D' S D, where D holds each present column less the anchor's.
 
@@ -89,7 +93,7 @@ def set_hessian(
 
 
 @inlined
-def gather_line(work: Slots, n_used: int, chosen: Any) -> Any:
+def gather_line(work: Slots, n_used: int, chosen: Vector) -> Vector:
     """Copy each lane's `chosen` matrix row to `Slots.line`, and return its diagonal entry."""
     corner = full(chosen, 0.0)
     for slot in range(n_used):
@@ -107,7 +111,7 @@ def gather_line(work: Slots, n_used: int, chosen: Any) -> Any:
 
 
 @inlined
-def subtract_line(work: Slots, n_used: int, inverse: Any, amount: Any) -> None:
+def subtract_line(work: Slots, n_used: int, inverse: Vector, amount: Vector) -> None:
     """Take line * line' * inverse from the matrix, and line * amount * inverse from `direction`."""
     for slot in range(n_used):
         row, factor = advance(work.matrix, slot * work.room), -work.line[slot] * inverse
@@ -117,7 +121,7 @@ def subtract_line(work: Slots, n_used: int, inverse: Any, amount: Any) -> None:
 
 
 @inlined
-def sweep(work: Slots, n_used: int, slot: int, among: Any, pivot: Any) -> None:
+def sweep(work: Slots, n_used: int, slot: int, among: Mask, pivot: Vector) -> None:
     """Free one slot's weight in some lanes, by a step of Gauss-Jordan elimination.
 
     Between free slots the matrix then holds minus the Hessian's inverse, and `direction` holds

@@ -1,14 +1,16 @@
 """Newton's step for the weights, and the search along it."""
 
 import math
-from typing import Any
 
 from convfy._kernels.cpu.active_set.hessian import gather_line, set_hessian, subtract_line, sweep
-from convfy._kernels.cpu.active_set.slots import BLOCK, NOISE, PIVOT, PRICE_NOISE, RIDGE, Slots
+from convfy._kernels.cpu.active_set.slots import BLOCK, Slots
 from convfy._kernels.cpu.entropies import SHANNON, SQUARED
 from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.memory import advance
 from convfy._kernels.cpu.runtime.simd import (
+    Mask,
+    Vector,
+    Vectors,
     absolute,
     any_lane,
     fma,
@@ -18,26 +20,26 @@ from convfy._kernels.cpu.runtime.simd import (
     sqrt,
     where,
 )
-from convfy._kernels.cpu.tile import CONJUGATE, FACTOR, Tile, row_argmax, row_max, uniform_mask
+from convfy._kernels.cpu.tile import Tile, row_argmax, row_max, uniform_mask
 from convfy._solvers import limits
 
 
 @inlined
-def evaluate(tile: Tile, work: Slots, distance: Any) -> Any:
+def evaluate(tile: Tile, work: Slots, distance: Vector) -> Vector:
     """Set the mean for the scores `shifted + distance * shift`, and return the slope there."""
     for j in range(tile.size):
         tile.mean[j] = fma(distance, work.shift[j], work.shifted[j])
     call(tile.plan.normalize, (tile, tile.mean))
-    factor, slope = tile.row[FACTOR], full(distance, 0.0)
+    factor, slope = tile.row.factor, full(distance, 0.0)
     for j in range(tile.size):
         tile.mean[j] *= factor
         slope = fma(tile.mean[j], work.shift[j], slope)
-    tile.row[FACTOR] = full(distance, 1.0)
+    tile.row.factor = full(distance, 1.0)
     return slope
 
 
 @inlined
-def set_curvature(tile: Tile, work: Slots, entropy: int, blurs: bool) -> Any:
+def set_curvature(tile: Tile, work: Slots, entropy: int, blurs: bool) -> Vectors:
     """Return the entropy's curvature at the mean. A cube is taken only with Shannon's."""
     mean, curvature, edge = tile.mean, work.shift, tile.plan.simplices * tile.plan.width
     if entropy == SHANNON and edge == tile.size:
@@ -55,14 +57,20 @@ def set_curvature(tile: Tile, work: Slots, entropy: int, blurs: bool) -> Any:
 
 @inlined
 def set_direction(
-    tile: Tile, work: Slots, n_used: int, step: int, moves: Any, risks: Any, blocked: Any
-) -> Any:
+    tile: Tile,
+    work: Slots,
+    n_used: int,
+    step: int,
+    moves: Mask,
+    risks: tuple[Vector, Vector, Vector],
+    blocked: Mask,
+) -> Vector:
     """Set `Slots.step`, the change of the weights, and return the least pivot that it rests on.
 
     `risks` are the highest and the lowest in the support, and the best of all. Only the lanes in
     `moves` change. Those that are `blocked` take a newcomer only once their support is solved.
     """
-    (highest, lowest, best), settings, entropy = risks, tile.settings, tile.plan.entropy
+    (highest, lowest, best), settings, entropy = risks, work.settings, tile.plan.entropy
     zero, has_stalled = full(best, 0.0), step >= limits.PATIENCE
     anchor, anchor_risk = row_argmax(work.weights, n_used, False), zero
     curvature = set_curvature(tile, work, entropy, has_stalled and step % 2 == 1)
@@ -78,42 +86,39 @@ def set_direction(
 
     # The support comes first, so that a newcomer's pivot shows whether it is independent of it.
     advantage, min_pivot = lowest - best, zero + math.inf
-    is_solved = highest - lowest <= maximum(limits.ENTER_LATE_RATIO * advantage, settings[NOISE])
+    is_solved = highest - lowest <= maximum(limits.ENTER_LATE_RATIO * advantage, settings.noise)
     is_full = ~moves
     for turn in range(2 * n_used):
         slot = turn if turn < n_used else turn - n_used
-        pivot = maximum(work.matrix[slot * work.room + slot], 0.0) + settings[RIDGE]
+        pivot = maximum(work.matrix[slot * work.room + slot], 0.0) + settings.ridge
         if turn < n_used:
             joins = moves & (work.weights[slot] > 0.0) & ~(anchor == slot)
         else:
             # A singular Hessian or a stall leaves room for the best newcomer alone.
-            is_regular = (min_pivot > settings[PIVOT]) & uniform_mask(zero, not has_stalled)
+            is_regular = (min_pivot > settings.pivot) & uniform_mask(zero, not has_stalled)
             is_best = work.risks[slot] == best
             is_new = (work.present[slot] > 0.0) & (work.weights[slot] == 0.0)
-            may_join = (pivot > settings[PIVOT]) & ~blocked & (is_regular | is_best)
+            may_join = (pivot > settings.pivot) & ~blocked & (is_regular | is_best)
             must_join = (
-                is_solved & is_best & (advantage > settings[NOISE]) & ~_has_newcomer(work, slot)
+                is_solved & is_best & (advantage > settings.noise) & ~_has_newcomer(work, slot)
             )
             joins = (
-                is_new
-                & ~is_full
-                & (work.direction[slot] > settings[NOISE])
-                & (may_join | must_join)
+                is_new & ~is_full & (work.direction[slot] > settings.noise) & (may_join | must_join)
             )
-            is_full = is_full | (joins & ~(is_regular & (pivot > settings[PIVOT])))
+            is_full = is_full | (joins & ~(is_regular & (pivot > settings.pivot)))
         if any_lane(joins):
             sweep(work, n_used, slot, joins, pivot)
             min_pivot = where(joins, minimum(pivot, min_pivot), min_pivot)
     for slot in range(n_used):
         work.direction[slot] *= work.free[slot]
     _stay_feasible(
-        work, n_used, anchor, (min_pivot > settings[PIVOT]) & uniform_mask(zero, not has_stalled)
+        work, n_used, anchor, (min_pivot > settings.pivot) & uniform_mask(zero, not has_stalled)
     )
     return min_pivot
 
 
 @inlined
-def _has_newcomer(work: Slots, n_used: int) -> Any:
+def _has_newcomer(work: Slots, n_used: int) -> Mask:
     found = uniform_mask(work.free, False)
     for slot in range(n_used):
         found = found | ((work.free[slot] > 0.0) & (work.weights[slot] == 0.0))
@@ -121,7 +126,7 @@ def _has_newcomer(work: Slots, n_used: int) -> Any:
 
 
 @inlined
-def _stay_feasible(work: Slots, n_used: int, anchor: Any, is_regular: Any) -> None:
+def _stay_feasible(work: Slots, n_used: int, anchor: Vector, is_regular: Mask) -> None:
     """Follow Newton's step until a weight is 0, fix that one, and go on with the others.
 
     This solves the quadratic model, so one Hessian lets many decisions come and go. Lanes whose
@@ -185,12 +190,12 @@ def set_shift(tile: Tile, work: Slots, n_used: int) -> None:
 
 
 @inlined
-def line_search(tile: Tile, work: Slots, n_used: int, has_stalled: bool) -> Any:
+def line_search(tile: Tile, work: Slots, n_used: int, has_stalled: bool) -> Mask:
     """Move the weights along `Slots.step` to the strong Wolfe conditions.
 
     Returns a mask of the lanes that stopped where a weight is 0.
     """
-    strength, noise, value = tile.plan.strength, tile.settings[NOISE], tile.row[CONJUGATE]
+    strength, noise, value = tile.plan.strength, work.settings.noise, tile.row.conjugate
     zero = start_slope = slope_noise = full(value, 0.0)
     limit = zero + math.inf
     for slot in range(n_used):
@@ -202,12 +207,12 @@ def line_search(tile: Tile, work: Slots, n_used: int, has_stalled: bool) -> Any:
     set_shift(tile, work, n_used)
     length, low, high = minimum(limit, 1.0), zero, zero + math.inf
     reduction = limits.EXACT_SLOPE_REDUCTION if has_stalled else limits.SLOPE_REDUCTION
-    rounding, accepted = tile.settings[PRICE_NOISE] * (1.0 + absolute(value)), limit == math.inf
+    rounding, accepted = work.settings.price_noise * (1.0 + absolute(value)), limit == math.inf
     for trial in range(limits.MAX_TRIALS + 1):
         distance = strength * length
         slope = evaluate(tile, work, distance)
         promised = limits.SUFFICIENT_DECREASE * distance * start_slope
-        fell = tile.row[CONJUGATE] - value <= promised + rounding
+        fell = tile.row.conjugate - value <= promised + rounding
         flat = absolute(slope) <= slope_noise - reduction * start_slope
         short = fell & (slope < 0.0)
         accepted = accepted | (fell & flat) | (short & (length >= limit))

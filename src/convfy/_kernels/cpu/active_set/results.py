@@ -1,25 +1,15 @@
 """The stages that read a solved mixture: its heaviest decision, its tie-broken mean, or all of it."""
 
 import math
-from typing import Any
 
 from convfy._kernels.cpu.active_set.hessian import set_hessian, set_products, sweep
 from convfy._kernels.cpu.active_set.newton_step import set_curvature, set_shift
-from convfy._kernels.cpu.active_set.slots import (
-    ACCURACY,
-    CODE_LENGTH,
-    EPSILON,
-    N_USED,
-    SLOTS,
-    TIE,
-    WEIGHT_ERROR,
-    Slots,
-    slots_of,
-)
+from convfy._kernels.cpu.active_set.slots import Slots, slots_of
 from convfy._kernels.cpu.active_set.solve import add_candidates
 from convfy._kernels.cpu.entropies import SHANNON
 from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.simd import (
+    Vector,
     absolute,
     any_lane,
     fma,
@@ -30,25 +20,16 @@ from convfy._kernels.cpu.runtime.simd import (
     where,
 )
 from convfy._kernels.cpu.ties import margin_share, moved
-from convfy._kernels.cpu.tile import (
-    NAN_IF_INVALID,
-    SOLVED,
-    STATUS,
-    TIED,
-    UNSOLVED,
-    Tile,
-    row_max,
-    uniform_mask,
-)
+from convfy._kernels.cpu.tile import SOLVED, TIED, UNSOLVED, Tile, row_max, uniform_mask
 
 
 @inlined
-def _heaviest_slot(tile: Tile, work: Slots, n_used: int) -> Any:
+def _heaviest_slot(tile: Tile, work: Slots, n_used: int) -> Vector:
     """As in `GeneralSolver`: of weights that tie, the lower index or the first slot wins."""
-    top, is_index = row_max(work.weights, n_used, False), tile.settings[CODE_LENGTH] == 1
-    floor = top * (1 - tile.settings[TIE])
-    if tile.settings[ACCURACY]:
-        floor = top - 4.0 * tile.row[WEIGHT_ERROR]
+    top, is_index = row_max(work.weights, n_used, False), work.settings.code_length == 1
+    floor = top * (1 - work.settings.tie)
+    if work.settings.accuracy:
+        floor = top - 4.0 * tile.row.weight_error
     heaviest, rank, count = full(top, 0.0), full(top, math.inf), full(top, 0.0)
     for slot in range(n_used):
         ties = (work.weights[slot] >= floor) & (work.weights[slot] > 0.0)
@@ -56,16 +37,16 @@ def _heaviest_slot(tile: Tile, work: Slots, n_used: int) -> Any:
         heaviest = where(ties & (own < rank), slot, heaviest)
         rank = where(ties & (own < rank), own, rank)
         count = where(ties, count + 1.0, count)
-    if tile.settings[ACCURACY]:
-        is_uncertain = (count > 1.0) & (tile.row[STATUS] == SOLVED)
-        tile.row[STATUS] = where(is_uncertain, UNSOLVED, tile.row[STATUS])
+    if work.settings.accuracy:
+        is_uncertain = (count > 1.0) & (tile.row.status == SOLVED)
+        tile.row.status = where(is_uncertain, UNSOLVED, tile.row.status)
     return heaviest
 
 
 def decide(tile: Tile) -> None:
     work = slots_of(tile)
-    n_used = int(lane(tile.row[N_USED], 0))
-    length = int(tile.settings[CODE_LENGTH])
+    n_used = int(lane(tile.row.n_used, 0))
+    length = int(work.settings.code_length)
     heaviest = _heaviest_slot(tile, work, n_used)
     for slot in range(n_used):
         for place in range(length):
@@ -75,7 +56,8 @@ def decide(tile: Tile) -> None:
 
 def report_mixture(tile: Tile) -> None:
     """Write each slot's weight, and then each one's code."""
-    work, slots, length = slots_of(tile), int(tile.settings[SLOTS]), int(tile.settings[CODE_LENGTH])
+    work = slots_of(tile)
+    slots, length = int(work.settings.slots), int(work.settings.code_length)
     for slot in range(slots):
         tile.mean[slot] = work.weights[slot]
         for place in range(slot * length, (slot + 1) * length):
@@ -84,22 +66,22 @@ def report_mixture(tile: Tile) -> None:
 
 def break_ties(tile: Tile) -> None:
     """Take the first step of `_solvers.active_set.ties`. A row that needs more is `TIED`."""
-    work, n_used, zero = slots_of(tile), int(lane(tile.row[N_USED], 0)), full(tile.row, 0.0)
+    work, n_used, zero = slots_of(tile), int(lane(tile.row.n_used, 0)), full(tile.row, 0.0)
     heaviest = _heaviest_slot(tile, work, n_used)
     if _lead_the_support(tile, work, n_used, heaviest):
         _move_mean(tile, work)
     call(tile.plan.oracle, (tile, n_used))
-    n_used = add_candidates(tile, work, n_used, tile.row[NAN_IF_INVALID] == 0.0, 0)
+    n_used = add_candidates(tile, work, n_used, tile.row.nan_if_invalid == 0.0, 0)
     set_products(work.risks, work, tile.mean, 0, tile.size, tile.size, n_used)
     own, best = zero, zero + math.inf
     for slot in range(n_used):
         own = where(heaviest == slot, work.risks[slot], own)
         best = where((work.present[slot] > 0.0) & (work.risks[slot] < best), work.risks[slot], best)
-    tile.row[STATUS] = where((best < own) & (tile.row[STATUS] == SOLVED), TIED, tile.row[STATUS])
+    tile.row.status = where((best < own) & (tile.row.status == SOLVED), TIED, tile.row.status)
 
 
 @inlined
-def _lead_the_support(tile: Tile, work: Slots, n_used: int, heaviest: Any) -> bool:
+def _lead_the_support(tile: Tile, work: Slots, n_used: int, heaviest: Vector) -> bool:
     """Set `Slots.shift` to the change of the scores, unless no row has a rival."""
     zero = own_weight = own_risk = full(heaviest, 0.0)
     has_rival = uniform_mask(zero, False)
@@ -121,7 +103,7 @@ def _lead_the_support(tile: Tile, work: Slots, n_used: int, heaviest: Any) -> bo
     for slot in range(n_used):
         pivot = (
             maximum(work.matrix[slot * work.room + slot], 0.0)
-            + 16 * tile.settings[EPSILON] * work.step[slot]
+            + 16 * work.settings.epsilon * work.step[slot]
         )
         sweep(work, n_used, slot, (work.present[slot] > 0.0) & (work.step[slot] > 0.0), pivot)
 

@@ -8,32 +8,39 @@ first `n_used` slots, best first, and their number. `load_column(tile, code, col
 column for a code, in the lanes where `among` is 1.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from convfy._kernels.cpu.runtime.compiling import inlined
+from convfy._kernels.cpu.runtime.fields import length_of, view_as
 from convfy._kernels.cpu.runtime.memory import advance
-from convfy._kernels.cpu.tile import TASK_SCRATCH, Tile
+from convfy._kernels.cpu.runtime.simd import Vectors
+from convfy._kernels.cpu.tile import Tile
 
-(
-    SLOTS,
-    MAY_GROW,
-    MAX_CANDIDATES,
-    CODE_LENGTH,
-    MAX_STEPS,
-    GAP,
-    NOISE,
-    RIDGE,
-    PIVOT,
-    ACCURACY,
-    PRICE_NOISE,
-    EPSILON,
-    TIE,
-    TASK_SETTINGS,
-) = range(14)
-"""The places in `Tile.settings`; see `stages.py`. The task's own follow."""
 
-N_CANDIDATES, N_USED, WEIGHT_ERROR = TASK_SCRATCH, TASK_SCRATCH + 1, TASK_SCRATCH + 2
-"""Vectors of `Tile.row`: the number of candidates, the slots in use, and how far off weights may be."""
+class ActiveSetSettings(NamedTuple):
+    """The first numbers of `Tile.settings`; the task's own follow. See `_solvers.limits`."""
+
+    slots: float
+    may_grow: float
+    """1 if a row that fills its slots can be solved again with more."""
+    max_candidates: float
+    n_decisions: float
+    code_length: float
+    max_steps: float
+    gap: float
+    noise: float
+    ridge: float
+    pivot: float
+    price_noise: float
+    """The rounding of a whole risk. `noise` is that of a slot's, which is a difference."""
+    epsilon: float
+    tie: float
+    accuracy: float = 0.0
+    """In float32, the error that the mean may have. In float64 the gap alone decides."""
+
+
+as_settings = view_as(ActiveSetSettings)
+TASK_SETTINGS = length_of(ActiveSetSettings)
 
 BLOCK = 3
 """The Hessian is made in squares of this many slots, which may reach past the last."""
@@ -42,27 +49,28 @@ BLOCK = 3
 class Slots(NamedTuple):
     """Pointers into `Tile.scratch`."""
 
+    settings: ActiveSetSettings
     room: int
     # One vector for each score
-    shifted: Any
-    shift: Any
-    first: Any
+    shifted: Vectors
+    shift: Vectors
+    first: Vectors
     # One for each slot
-    weights: Any
-    risks: Any
-    present: Any
+    weights: Vectors
+    risks: Vectors
+    present: Vectors
     """1 for a decision of the support or one that was just offered, and else 0."""
-    free: Any
+    free: Vectors
     """1 where Newton's step changes the weight."""
-    direction: Any
-    step: Any
-    line: Any
+    direction: Vectors
+    step: Vectors
+    line: Vectors
     # [slot, code], [candidate, code], [slot, slot] and [slot, score]
-    codes: Any
-    candidates: Any
-    matrix: Any
-    columns: Any
-    task: Any
+    codes: Vectors
+    candidates: Vectors
+    matrix: Vectors
+    columns: Vectors
+    task: Vectors
 
 
 def scratch_vectors(size: int, slots: int, candidates: int, code_length: int) -> int:
@@ -73,25 +81,15 @@ def scratch_vectors(size: int, slots: int, candidates: int, code_length: int) ->
 
 @inlined
 def slots_of(tile: Tile) -> Slots:
-    size, room, code = tile.size, int(tile.settings[SLOTS]) + BLOCK, int(tile.settings[CODE_LENGTH])
+    settings = as_settings(tile.settings)
+    size, room, code = tile.size, int(settings.slots) + BLOCK, int(settings.code_length)
     each = advance(tile.scratch, 3 * size)
     candidates = advance(each, room * (7 + code))
-    matrix = advance(candidates, int(tile.settings[MAX_CANDIDATES]) * code)
+    matrix = advance(candidates, int(settings.max_candidates) * code)
     return Slots(
-        room,
-        tile.scratch,
-        advance(tile.scratch, size),
-        advance(tile.scratch, 2 * size),
-        each,
-        advance(each, room),
-        advance(each, 2 * room),
-        advance(each, 3 * room),
-        advance(each, 4 * room),
-        advance(each, 5 * room),
-        advance(each, 6 * room),
-        advance(each, 7 * room),
-        candidates,
-        matrix,
-        advance(matrix, room * room),
+        settings, room, tile.scratch, advance(tile.scratch, size), advance(tile.scratch, 2 * size),
+        each, advance(each, room), advance(each, 2 * room), advance(each, 3 * room),
+        advance(each, 4 * room), advance(each, 5 * room), advance(each, 6 * room),
+        advance(each, 7 * room), candidates, matrix, advance(matrix, room * room),
         advance(matrix, room * (room + size)),
-    )  # fmt: advance
+    )  # fmt: skip

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from convfy._kernels.cpu.active_set import slots as places
 from convfy._kernels.cpu.active_set.results import break_ties, decide, report_mixture
-from convfy._kernels.cpu.active_set.slots import MAX_CANDIDATES, N_CANDIDATES, PRICE_NOISE, Slots
+from convfy._kernels.cpu.active_set.slots import ActiveSetSettings, Slots, scratch_vectors
 from convfy._kernels.cpu.active_set.solve import solve
 from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.memory import advance, as_scalars
-from convfy._kernels.cpu.runtime.simd import any_lane, full, lanes, minimum, where
+from convfy._kernels.cpu.runtime.simd import Vectors, any_lane, full, lanes, minimum, where
 from convfy._kernels.cpu.tile import Tile
 from convfy._problem import Problem
 from convfy._solvers import limits
@@ -32,9 +31,9 @@ def active_set_stages(
     candidates: int,
     slots: int,
     code_length: int,
-    task_settings: Sequence[float] | np.ndarray,
-    task_scratch: int,
     products_per_call: int,
+    task_settings: Sequence[float] | np.ndarray = (),
+    task_scratch: int = 0,
     **stages: Any,
 ) -> TaskStages:
     """Return the stages for a task that makes `offers` at a time, and usually needs `slots`."""
@@ -43,35 +42,32 @@ def active_set_stages(
     slots, candidates = min(slots * effort.room, most), min(candidates * effort.room, n_decisions)
     epsilon = float(np.finfo(effort.dtype).eps)
     gap, noise, pivot, tie = limits.tolerances(strength, epsilon)
-    settings = np.zeros(places.TASK_SETTINGS)
-    settings[[places.SLOTS, places.MAY_GROW, places.MAX_CANDIDATES]] = (
-        slots,
-        slots < most,
-        candidates,
-    )
-    settings[[places.CODE_LENGTH, places.MAX_STEPS]] = code_length, limits.max_steps(most)
-    settings[[places.GAP, places.NOISE, places.RIDGE, places.PIVOT]] = gap, noise, gap, pivot
-    settings[[places.PRICE_NOISE, places.EPSILON, places.TIE]] = noise, epsilon, tie
+    settings = ActiveSetSettings(
+        slots, slots < most, candidates, n_decisions, code_length, limits.max_steps(most),
+        gap, noise, gap, pivot, noise, epsilon, tie,
+    )  # fmt: skip
     if effort.dtype == np.float32:
         # Risks in a slot are far more exact than the tolerances allow for, as they are differences.
         # A row that is slow to close, or nearly singular, is left to float64.
-        settings[[places.NOISE, places.RIDGE]] = epsilon / 4, epsilon * strength + 1e-30
-        settings[places.PIVOT] = _MIN_CURVATURE * strength + 2e-30
-        settings[places.MAX_STEPS] = limits.PATIENCE
-        settings[places.ACCURACY] = 2 * gap / np.sqrt(strength or 1)
+        settings = settings._replace(
+            noise=epsilon / 4,
+            ridge=epsilon * strength + 1e-30,
+            pivot=_MIN_CURVATURE * strength + 2e-30,
+            max_steps=limits.PATIENCE,
+            accuracy=2 * gap / math.sqrt(strength or 1),
+        )
+    # A support that fills its slots takes that many calls, at about 32 products a nanosecond.
+    slowest = (8 + slots / candidates) * (products_per_call + size * slots**2 / 2) / 32
     return TaskStages(
         solve,
         decide,
         break_ties,
-        settings=np.append(settings, task_settings),
-        scratch=places.scratch_vectors(size, slots, candidates, code_length) + task_scratch,
+        settings=np.append(np.array(settings, float), task_settings),
+        scratch=scratch_vectors(size, slots, candidates, code_length) + task_scratch,
         wide_from=math.inf,
         needs_float64=stages.pop("needs_float64", False) or strength > _MAX_STRENGTH_IN_FLOAT32,
         nanoseconds_per_score=8 + products_per_call / size / 16,
-        # A support that fills its slots takes that many candidates, at about 32 products a nanosecond.
-        slowest_nanoseconds=(8 + slots / candidates)
-        * (products_per_call + size * slots**2 / 2)
-        / 32,
+        slowest_nanoseconds=slowest,
         report_mixture=report_mixture,
         slots=slots,
         code_length=code_length,
@@ -100,7 +96,7 @@ def candidates_for(n_decisions: int) -> int:
 
 
 @inlined
-def propose_cheapest(tile: Tile, work: Slots, n_used: int, prices: Any, count: int) -> None:
+def propose_cheapest(tile: Tile, work: Slots, n_used: int, prices: Vectors, count: int) -> None:
     """Offer the decisions whose risk, in `prices`, is not clearly above the support's lowest."""
     width, zero = lanes(prices), full(prices, 0.0)
     ceiling, own = zero + math.inf, as_scalars(work.line)
@@ -114,9 +110,9 @@ def propose_cheapest(tile: Tile, work: Slots, n_used: int, prices: Any, count: i
             own[row] = price = as_scalars(prices)[place]
             as_scalars(prices)[place] = math.inf if weights[row] > 0 else price
         ceiling = where(work.weights[slot] > 0.0, minimum(work.line[0], ceiling), ceiling)
-    ceiling, n_candidates = ceiling + tile.settings[PRICE_NOISE], zero
+    ceiling, n_candidates = ceiling + work.settings.price_noise, zero
     best = zero - 1.0
-    for candidate in range(int(tile.settings[MAX_CANDIDATES])):
+    for candidate in range(int(work.settings.max_candidates)):
         taken, best, least, index = best, zero, zero + math.inf, zero
         for decision in range(count):
             prices[decision] = price = where(taken == index, math.inf, prices[decision])
@@ -129,4 +125,4 @@ def propose_cheapest(tile: Tile, work: Slots, n_used: int, prices: Any, count: i
             best,
             where(least < ceiling, n_candidates + 1.0, n_candidates),
         )
-    tile.row[N_CANDIDATES] = n_candidates
+    tile.row.n_candidates = n_candidates

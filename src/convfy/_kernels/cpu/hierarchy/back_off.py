@@ -1,55 +1,51 @@
-"""The closed form with back-off. A node's `MASS` is the odds below it, seen from its parent."""
+"""The closed form with back-off. A node's `mass` is the odds below it, seen from its parent."""
 
 from convfy._kernels.cpu.hierarchy.nodes import (
-    AMOUNT,
-    CLASS,
-    GROWTH,
-    LENGTH,
-    MASS,
-    N_NODES,
-    SCALE,
-    SECOND,
+    as_settings,
     children_of,
+    count_nodes,
     evaluate,
-    numbers_of,
-    vectors_of,
+    node_at,
+    state_of,
 )
 from convfy._kernels.cpu.runtime.compiling import call
 from convfy._kernels.cpu.runtime.elementary import log
 from convfy._kernels.cpu.runtime.simd import any_lane, full, maximum, minimum, where
 from convfy._kernels.cpu.tile import Tile
 
-_OUTSIDE = SECOND
-
 
 def solve_with_back_off(tile: Tile) -> None:
-    zero, count, whole = full(tile.row, 0.0), int(tile.settings[N_NODES]), 2 * tile.settings[SCALE]
+    zero, count, whole = (
+        full(tile.row, 0.0),
+        count_nodes(tile),
+        2 * as_settings(tile.settings).scale,
+    )
     call(tile.plan.normalize, (tile, tile.scores))
     for node in range(count - 1, -1, -1):
-        own, (first, end) = numbers_of(tile, node), children_of(tile, node)
-        odds = tile.mean[int(own[CLASS])] if own[CLASS] >= 0 else zero
+        own, (first, end) = node_at(tile, node), children_of(tile, node)
+        odds = tile.mean[int(own.label)] if own.label >= 0 else zero
         for child in range(first, end):
-            odds += vectors_of(tile, child)[MASS]
-        vectors_of(tile, node)[MASS], vectors_of(tile, node)[AMOUNT] = odds * own[GROWTH], zero
-    vectors_of(tile, 0)[AMOUNT], vectors_of(tile, 0)[_OUTSIDE] = zero + whole, zero
+            odds += state_of(tile, child).mass
+        state_of(tile, node).mass, state_of(tile, node).amount = odds * own.growth, zero
+    state_of(tile, 0).amount, state_of(tile, 0).outside = zero + whole, zero
     for node in range(count):
-        (first, end), at = children_of(tile, node), vectors_of(tile, node)
-        if first == end or not any_lane(at[AMOUNT] > 0.0):
+        (first, end), at = children_of(tile, node), state_of(tile, node)
+        if first == end or not any_lane(at.amount > 0.0):
             continue
-        top, others, left, own_leaf = zero, at[_OUTSIDE], at[AMOUNT], first
+        top, others, left, own_leaf = zero, at.outside, at.amount, first
         for child in range(first, end):
-            odds = vectors_of(tile, child)[MASS]
+            odds = state_of(tile, child).mass
             top, others = maximum(odds, top), others + minimum(odds, top)
-        goes_on = (at[AMOUNT] == whole) & (top > others)
+        goes_on = (at.amount == whole) & (top > others)
         for child in range(first, end):
-            own, below = numbers_of(tile, child), vectors_of(tile, child)
-            is_open = goes_on & (below[MASS] == top)
-            if own[LENGTH] == 0:
+            own, below = node_at(tile, child), state_of(tile, child)
+            is_open = goes_on & (below.mass == top)
+            if own.length == 0:
                 own_leaf = child
             elif any_lane(is_open):
-                is_past = top >= others * own[GROWTH] ** 2
-                amount = where(is_past, whole, minimum(log(top / others) / own[LENGTH], whole))
-                below[AMOUNT], below[_OUTSIDE] = where(is_open, amount, 0.0), others * own[GROWTH]
-                left -= below[AMOUNT]
-        vectors_of(tile, own_leaf)[AMOUNT] = left
+                is_past = top >= others * own.growth**2
+                amount = where(is_past, whole, minimum(log(top / others) / own.length, whole))
+                below.amount, below.outside = where(is_open, amount, 0.0), others * own.growth
+                left -= below.amount
+        state_of(tile, own_leaf).amount = left
     evaluate(tile)

@@ -1,1 +1,1 @@
-"""Vector types, compilation and threads for Numba. Nothing here knows of a loss."""
+"""VectorType types, compilation and threads for Numba. Nothing here knows of a loss."""

@@ -1,4 +1,4 @@
-"""Vector `exp` and `log`, accurate to about one unit in the last place."""
+"""VectorType `exp` and `log`, accurate to about one unit in the last place."""
 
 import math
 from typing import Any

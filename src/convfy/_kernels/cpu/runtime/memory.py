@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
-from convfy._kernels.cpu.runtime.simd import VECTOR_BYTES, Vector, broadcast, call_llvm, shuffle
+from convfy._kernels.cpu.runtime.simd import VECTOR_BYTES, VectorType, broadcast, call_llvm, shuffle
 
 _INT64, _INT32 = ir.IntType(64), ir.IntType(32)
 
@@ -19,7 +19,7 @@ _INT64, _INT32 = ir.IntType(64), ir.IntType(32)
 @intrinsic
 def vectors(_: Any, scratch: Any) -> Any:
     """A pointer to the aligned vectors in `scratch`, which needs one vector to spare."""
-    pointer = types.CPointer(Vector(scratch.dtype))
+    pointer = types.CPointer(VectorType(scratch.dtype))
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         data = context.make_array(scratch)(context, builder, values[0]).data

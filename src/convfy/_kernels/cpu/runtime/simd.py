@@ -6,8 +6,8 @@ here is a Numba intrinsic: it takes types and emits LLVM code.
 """
 
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, MutableSequence
+from typing import Any, Protocol, TypeAlias
 
 from llvmlite import binding, ir
 from numba import config, types
@@ -27,29 +27,57 @@ VECTOR_BYTES = 64 if _has_wide_registers() else 32
 _INT32 = ir.IntType(32)
 
 
-class Vector(types.Type):
+class Mask(Protocol):
+    """For annotations: a truth value for each lane."""
+
+    def __invert__(self) -> "Mask": ...
+    def __and__(self, other: "Mask") -> "Mask": ...
+    def __or__(self, other: "Mask") -> "Mask": ...
+
+
+class _Operators(Protocol):
+    def __neg__(self) -> "Vector": ...
+    def __add__(self, other: "Vector | float") -> "Vector": ...
+    def __lt__(self, other: "Vector | float") -> Mask: ...
+    def __eq__(self, other: "Vector | float") -> Mask: ...  # type: ignore[override]
+
+
+class Vector(_Operators):
+    """For annotations: a number for each lane."""
+
+    __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _Operators.__add__
+    __truediv__ = __rtruediv__ = _Operators.__add__
+    __le__ = __gt__ = __ge__ = _Operators.__lt__
+
+
+Vectors: TypeAlias = MutableSequence[Vector]
+Scalars: TypeAlias = MutableSequence[float]
+"""For annotations: pointers. They can only be indexed, and nothing checks their bounds."""
+
+
+class VectorType(types.Type):
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype
         self.lanes = 8 * VECTOR_BYTES // dtype.bitwidth
         super().__init__(f"Vector({dtype}, {self.lanes})")
 
 
-class Mask(types.Type):
+class MaskType(types.Type):
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
         super().__init__(f"Mask({lanes})")
 
 
-@register_model(Vector)
+@register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
+    def __init__(self, manager: Any, vector: VectorType) -> None:
         element = manager.lookup(vector.dtype).get_value_type()
         super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
 
-@register_model(Mask)
+@register_model(MaskType)
 class _MaskModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, mask: Mask) -> None:
+    def __init__(self, manager: Any, mask: MaskType) -> None:
         super().__init__(manager, mask, ir.VectorType(ir.IntType(1), mask.lanes))
 
 
@@ -75,9 +103,9 @@ def suffix(vector: Any) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
-def _vector_among(*kinds: Any) -> Vector | None:
-    vectors = {kind for kind in kinds if isinstance(kind, Vector)}
-    fits = len(vectors) == 1 and all(isinstance(kind, Vector | types.Number) for kind in kinds)
+def _vector_among(*kinds: Any) -> VectorType | None:
+    vectors = {kind for kind in kinds if isinstance(kind, VectorType)}
+    fits = len(vectors) == 1 and all(isinstance(kind, VectorType | types.Number) for kind in kinds)
     return vectors.pop() if fits else None
 
 
@@ -99,14 +127,14 @@ def _define(function: Any, emit: Callable[[Any, Any, Any], Any], compares: bool 
     def _(context: Any) -> Any:
         def result(left: Any, right: Any) -> Any:
             vector = _vector_among(left, right)
-            return Mask(vector.lanes) if vector is not None and compares else vector
+            return MaskType(vector.lanes) if vector is not None and compares else vector
 
         return result
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return emit(builder, *_as_vectors(context, builder, signature.args, values))
 
-    for kinds in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+    for kinds in ((VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)):
         lower_builtin(function, *kinds)(lower)
 
 
@@ -139,9 +167,9 @@ def _define_operators() -> None:
     for name, sign in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=="}.items():
         _define(getattr(operator, name), _comparison(sign), compares=True)
     for name in ("and_", "or_"):
-        _define_on(Mask, getattr(operator, name), 2, getattr(ir.IRBuilder, name))
-    _define_on(Mask, operator.invert, 1, ir.IRBuilder.not_)
-    _define_on(Vector, operator.neg, 1, ir.IRBuilder.fneg)
+        _define_on(MaskType, getattr(operator, name), 2, getattr(ir.IRBuilder, name))
+    _define_on(MaskType, operator.invert, 1, ir.IRBuilder.not_)
+    _define_on(VectorType, operator.neg, 1, ir.IRBuilder.fneg)
 
 
 def _comparison(sign: str) -> Callable[[Any, Any, Any], Any]:
@@ -167,7 +195,7 @@ _define_operators()
 @intrinsic
 def full(_: Any, like: Any, value: Any) -> Any:
     """A vector with `value` in each lane, of the type of `like`: a vector or a pointer to some."""
-    vector = like if isinstance(like, Vector) else like.dtype
+    vector = like if isinstance(like, VectorType) else like.dtype
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return _as_vectors(context, builder, (vector, value), values)[1]
@@ -226,7 +254,7 @@ def lane_numbers(_: Any, pointer: Any) -> Any:
 @intrinsic
 def where(_: Any, mask: Any, chosen: Any, other: Any) -> Any:
     """`chosen` in the lanes where `mask` is set, and `other` elsewhere."""
-    vector = Vector(types.float32 if mask.lanes * 4 == VECTOR_BYTES else types.float64)
+    vector = VectorType(types.float32 if mask.lanes * 4 == VECTOR_BYTES else types.float64)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.select(
