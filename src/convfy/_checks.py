@@ -1,4 +1,4 @@
-"""convfy's own exception, and the checks on arguments that several modules share."""
+"""The checks on arguments that several modules share."""
 
 import inspect
 import math
@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from convfy._arrays import SameArray, backend_of
+from convfy._arrays import backend_of
+from convfy._arrays.types import SameArray
 
 
-def _plain(name: str, value: Any) -> object:
+def _as_python_number(name: str, value: Any) -> object:
     """Take the number out of an array without axes, such as a schedule gives."""
     if getattr(value, "ndim", None) != 0:
         return value
@@ -21,7 +22,7 @@ def _plain(name: str, value: Any) -> object:
 
 def finite_number(name: str, value: object) -> float:
     """Return `value` as a float, or raise an error that names the argument."""
-    value = _plain(name, value)
+    value = _as_python_number(name, value)
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not math.isfinite(value):
@@ -38,7 +39,7 @@ def positive_number(name: str, value: object) -> float:
 
 def whole_number(name: str, value: object, least: int) -> int:
     """Return `value` as an int of at least `least`, or raise an error that names the argument."""
-    value = _plain(name, value)
+    value = _as_python_number(name, value)
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}")
     return int(value)

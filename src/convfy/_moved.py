@@ -10,7 +10,8 @@ _MARKED_PRIVATE = {
     "compare": "models report splitting",
     "metrics": "base budgets classic",
     "sklearn": "calibration classifier decision scoring tuned",
-    "tasks": "defer f_beta hamming hierarchy ndcg ordinal precision reject row_costs top_k zero_one",
+    "tasks": "defer f_beta hamming hierarchy ndcg ordinal precision reject row_costs top_k "
+    "zero_one",
     "torch": "linear trainer",
     "transformers": "attaching evaluation heads",
 }

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from convfy._arrays import Array, SameArray, backend_of
+from convfy._arrays import backend_of
+from convfy._arrays.types import Array, SameArray
 from convfy.domains import Domain
 from convfy.entropies import Entropy
 from convfy.tasks import SingleLabelTask, Task

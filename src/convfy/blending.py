@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from convfy._checks import mean_weight, read_weights
+from convfy._checks import mean_weight, raise_if_any, read_weights
 
 __all__ = ["blend_weights"]
 
@@ -39,8 +39,7 @@ def blend_weights(losses: Any, sample_weight: Any = None) -> np.ndarray:
     losses = np.asarray(losses, np.float64)
     if losses.ndim != 2 or not losses.size:
         raise ValueError(f"losses must have shape (models, rows), got {losses.shape}")
-    for model, row in np.argwhere(~np.isfinite(losses))[:1]:
-        raise ValueError(f"losses[{model}, {row}] is {losses[model, row]}, but must be finite")
+    raise_if_any(~np.isfinite(losses), "losses", losses, "must be finite")
     counts = read_weights(sample_weight, losses.shape[1])
     # Weights that sum to 1 would stand for a single row, which can tell no two models apart.
     counts = counts / min(1, mean_weight(counts))

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from convfy._arrays import Array, at_most, namespace, row_max, row_sum
+from convfy._arrays import at_most, namespace, row_max, row_sum
+from convfy._arrays.types import Array
 from convfy.entropies import Entropy
 
 __all__ = ["Cube", "Domain", "Product", "Simplex"]

@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from convfy._arrays import Array, at_least, at_most, backend_of, cast, namespace, row_sum, widen
+from convfy._arrays import at_least, at_most, backend_of, cast, namespace, row_sum, widen
 from convfy._arrays.roots import bisect, bisection_steps, projection_threshold, raise_until_fixed
+from convfy._arrays.types import Array
 from convfy._serialization import register
 
 __all__ = ["Entropy", "Shannon", "Squared", "Tsallis"]

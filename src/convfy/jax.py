@@ -5,9 +5,10 @@ import math
 import jax
 import jax.numpy as jnp
 
-from convfy._arrays import ArrayLike, SameArray, fill_rows
+from convfy._arrays import fill_rows
 from convfy._arrays.jax import JAX
 from convfy._arrays.scores import read_scores
+from convfy._arrays.types import ArrayLike, SameArray
 from convfy.entropies import Entropy
 from convfy.loss import ConvFY
 from convfy.tasks import Task

@@ -76,8 +76,8 @@ class BoostedClassifier(BaseBoostedClassifier):
     def _settings(self, eval_set: Sequence[Any]) -> BoosterSettings:
         settings = super()._settings(eval_set)
         # LightGBM ignores a name that it does not know, and at this verbosity says nothing.
-        for name in settings.params.keys() - _main_names().keys():
-            raise ValueError(f"{name} is no parameter of BoostedClassifier or of LightGBM")
+        if unknown := settings.params.keys() - _main_names().keys():
+            raise ValueError(f"{min(unknown)} is no parameter of BoostedClassifier or of LightGBM")
         return settings
 
     def _column_options(self) -> dict[str, Any]:
@@ -194,7 +194,13 @@ _CONVERGED = 1e-2
 
 
 class Stalls:
-    """The outputs of one fit for which a round has grown no tree before they converged."""
+    """The outputs of one fit for which a round has grown no tree before they converged.
+
+    LightGBM takes a leaf's share of the curvature for its share of the rows. When only rows on the
+    loss's linear stretch have any curvature, all others count as none, so no split may part the two
+    kinds. The rows on the stretch have equal gradients, so no split among them gains anything.
+    LightGBM drops a tree without a split, and the next round is then the same again.
+    """
 
     def __init__(self, outputs: np.ndarray) -> None:
         self._outputs = outputs.copy()  # LightGBM writes each round into the same array

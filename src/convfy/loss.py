@@ -8,9 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from convfy._arrays import (
-    ArrayLike,
     Method,
-    SameArray,
     at_least,
     backend_of,
     cast,
@@ -21,6 +19,7 @@ from convfy._arrays import (
 )
 from convfy._arrays.backend import Device
 from convfy._arrays.scores import join_axes, read_scores
+from convfy._arrays.types import ArrayLike, SameArray
 from convfy._checks import finite_number
 from convfy._kernels.base import Kernel
 from convfy._kernels.batch import Batch

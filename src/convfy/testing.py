@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from convfy._arrays import Array, row_sum
+from convfy._arrays import row_sum
+from convfy._arrays.types import Array
 from convfy.domains import Cube, Simplex
 from convfy.entropies import Entropy
 from convfy.loss import ConvFY
@@ -48,13 +49,14 @@ def check_task(
     columns = _encoded("loss_encoding", task.loss_encoding, decisions, size)
     offsets = task.decision_offset(decisions, size) + np.zeros(len(decisions))
     domain = task.domain(size)
-    for label in labels[~domain.contains(points)][:1]:
-        _fail("domain", f"the encoding of label {label.tolist()} is outside it: {domain.rule}")
+    if len(outside := labels[~domain.contains(points)]):
+        _fail("domain", f"the encoding of label {outside[0].tolist()} is outside it: {domain.rule}")
 
     table = np.array([[loss(decision, label) for decision in decisions] for label in labels], float)
     tolerance = _TOLERANCE * max(np.abs(table).max(), np.abs(columns).max())
     rebuilt = points @ columns.T + offsets + np.reshape(task.label_offset(labels, size), (-1, 1))
-    for row, column in np.argwhere(~(np.abs(rebuilt - table) <= tolerance))[:1]:
+    if len(wrong := np.argwhere(~(np.abs(rebuilt - table) <= tolerance))):
+        row, column = wrong[0]
         _fail(
             "decomposition",
             f"decision {decisions[column].tolist()} has loss {table[row, column]:g} for label "
@@ -72,7 +74,8 @@ def check_task(
     means = np.vstack([points, ConvFY(task, 0, kernels=False).predict_proba(scores)])
     risks, chosen = means @ columns.T + offsets, _best_decisions(task, means)
     taken = task.risk(chosen, means)
-    for row in np.flatnonzero(~(np.abs(taken - risks.min(axis=1)) <= tolerance))[:1]:
+    if len(wrong := np.flatnonzero(~(np.abs(taken - risks.min(axis=1)) <= tolerance))):
+        row = wrong[0]
         _fail(
             "best decision",
             f"for the mean {means[row].round(3).tolist()} it is {chosen[row].tolist()}, of risk "

@@ -10,10 +10,7 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from convfy._arrays.backend import Backend
-from convfy._arrays.types import Array as Array
-from convfy._arrays.types import ArrayLike as ArrayLike
-from convfy._arrays.types import Namespace
-from convfy._arrays.types import SameArray as SameArray
+from convfy._arrays.types import Array, Namespace, SameArray
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

@@ -61,7 +61,7 @@ class Backend:
         return True
 
     def is_differentiated(self, *arrays: object) -> bool:
-        """Tell whether automatic differentiation may be following any array. None is skipped."""
+        """Tell whether automatic differentiation may be tracking any array. None is skipped."""
         return False
 
     def is_variable(self, array: Array) -> bool:
@@ -142,7 +142,7 @@ class Backend:
         return self.xp.max(values, axis=-1, keepdims=True)
 
     def sum_and_count(self, values: Array, among: Array) -> tuple[Array, ...]:
-        """Like `row_sum`, over a mask: return the sum of those values, and their number as a float."""
+        """Like `row_sum`, over a mask: return their sum, and their count as a float."""
         total = self.row_sum(self.xp.where(among, values, 0.0))
         return total, self.row_sum(self.xp.astype(among, values.dtype))
 

@@ -237,7 +237,7 @@ def _mean_jvp(hvp: HessianProduct, primals: Any, tangents: Any) -> tuple[SameArr
     # The Jacobian is written in terms of this same function, which makes every order right.
     mean = _mean(hvp, *primals)
     with _broadcasting():
-        return mean, hvp(primals[0], primals[1], mean, tangents[1])
+        return mean, hvp(primals[0], primals[1], mean, jnp.asarray(tangents[1]))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

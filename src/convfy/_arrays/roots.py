@@ -1,4 +1,4 @@
-"""Finding, for each row, where an increasing function crosses 0."""
+"""Root finding for each row: bisection, safeguarded Newton steps and Michelot's algorithm."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -80,7 +80,7 @@ def newton(function: Callable[[Array], tuple[Array, Array]], tolerance: Array) -
 
 
 def bisection_steps(like: Array) -> int:
-    """Return the steps after which the straight line is exact to rounding, for a smooth curve."""
+    """Return the halvings after which linear interpolation is exact to rounding: half the bits."""
     return 28 if like.dtype.itemsize == 8 else 14
 
 
@@ -108,7 +108,11 @@ class _Rising(NamedTuple):
 
 
 def raise_until_fixed(bound: Callable[[Array, Array], Array], scores: Array, start: Array) -> Array:
-    """Replace the level by `bound(scores, level)` for as long as that raises it."""
+    """Replace the level by `bound(scores, level)` for as long as that raises it.
+
+    This is Michelot's algorithm. Any subset of the scores gives a lower bound on the level, and the
+    scores above the level attain it. The loop needs `Backend.can_stop_early`.
+    """
     if scores.shape[-1] > _LONG_ROW:
         start = _rise(bound, backend_of(scores).strided_maxima(scores, _GROUP), start)
     return _rise(bound, scores, start)

@@ -1,9 +1,9 @@
-"""Which scores stand for a class or an item that does not exist."""
+"""Checking scores, telling which are masks, and joining their batch axes."""
 
 import math
 
-from convfy._arrays import SameArray, backend_of, cast
-from convfy._arrays.types import Array
+from convfy._arrays import backend_of, cast
+from convfy._arrays.types import Array, SameArray
 
 MASKED_BELOW = -9000.0
 """People mask with -inf, a type's lowest number, -1e9 or -1e4, and often add that to a score.

@@ -34,7 +34,7 @@ def is_exporting_to_onnx() -> bool:
 
 
 def run_outside_tracing(function: Callable[[], Result], device: torch.device) -> Result:
-    """Do work that is done once, and outlives the present call, in a thread of its own.
+    """Run set-up work, whose result outlives the present call, in a thread of its own.
 
     Transforms, tracing, inference mode, autocast and the memory pool of a CUDA graph all belong
     to a thread, so none of them reaches it.

@@ -16,7 +16,7 @@ class TreeLevel(NamedTuple):
     parents: np.ndarray
     """Each node's parent, counted among the branches of the level above."""
     branches: np.ndarray
-    """The places of the nodes that have children. The others are leaves."""
+    """The places of the branches, which are the nodes that have children."""
     leaves: np.ndarray
     """The numbers of this level's leaves."""
     order: np.ndarray
@@ -26,7 +26,7 @@ class TreeLevel(NamedTuple):
     """How much further the nearest leaf is through each node than through its best sibling."""
 
     def joined(self, by_branch: Array | None, by_leaf: Array) -> Array:
-        """Return this level's values, from those of its branches, or None, and those of all leaves."""
+        """Return this level's values, from those of any branches and those of all leaves."""
         own = by_leaf[:, self.leaves]
         return (
             own

@@ -28,7 +28,8 @@ def refuse_times(X: Any) -> None:
     elif is_into_dataframe(X):
         schema = nw.from_native(X).schema
         times = {name: str(dtype).lower() for name, dtype in schema.items() if dtype.is_temporal()}
-    for name, dtype in times.items():
+    if times:
+        name, dtype = next(iter(times.items()))
         raise TypeError(f"column {name!r} has type {dtype}: turn it into numbers, or drop it")
 
 

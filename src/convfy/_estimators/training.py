@@ -26,7 +26,7 @@ class TrainingLabels:
     weights: np.ndarray
     costs: RowCosts | None = None
     """Their spreads are divided by the training mean, so that their unit does not matter."""
-    charges: np.ndarray | None = None
+    label_costs: np.ndarray | None = None
     """With `costs`, what each decision costs for the row's label."""
 
     @classmethod
@@ -48,8 +48,8 @@ class TrainingLabels:
 
     def __getitem__(self, rows: Any) -> Self:
         costs = self.costs and RowCosts(*(part[rows] for part in self.costs))
-        charges = None if self.charges is None else self.charges[rows]
-        return type(self)(self.coding, self.labels[rows], self.weights[rows], costs, charges)
+        label_costs = None if self.label_costs is None else self.label_costs[rows]
+        return type(self)(self.coding, self.labels[rows], self.weights[rows], costs, label_costs)
 
     @property
     def n_outputs(self) -> int:
@@ -58,7 +58,7 @@ class TrainingLabels:
         return 1 if is_binary else self.coding.size
 
     @cached_property
-    def _stakes(self) -> np.ndarray:
+    def _weights_with_costs(self) -> np.ndarray:
         weights = self.weights if self.costs is None else self.weights * self.costs.spread
         return weights if weights.any() else np.ones_like(weights)
 
@@ -68,12 +68,12 @@ class TrainingLabels:
         middle = ConvFY(self.coding.task, 0, kernels=False).predict_proba(
             np.zeros(self.coding.size)
         )
-        prior = self.coding.mean_label(self.labels, self._stakes)
+        prior = self.coding.mean_label(self.labels, self._weights_with_costs)
         return np.asarray(prior + _PRIOR_OF_ABSENT_LABEL * (middle - prior))
 
     def start(self, loss: ConvFY) -> np.ndarray:
         """Return the outputs of the constant model whose mean is `prior`."""
-        size, weights, prior = self.coding.size, self._stakes, self.prior
+        size, weights, prior = self.coding.size, self._weights_with_costs, self.prior
         if self.costs is None:
             scores = loss.scores_for(prior)
         else:
@@ -81,7 +81,9 @@ class TrainingLabels:
             scores = np.average(by_row, axis=0, weights=weights)
         if self.n_outputs < size:
             return np.asarray(np.diff(scores))
-        return np.asarray(scores - scores.mean() * isinstance(loss.task, SingleLabelTask))
+        return np.asarray(
+            scores - scores.mean() if isinstance(loss.task, SingleLabelTask) else scores
+        )
 
     def value_and_grad(self, loss: ConvFY, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's loss, and its gradient in the outputs, before `weights`."""
@@ -92,8 +94,8 @@ class TrainingLabels:
     def task_loss(self, loss: ConvFY, outputs: np.ndarray) -> np.ndarray:
         """Return the discrete loss of each row."""
         decisions = loss.predict(scores_from_outputs(outputs, self.coding.size), costs=self.costs)
-        if self.charges is not None:
-            return np.asarray(self.charges[np.arange(len(decisions)), decisions])
+        if self.label_costs is not None:
+            return np.asarray(self.label_costs[np.arange(len(decisions)), decisions])
         sizes = (self.coding.size,) if isinstance(loss.task, SingleLabelTask) else ()
         return np.asarray(loss.task.loss(decisions, self.labels, *sizes))
 

@@ -1,4 +1,4 @@
-"""Cross-validation folds."""
+"""What the tuners share: cross-validation folds, and a progress bar."""
 
 from numbers import Integral
 from typing import Any

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from convfy._arrays import Array, SameArray, at_least, backend_of, cast, fill_rows
+from convfy._arrays import at_least, backend_of, cast, fill_rows
 from convfy._arrays.backend import HessianProduct
 from convfy._arrays.scores import read_scores
+from convfy._arrays.types import Array, SameArray
 from convfy._kernels.label_step import label_step
 from convfy._kernels.target import Reduction, Target, laid_out_like, to_rows
 from convfy._problem import Problem

@@ -2,8 +2,9 @@
 
 from functools import cached_property
 
-from convfy._arrays import Array, ArrayLike, SameArray, backend_of, cast
+from convfy._arrays import backend_of, cast
 from convfy._arrays.scores import join_axes, read_scores
+from convfy._arrays.types import Array, ArrayLike, SameArray
 from convfy._kernels.base import Kernel
 from convfy._kernels.target import Target
 from convfy._problem import Problem
@@ -38,8 +39,8 @@ class Batch:
     def weighted(self, result: Array) -> SameArray:
         """Like `shaped`, for a result that grows with the spread of a row's own costs."""
         if self.row_costs is not None:
-            stakes = cast(self.row_costs.spread, result.dtype)
-            result = result * (stakes if result.ndim == 1 else stakes[:, None])
+            row_weights = cast(self.row_costs.spread, result.dtype)
+            result = result * (row_weights if result.ndim == 1 else row_weights[:, None])
         return self.shaped(result)
 
     def matching_rows(self, name: str, array: ArrayLike) -> Array:

@@ -11,7 +11,6 @@ class's part in the mix, `total` their sum, and `constant` the same mix of the c
 from collections.abc import Callable
 
 from convfy._arrays import (
-    Array,
     at_most,
     backend_of,
     cast,
@@ -23,6 +22,7 @@ from convfy._arrays import (
     pick,
 )
 from convfy._arrays.scores import is_masked
+from convfy._arrays.types import Array
 from convfy._checks import raise_if_any
 from convfy._kernels.target import Reduction, Target
 from convfy._problem import Problem
@@ -74,7 +74,7 @@ def label_step(
 def soft_label_loss(problem: Problem, scores: Array, conjugate: Array, encoded: Array) -> Array:
     """Return each row's loss for a checked point of the domain."""
     values = conjugate - dot_with_scores(_centred(problem, scores), encoded)
-    return _lifted(values + problem.convolved_entropy(encoded, scores))
+    return _clipped_at_zero(values + problem.convolved_entropy(encoded, scores))
 
 
 def _centred(problem: Problem, scores: Array) -> Array:
@@ -97,7 +97,7 @@ def _unreduced(
             weights = xp.where(bad, xp.nan, counts)
             entropies = xp.broadcast_to(problem.class_entropies(centred), centred.shape)
             constant = cast(pick(entropies, classes), centred.dtype)
-            values = weights * _lifted(conjugate - pick(centred, classes) + constant)
+            values = weights * _clipped_at_zero(conjugate - pick(centred, classes) + constant)
             if not with_grad:
                 return values, None, counts
             shares = cast(one_hot(classes, problem.size), mean.dtype)
@@ -129,6 +129,6 @@ def _smoothed_and_weighted(shares: Array, centred: Array, target: Target) -> Arr
     return shares * cast(target.class_weight, shares.dtype)
 
 
-def _lifted(values: Array) -> Array:
+def _clipped_at_zero(values: Array) -> Array:
     """Raise a loss that rounding left just under 0, without flattening its derivatives."""
     return values - backend_of(values).detach(at_most(values, 0.0))

@@ -7,7 +7,8 @@ strength 0 are computed beside theirs, and the strength's value picks between th
 from dataclasses import dataclass, replace
 from typing import Any
 
-from convfy._arrays import Array, SameArray, backend_of, namespace, pad_slots
+from convfy._arrays import backend_of, namespace, pad_slots
+from convfy._arrays.types import Array, SameArray
 from convfy._kernels.base import Kernel, Reader, Step
 from convfy._problem import Problem, min_strength
 from convfy._solvers.base import NoStrengthSolver, Solver

@@ -1,14 +1,15 @@
-"""What every kernel does, on any device.
+"""The labels and options of a kernel's call, and the two layouts of its scores.
 
-Scores are rows, as (rows, size), or planes, as (outer, size, inner), whose rows are numbered with
-the inner axis running fastest. A result with several numbers for each row has the scores' layout.
-One with a single number is flat, as are class indices, and costs are always
-(rows, classes, decisions).
+Scores are (N, C) or (N, C, L), with the C classes on axis 1, as in torch. The second has N * L
+rows, numbered with L running fastest. A result with several numbers for each row has the scores'
+layout. One with a single number is flat, as are class indices. Costs are always (rows, classes,
+decisions).
 """
 
 from typing import Literal, NamedTuple, TypeAlias
 
-from convfy._arrays import SameArray, namespace
+from convfy._arrays import namespace
+from convfy._arrays.types import SameArray
 
 Reduction: TypeAlias = Literal["none", "sum", "mean"]
 
@@ -51,7 +52,7 @@ class Target(NamedTuple):
 
 
 def to_rows(array: SameArray) -> SameArray:
-    """Turn planes into rows."""
+    """Turn an (N, C, L) array into (N * L, C), and return any other as it is."""
     if array.ndim != 3:
         return array
     outer, size, inner = array.shape
@@ -59,7 +60,7 @@ def to_rows(array: SameArray) -> SameArray:
 
 
 def laid_out_like(scores: SameArray, result: SameArray) -> SameArray:
-    """Turn a result with several numbers for each row into planes, if the scores are."""
+    """Undo `to_rows` for a result with several numbers for each row, if the scores need it."""
     if scores.ndim != 3 or result.ndim != 2:
         return result
     outer, _, inner = scores.shape

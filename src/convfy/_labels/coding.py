@@ -1,4 +1,4 @@
-"""What an estimator needs to know about its targets."""
+"""How an estimator translates between a user's targets and a task's labels."""
 
 from dataclasses import dataclass
 from typing import Any

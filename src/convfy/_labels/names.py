@@ -1,4 +1,4 @@
-"""Arrays of names, which may be text, numbers or a mix."""
+"""Names of classes, which may be text, numbers or a mix, from NumPy, pandas, Polars or Arrow."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -90,8 +90,9 @@ def read_column(y: Any) -> np.ndarray:
         y = y.to_numpy(dtype.numpy_dtype)  # pandas' nullable types would become floats
     y = column_or_1d(y, warn=True)
     if y.dtype == object:
-        for row in [row for row, name in enumerate(y) if not _is_present(name)][:1]:
-            raise ValueError(f"y has a missing value in row {row}")
+        is_present = [_is_present(name) for name in y]
+        if not all(is_present):
+            raise ValueError(f"y has a missing value in row {is_present.index(False)}")
     assert_all_finite(y, input_name="y")
     return np.asarray(y)
 

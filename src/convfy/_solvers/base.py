@@ -1,10 +1,21 @@
-"""The interface of a solver."""
+"""The interface of a solver, and the terms that all solvers use.
+
+    conjugate(scores) = min over mixtures of  base(scores + scale * E[loss encoding])
+                                              + scale * E[decision offset]
+
+`base` is the entropy's convex conjugate, such as logsumexp, and scale = strength / spread. A
+mixture is a probability distribution over decisions, and its support those with weight above 0.
+The argument of `base` is the shifted scores. Its gradient there is the mean, the estimate of the
+probabilities. A mixture is optimal if all of its support has the least risk under that mean. The
+link, which `predict` returns, is the heaviest decision.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
-from convfy._arrays import Array, backend_of, cast, dot, fill_rows, namespace, pick, positions, take
+from convfy._arrays import backend_of, cast, dot, fill_rows, namespace, pick, positions, take
+from convfy._arrays.types import Array
 from convfy._problem import Problem
 from convfy._solvers.hessian import face_basis, face_hvp
 from convfy._solvers.slots import tolerances_for
@@ -22,10 +33,7 @@ class Weights(NamedTuple):
 
 @dataclass(frozen=True)
 class Solver(ABC):
-    """Finds the mixture of decisions that attains the convolved conjugate:
-
-        conjugate(scores) = min over mixtures of  base(scores + scale * E[loss_encoding])
-                                                  + scale * E[decision_offset]
+    """Finds the optimal mixture of each row.
 
     A subclass writes `search`, and the methods that read what it found. They see (rows, size)
     scores that are centred and valid, and are never differentiated.

@@ -1,14 +1,13 @@
-"""The solution for deferral: the best classes and experts are lowered to a common worth.
+"""Deferral, by bisection on the multiplier of the constraint that the weights sum to 1.
 
-    min over a mixture's weights of
-        base(scores - strength * weights) + strength * <weights, fees>
+    min over a mixture's weights of  base(scores - strength * weights) + strength * <weights, fees>
 
-A class is worth its probability, and an expert the chance of being right less the fee. Each one's
-weight is how far its score falls, over the strength; bisection makes the weights sum to 1.
+A decision's gain is a class's probability, or an expert's chance of being right less the fee. At
+the optimum the best decisions are lowered to a common gain, and each one's weight is how far its
+score falls, over the strength.
 """
 
 from convfy._arrays import (
-    Array,
     argmax,
     argsort_descending,
     at_least,
@@ -21,6 +20,7 @@ from convfy._arrays import (
     row_sum,
 )
 from convfy._arrays.roots import bisect, bisection_steps
+from convfy._arrays.types import Array
 from convfy._problem import Problem
 from convfy._solvers.base import Solver, Weights, listed_mixture
 from convfy._solvers.ties import margin_share, nudge_for, tilt
@@ -40,7 +40,7 @@ class DeferSolver(Solver):
 
         def falls(position: Array) -> list[Array]:
             # Below 0 the position is the classes' level, in strengths. Above, no class is
-            # lowered, and it is how much more than the best class the experts are worth.
+            # lowered, and it is how far the experts' gain is above the best class's.
             excess = classes - strength * at_most(position, 0.0)
             top = entropy.probability(-entropy.threshold(at_most(excess, 0.0), 1.0))
             chance = top + at_least(position, 0.0) + fees
@@ -56,8 +56,8 @@ class DeferSolver(Solver):
 
         ones, steps = xp.ones_like(scores[:, :1]), 2 * bisection_steps(scores)
         low, high, _ = bisect(unspent, -ones, ones, steps)
-        # The weights can jump between the ends, by 1 / strength, so those of the light end are
-        # filled up to a sum of 1 with what the heavy end has more.
+        # The weights can jump between the ends, by 1 / strength, so they are interpolated
+        # between those of the two ends, to a sum of 1.
         light = weights(high)
         jump = at_least(weights(low) - light, 0.0)
         total, missing = row_sum(jump), at_least(1 - row_sum(light), 0.0)
@@ -75,8 +75,8 @@ class DeferSolver(Solver):
         xp, (weights,), fees = namespace(scores), found, self.fees(scores)
         split, nudge = -len(self.problem.task.fees), nudge_for(scores)
         is_chosen = one_hot(self.heaviest(scores, found), scores.shape[1])
-        favour = weights + cast(is_chosen, weights.dtype)
-        classes = tilt(mean[:, :split], favour[:, :split], nudge / 2)
+        priority = weights + cast(is_chosen, weights.dtype)
+        classes = tilt(mean[:, :split], priority[:, :split], nudge / 2)
         # A chosen expert rises above the best class, and the others fall below what is chosen.
         experts, fees, is_chosen = mean[:, split:], fees[split:], is_chosen[:, split:]
         best = row_max(classes)

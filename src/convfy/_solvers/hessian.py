@@ -1,4 +1,4 @@
-"""The Hessian of any task, from the decisions that can carry weight.
+"""The Hessian of any task, from the optimal face: the decisions that can carry weight.
 
 With S the base Hessian and D the differences between those decisions' loss encodings, the Hessian
 is S - S D (D' S D)^+ D' S. One sparse mixture can miss some of the decisions, as at tied scores,
@@ -9,7 +9,6 @@ from functools import partial
 from typing import NamedTuple
 
 from convfy._arrays import (
-    Array,
     backend_of,
     cast,
     dot,
@@ -22,6 +21,7 @@ from convfy._arrays import (
     positions,
     solve_positive,
 )
+from convfy._arrays.types import Array
 from convfy._problem import Problem
 from convfy._solvers.slots import (
     capacities,
@@ -77,7 +77,7 @@ def face_hvp(problem: Problem, basis: Array, mean: Array, vector: Array) -> Arra
 
 
 def _extend(problem: Problem, basis: _Basis) -> _Basis:
-    """Try the mixture's next decision, or a probe once the mixture is used up."""
+    """Add the mixture's next decision, or a probed one, to the basis by Gram-Schmidt."""
     xp, mean, problem = namespace(basis.mean), basis.mean, problem.for_rows(basis.table)
     anchor = encode(problem, basis.decisions[:, 0], mean)
     slot = basis.tried + 1
@@ -112,7 +112,7 @@ def _probe(problem: Problem, basis: _Basis, column: Array, offset: Array) -> tup
     index = cast(positions(problem.size, mean) + 1, mean.dtype)
     generic = xp.sin(index * (index + cast(basis.tried[:, None], mean.dtype)))
     nudge = problem.base_hvp(mean, _orthogonal(problem, basis, generic))
-    # Halfway, in orders of magnitude, between a tie and a clear lead.
+    # The geometric mean of a tie's difference in risks, and of one that is clearly no tie.
     nudge = tolerance**0.5 * xp.clip(nudge, -1.0, 1.0)
     is_tied = ~basis.finished
     for signed in (nudge, -nudge):

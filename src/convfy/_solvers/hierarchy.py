@@ -1,13 +1,11 @@
-"""The solvers for a hierarchy.
+"""Distances in a tree, by an interior-point method or, with back-off, in closed form.
 
-    min over weights of  conjugate(scores + scale * mean distance of each class from the weights)
+    min over weights of  base(scores + scale * weights @ distances)
 
-Among the classes alone this takes an interior-point method on the tree. With back-off and Shannon's
-entropy it is a formula.
+Each decision is a leaf of `Hierarchy._decision_tree`, so a solve is passes up and down that tree.
 """
 
 from convfy._arrays import (
-    Array,
     argmax,
     argsort_descending,
     as_integers,
@@ -26,6 +24,7 @@ from convfy._arrays import (
 )
 from convfy._arrays.scores import is_masked
 from convfy._arrays.tree import Tree, TreeLevel
+from convfy._arrays.types import Array
 from convfy._problem import Problem
 from convfy._solvers.active_set.solver import GeneralSolver, ties_with_heaviest
 from convfy._solvers.base import Solver, Weights, listed_mixture, with_value

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from convfy.errors import ConvergenceError
 
 ENTER_LATE_RATIO = 1e-6
-"""A decision with a small pivot joins once the support's own gap is this small beside its lead."""
+"""A nearly dependent decision joins once the support's own gap is this share of its advantage."""
 
 SUFFICIENT_DECREASE = 1e-4
 SLOPE_REDUCTION = 0.5
@@ -17,10 +17,10 @@ SLOPE_REDUCTION = 0.5
 
 PATIENCE = 30
 EXACT_SLOPE_REDUCTION = 1e-6
-"""After this many steps the line search is all but exact, which stops a zigzag across kinks."""
+"""After this many steps the line search is nearly exact, which stops a zigzag across kinks."""
 
 BLUR = 10.0
-"""Then every other step also takes its curvature from classes this far under the top score. With
+"""Then every other step takes its curvature from scores that are divided by this. With
 a sparse mean the Hessian leaves out the classes at 0, though a step can bring them back."""
 
 GROWTH = 4.0
@@ -38,7 +38,7 @@ MIN_CURVATURE = 1e-30
 
 class Tolerances(NamedTuple):
     gap: float
-    """Where a row stops. It is also the ridge on the Hessian's diagonal."""
+    """The duality gap at which a row stops. It is also the ridge on the Hessian's diagonal."""
     noise: float
     """The difference between two risks that rounding alone can explain."""
     pivot: float

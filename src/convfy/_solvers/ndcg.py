@@ -1,14 +1,17 @@
-"""The closed form for NDCG, which is an isotonic regression.
+"""NDCG, by isotonic regression with the pool-adjacent-violators algorithm.
 
-    shifted = argmin over falling sequences z of  |z - (sorted scores - scale * discounts)|^2
+    min over mixtures of rankings of  base(scores - scale * E[discount of each item])
 
-It pools neighbours into blocks, within which the mixture varies the order.
+For every entropy, the shifted scores in falling order are
+
+    argmin over falling sequences z of  |z - (sorted scores - scale * discounts)|^2
+
+The algorithm pools neighbours into blocks, and the mixture varies the order within each block.
 """
 
 from typing import NamedTuple
 
 from convfy._arrays import (
-    Array,
     argsort_descending,
     at_least,
     backend_of,
@@ -19,6 +22,7 @@ from convfy._arrays import (
     take,
     widen,
 )
+from convfy._arrays.types import Array
 from convfy._problem import Problem
 from convfy._solvers.base import Solver
 from convfy._solvers.permutations import decompose, first_weight, items_at, shuffled_ranking

@@ -1,16 +1,17 @@
-"""The solution for ordinal loss: a mixture of two neighbouring levels.
+"""Ordinal error, by a binary search and then Newton's method in one variable.
 
     min over lower, and weight from 0 to 1, of
         base(scores + scale * ((1 - weight) * loss(lower, .) + weight * loss(lower + 1, .)))
 
-This is convex along the path through the levels, so the sign of its slope leads to the minimum.
+The optimal mixture holds two neighbouring levels. The objective is convex along the path through
+the levels, so the sign of its slope leads to the minimum. Where a loop must take a fixed number of
+steps, bisection replaces Newton's method.
 """
 
 import math
 from typing import NamedTuple
 
 from convfy._arrays import (
-    Array,
     at_least,
     backend_of,
     cast,
@@ -23,6 +24,7 @@ from convfy._arrays import (
     widen,
 )
 from convfy._arrays.roots import binary_search, bisect, bisection_steps, newton
+from convfy._arrays.types import Array
 from convfy._problem import Problem
 from convfy._solvers.base import Solver, heaviest_first
 from convfy._solvers.slots import encode

@@ -1,9 +1,11 @@
 """Writing a point as a mixture of permutations of a profile, such as (1, 1, 0, 0) for top-2.
 
-Items are in falling order of the point. Each step gives the permutation that sorts what is left as
-much weight as leaves a remainder that can still be written so. No permutation can carry more than
-the first step's, the identity; and each step moves to a smaller face, so there are at most as many
-steps as items, and they are affinely independent.
+    find weights in the simplex with  sum(weights * permutations of the profile) = point
+
+This is Carathéodory's decomposition on the permutahedron. Items are in falling order of the point.
+Each step gives the permutation that sorts the remainder as much weight as keeps that remainder in
+the polytope, which Dinkelbach's method finds. The first permutation, the identity, is the heaviest.
+Each step moves to a smaller face, so the permutations are affinely independent.
 """
 
 from collections.abc import Callable
@@ -11,7 +13,6 @@ from functools import partial
 from typing import NamedTuple
 
 from convfy._arrays import (
-    Array,
     argsort_descending,
     at_least,
     backend_of,
@@ -25,9 +26,10 @@ from convfy._arrays import (
     take,
     widen,
 )
+from convfy._arrays.types import Array
 from convfy._solvers.base import heaviest_first, used_columns
 
-# Newton's method on a piecewise linear function; it ends in a few steps.
+# Dinkelbach's method ends in a few steps.
 _MAX_CUTS = 64
 
 
@@ -127,7 +129,7 @@ def _peel(profile: Array, finish: Callable[[Array], Array], state: _Peeling) -> 
 
 
 def _cut(profile: Array, cut: _Cut) -> _Cut:
-    """Lower the weight until the set of items that has most above its limit is back at it."""
+    """Lower the weight until the most violated constraint of the permutahedron holds."""
     xp = namespace(cut.rest)
     remainder = cut.rest - cut.weight[:, None] * cut.vertex
     order = argsort_descending(remainder)
@@ -147,7 +149,10 @@ def _cut(profile: Array, cut: _Cut) -> _Cut:
 def shuffled_ranking(shifted: Callable[[Array], Array], scores: Array, draws: Array) -> Array:
     """Return all items in a random order, from (rows, 1 + size) uniform `draws`.
 
-    `shifted(scores)` solves the rows, and gives the items of a pool exactly equal values.
+    `shifted(scores)` solves the rows, and gives the items of a pool exactly equal values. As the
+    strength grows from 0, pools of neighbouring scores only merge, and each item falls at the rate
+    of its pool's average place. So an optimal mixture is: take the pools at a uniform share of the
+    strength, and shuffle each.
     """
     # Dividing the scores by a share gives the pools that multiplying the strength by it would.
     pools = shifted(scores / cast(1 - draws[:, :1], scores.dtype))

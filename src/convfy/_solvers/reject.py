@@ -1,16 +1,17 @@
-"""The closed form for rejection, which lowers the top scores until the mean is no longer sure.
+"""Rejection, by the projection of 0-1 loss with a floor under its threshold.
 
-    find the highest level, at most 0, with  sum(max(scores - level, 0)) = strength
-                                         or  max(mean of min(scores, level)) <= 1 - cost
+    min over weights of the classes, and r = 1 - sum(weights) >= 0 of rejecting, of
+        base(scores - strength * weights) + strength * (1 - r * (1 - cost))
 
-Classes carry weight as for 0-1 loss, and the weight that is left rejects.
+As for 0-1 loss, the top scores are lowered to a level. That stops at the higher of two levels:
+where the weights sum to 1, and where the top probability has fallen to the cap 1 - cost, at which
+rejecting is as good as answering. The weight that is left then rejects.
 """
 
 import math
 from typing import NamedTuple
 
 from convfy._arrays import (
-    Array,
     argmax,
     argsort_descending,
     at_least,
@@ -22,6 +23,7 @@ from convfy._arrays import (
     sum_and_count,
 )
 from convfy._arrays.roots import projection_threshold
+from convfy._arrays.types import Array
 from convfy._problem import Problem
 from convfy._solvers.base import Solver, listed_mixture
 from convfy._solvers.ties import margin_share, nudge_for
@@ -64,7 +66,7 @@ class RejectSolver(Solver):
         backend, entropy, cap = backend_of(scores), self.problem.entropy, 1 - self.problem.task.cost
         xp = backend.xp
 
-        # The classes that reach the level are held at the cap, and the others share what is left.
+        # Water-filling: the classes that reach the level get the cap, and others share the rest.
         # That can lift more of them above the cap, which the next round holds too.
         def hold(old: _Capping) -> _Capping:
             is_held = scores >= old.level

@@ -1,8 +1,9 @@
-"""How much room the general solver gives each row. Most rows need only a few slots."""
+"""The slots in which the active-set method keeps each row's decisions, and products over them."""
 
 from typing import Any
 
-from convfy._arrays import Array, backend_of, cast, dot, matmul, namespace
+from convfy._arrays import backend_of, cast, dot, matmul, namespace
+from convfy._arrays.types import Array
 from convfy._problem import Problem
 from convfy._solvers import limits
 

@@ -1,12 +1,13 @@
 """Moving a mean off the boundary between decisions, to the side of the heaviest one.
 
 Every decision of a mixture is a Bayes decision for its mean, so the mean alone does not tell which
-one `predict` takes. `predict_proba` therefore moves it until the heaviest decision leads each
-rival in proportion to `margin_share`. That share grows along the linear stretch, so the rows there
-also keep the order of their scores.
+one `predict` takes. `predict_proba` therefore moves it until the heaviest decision's risk is below
+each rival's, by a margin in proportion to `margin_share`. That share grows with the difference of
+their weights, so rows that have the same mean also keep the order of their scores.
 """
 
-from convfy._arrays import Array, SameArray, at_least, at_most, dot, namespace, row_sum
+from convfy._arrays import at_least, at_most, dot, namespace, row_sum
+from convfy._arrays.types import Array, SameArray
 from convfy.domains import Domain
 from convfy.entropies import Shannon
 
@@ -17,13 +18,13 @@ def nudge_for(scores: SameArray) -> float:
 
 
 def margin_share(heaviest: Array, rival: Array | float) -> Array:
-    """Return a share from 1/2 to 1. Its constant half keeps the least lead clear of rounding."""
+    """Return a share from 1/2 to 1. Even equal weights get a margin that rounding keeps."""
     return (1 + heaviest - rival) / 2
 
 
-def tilt(mean: Array, favour: Array, nudge: float) -> Array:
-    """Scale class probabilities by 1 + nudge * favour, for favours from 0 to 2, and normalise."""
-    return mean + nudge * mean * (favour - row_sum(mean * favour))
+def tilt(mean: Array, priority: Array, nudge: float) -> Array:
+    """Scale probabilities by 1 + nudge * priority, for priorities from 0 to 2, and normalise."""
+    return mean + nudge * mean * (priority - row_sum(mean * priority))
 
 
 def least_divergence_direction(domain: Domain, mean: Array, edge: Array) -> Array:

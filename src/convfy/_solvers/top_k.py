@@ -1,16 +1,18 @@
-"""The closed form for choosing k items, which top-k and precision at k share.
+"""Top-k error and precision at k, by a projection on the capped simplex.
 
-    find the level with  sum(clip((scores - level) / strength, 0, 1)) = k
+    min over shares from 0 to 1 that sum to k of  base(scores - strength * shares)
 
-Each term is the share of the mixture that chooses that item, whose score is lowered by the strength
-times its share.
+An item's share is the probability that the mixture chooses it. For every entropy the optimum is
+
+    shares = clip((scores - level) / strength, 0, 1),  at the level where they sum to k
+
+The level is found by sorting or, where a sort is slow, by Michelot's algorithm.
 """
 
 from abc import abstractmethod
 from typing import NamedTuple
 
 from convfy._arrays import (
-    Array,
     argsort_descending,
     as_integers,
     at_least,
@@ -32,6 +34,7 @@ from convfy._arrays import (
     top_k_values,
 )
 from convfy._arrays.roots import binary_search, projection_threshold, raise_until_fixed
+from convfy._arrays.types import Array
 from convfy._problem import Problem
 from convfy._solvers.base import Solver
 from convfy._solvers.permutations import decompose, items_at, shuffled_ranking
@@ -66,7 +69,7 @@ class TopKSharesSolver(Solver):
         return AnchoredLevel(anchor, backend.xp.where(anchor == -backend.xp.inf, 0.0, offset))
 
     def _by_passes(self, scores: Array) -> tuple[Array, Array]:
-        """Anchor the level at the k-th score, and raise it from one strength below that."""
+        """Use Michelot's algorithm, from one strength below the k-th score, which is the anchor."""
         xp, strength, k = namespace(scores), self.problem.strength, self.k
         leaders = top_k_values(scores, k)
         anchor = leaders[:, -1:]
@@ -75,7 +78,7 @@ class TopKSharesSolver(Solver):
         lacking = backend_of(scores).running_sum(lacking)
         sharing = cast(positions(k, scores) + 1, scores.dtype)
 
-        # Each guess at the number of full shares gives a level, and the right guess the lowest.
+        # Each possible count of shares that are 1 gives a level. The true count gives the lowest.
         def bound(below: Array, level: Array) -> Array:
             total, count = sum_and_count(below, below >= level)
             return -row_max(-(total + lacking) / (at_least(count - k, 0.0) + sharing))
@@ -175,5 +178,5 @@ class PrecisionSolver(TopKSharesSolver):
         return -dot(self.shares(scores, found), mean) / self.k
 
     def break_ties(self, scores: Array, found: AnchoredLevel, mean: Array) -> Array:
-        favour = self.shares(scores, found) + cast(self.link(scores), mean.dtype)
-        return mean - nudge_for(scores) * (1 - favour / 2) * mean
+        priority = self.shares(scores, found) + cast(self.link(scores), mean.dtype)
+        return mean - nudge_for(scores) * (1 - priority / 2) * mean

@@ -1,6 +1,6 @@
-"""The optimal mixture of a tree's classes, by an interior-point method.
+"""The optimal mixture of a tree's classes, by a primal interior-point method with a log barrier.
 
-    min over amounts with a fixed sum of  conjugate(shifted scores) - barrier * sum(log(amounts))
+    min over amounts with a fixed sum of  base(shifted scores) - barrier * sum(log(amounts))
 
 A leaf's amount is its weight times twice the scale. Each step takes Newton's direction, with the
 leaves' slacks as estimates of the multipliers, and then an exact line search. The barrier never
@@ -11,9 +11,10 @@ number of leaves can join or leave the support in one step: most rows take 10 to
 from functools import partial
 from typing import NamedTuple
 
-from convfy._arrays import Array, at_least, backend_of, fill_rows, namespace, row_max, row_sum
+from convfy._arrays import at_least, backend_of, fill_rows, namespace, row_max, row_sum
 from convfy._arrays.roots import newton
 from convfy._arrays.tree import Tree
+from convfy._arrays.types import Array
 from convfy._problem import Problem
 from convfy._solvers import limits
 from convfy._solvers.slots import rows_per_step, tolerances_for
@@ -85,7 +86,7 @@ def _slack_tolerance(problem: Problem, steps: Array, total_curvature: Array) -> 
 
 
 def _step(problem: Problem, tree: Tree, old: _Iterate) -> _Iterate:
-    # Near 0 the scores that matter can take the smallest moves.
+    # The top scores are moved to 0, where floats resolve the smallest steps.
     xp, amounts, shifted = namespace(old.shifted), old.amounts, old.shifted - row_max(old.shifted)
     mean = problem.conjugate(shifted)[1]
     slack, curvature = slacks(tree, mean), problem.entropy.curvature(mean)

@@ -1,19 +1,20 @@
-"""Newton's system on a tree, eliminated from the leaves up and filled in from the root down.
+"""Newton's system on a tree, by Gaussian elimination from the leaves up and substitution back down.
 
 A leaf's amount is its weight times twice the scale. Let x be the change of a subtree's amount, and
-u the fall in its shifted scores that comes from above it. To first order the subtree then has
+u the fall in its shifted scores that changes elsewhere cause. To first order the subtree then has
 
     probability  mass - by_fall * u - coupling * x
     gain         gain - coupling * u - curvature * x
 
-where its gain is half the risk that its decisions save. A branch divides its own change so that the
-gains of its children are equal. So each pass is linear in the nodes.
+where its gain is half the risk that its decisions save. A branch, which is a node with children,
+divides its own change so that their gains are equal. So each pass is linear in the nodes.
 """
 
 from typing import NamedTuple
 
-from convfy._arrays import Array, at_least, cast, namespace
+from convfy._arrays import at_least, cast, namespace
 from convfy._arrays.tree import Tree, TreeLevel
+from convfy._arrays.types import Array
 from convfy._solvers.limits import MIN_CURVATURE
 
 
@@ -69,7 +70,7 @@ class _Division(NamedTuple):
 
 
 def _eliminate(level: TreeLevel, nodes: Response, inverse: Array) -> tuple[Response, _Division]:
-    """Solve each branch for its children. `inverse` is 1 over a child's curvature, or 0 to fix it."""
+    """Solve each branch for its children. `inverse` is 1 / curvature, or 0 for a fixed child."""
     total = at_least(level.total(inverse), MIN_CURVATURE)
     share = inverse / total[:, level.parents]
     gain, coupling = level.total(share * nodes.gain), level.total(share * nodes.coupling)

@@ -1,14 +1,15 @@
-"""The closed form for 0-1 loss, which lowers the top scores to a common level.
+"""0-1 loss, by a Euclidean projection on the simplex, as in sparsemax.
 
-    find the level with  sum(max(scores - level, 0)) = strength
+    min over weights in the simplex of  base(scores + strength * (1 - weights))
 
-Class j then carries the weight max(score_j - level, 0) / strength.
+For every entropy the optimum lowers the top scores to a common level, the projection's threshold:
+
+    sum(max(scores - level, 0)) = strength,    weights = max(scores - level, 0) / strength
 """
 
 from typing import NamedTuple
 
 from convfy._arrays import (
-    Array,
     argmax,
     argsort_descending,
     at_least,
@@ -19,6 +20,7 @@ from convfy._arrays import (
     namespace,
 )
 from convfy._arrays.roots import projection_threshold
+from convfy._arrays.types import Array
 from convfy._solvers.base import Solver, listed_mixture
 from convfy._solvers.ties import nudge_for, tilt
 
@@ -49,8 +51,8 @@ class ZeroOneSolver(Solver):
         return listed_mixture(self.weights(scores, found), argsort_descending(scores))
 
     def break_ties(self, scores: Array, found: Level, mean: Array) -> Array:
-        favour = self.weights(scores, found) + cast(scores == 0, mean.dtype)
-        return tilt(mean, favour, nudge_for(scores))
+        priority = self.weights(scores, found) + cast(scores == 0, mean.dtype)
+        return tilt(mean, priority, nudge_for(scores))
 
     def mixture_risk(self, scores: Array, found: Level, mean: Array) -> Array:
         return dot(self.weights(scores, found), 1 - mean)

@@ -74,7 +74,7 @@ class Comparison:
     def winner(self) -> Method:
         """The Bayes decision, unless another method is measurably better."""
         # Argmax keeps no budget.
-        rivals = self.methods[self.methods[0].budget is not None :]
+        rivals = self.methods if self.methods[0].budget is None else self.methods[1:]
         better = [method for method in rivals if method.differs and method.difference < 0]
         return min(better, key=lambda method: method.loss, default=self.methods[1])
 
@@ -88,7 +88,7 @@ class Comparison:
             verdict = f"convfy helps: its loss is {change} below that of {rival}."
         else:
             verdict = f"convfy does not help: its loss is {change} above that of {rival}."
-        return verdict + " Plain argmax did best." * (self.winner.name == ARGMAX)
+        return f"{verdict} Plain argmax did best." if self.winner.name == ARGMAX else verdict
 
     @property
     def code(self) -> str:

@@ -70,7 +70,8 @@ def _moments(table: pd.DataFrame, time: Any) -> pd.Series:
             raise ValueError(f"column {time!r} looks like month.year: write it as 2024-12")
         return column
     moments = pd.to_datetime(column, format="ISO8601", errors="coerce", utc=True)
-    for cell in column[moments.isna()][:1]:
+    if moments.isna().any():
+        cell = column[moments.isna()].tolist()[0]
         raise ValueError(f"column {time!r} has {cell!r}: write times as numbers or as 2024-12-31")
     return moments
 

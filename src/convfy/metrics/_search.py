@@ -1,8 +1,8 @@
 """Finding the cost matrix whose Bayes decisions maximise a function of the confusion matrix.
 
-Averaging the gradients that its decisions lead to gives the matrix that would be best if the
-probabilities were right. Moving its boundaries one at a time then corrects for wrong ones, wherever
-the labels clearly ask for it.
+Frank-Wolfe steps, which average the metric's gradients, give the matrix that would be best if the
+probabilities were right. Coordinate ascent on its boundaries then corrects for wrong ones, wherever
+the labels show a significant gain.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,7 +23,7 @@ _FEW_CLASSES, _CUTS = 12, 64
 # A class with fewer rows is made up to this many from the model's own probabilities.
 _ENOUGH_ROWS = 30
 # A boundary moves for a gain of this many standard errors, or for one of this size in any case.
-_STANDARD_ERRORS, _GAIN_WORTH_A_RISK = 2.0, 0.003
+_STANDARD_ERRORS, _MAX_MARGIN = 2.0, 0.003
 _DIGITS = 6
 
 
@@ -37,15 +37,15 @@ def best_costs(
     search = _Search(rows, value, gradient)
     search.follow_the_gradient()
     for _ in range(_MAX_SWEEPS):
-        moves = [search.move_boundary(*line) for line in search.lines(is_ordered)]
+        moves = [search.move_boundary(*direction) for direction in search.directions(is_ordered)]
         if not any(moves):
             break
     return _readable(search.gains, search.is_seen)
 
 
 class _Move(NamedTuple):
-    worth: float
-    """The metric after it, less the doubt that it must overcome."""
+    score: float
+    """The metric after the move, minus a significance margin."""
     step: float
     rows: np.ndarray
     rivals: np.ndarray
@@ -65,7 +65,7 @@ class _Search:
         self.probabilities, self._value, self._gradient = rows.probabilities, value, gradient
         self.size = rows.probabilities.shape[1]
         counts = np.bincount(rows.labels, minlength=self.size)
-        self.is_seen, self.shares = counts > 0, _steadied_labels(rows, counts)
+        self.is_seen, self.shares = counts > 0, _smoothed_labels(rows, counts)
         if self.is_seen.sum() < 2:
             raise ValueError("labels needs at least 2 classes, but has only one")
 
@@ -109,8 +109,8 @@ class _Search:
         self.confusion = np.where(confusion > 1e-15, confusion, 0.0)  # rounding of a difference
         self.best, self.slopes = self.value(self.confusion), self.gradient(self.confusion)
 
-    def lines(self, is_ordered: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield a mask of decisions, and the classes under which those are to gain together."""
+    def directions(self, is_ordered: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the search directions: a mask of decisions, and the classes where they gain."""
         places = np.arange(self.size)
         for place in places[self.is_seen][int(is_ordered) :]:
             yield (places >= place if is_ordered else places == place), np.ones(self.size)
@@ -124,8 +124,8 @@ class _Search:
             np.ones(len(is_inside)) if classes.all() else self.probabilities[:, classes.argmax()]
         )
         moves = [self._best_move(group, rates, is_inside, sign) for sign in (1, -1)]
-        move = max(filter(None, moves), key=lambda move: move.worth, default=None)
-        if move is None or move.worth <= self.best:
+        move = max(filter(None, moves), key=lambda move: move.score, default=None)
+        if move is None or move.score <= self.best:
             return False
         self.gains = self.gains + move.step * np.outer(classes, group)
         first = int(group.argmax())  # a group is a run of decisions
@@ -161,30 +161,30 @@ class _Search:
         slopes, places = shares @ self.slopes, np.arange(len(rows))
         changes = slopes[places, rivals] - slopes[places, own]
         errors = np.sqrt(np.cumsum(changes**2)[cuts])
-        doubts = np.minimum(_STANDARD_ERRORS * errors, _GAIN_WORTH_A_RISK * max(1, abs(self.best)))
+        margins = np.minimum(_STANDARD_ERRORS * errors, _MAX_MARGIN * max(1, abs(self.best)))
         best, confusion, done = None, self.confusion, 0
-        for index in self._worth_trying(changes.cumsum()[cuts] - doubts):
+        for index in self._candidate_cuts(changes.cumsum()[cuts] - margins):
             end = cuts[index] + 1
             part = shares[done:end]
             change = self.count(part, rivals[done:end]) - self.count(part, own[done:end])
             confusion, done = np.maximum(confusion + change, 0), end
-            worth = self.value(confusion) - doubts[index]
-            if best is None or worth > best.worth:
+            score = self.value(confusion) - margins[index]
+            if best is None or score > best.score:
                 step = sign * float(steps[end - 1] + steps[end]) / 2
-                best = _Move(worth, step, rows[:end], rivals[:end], confusion)
+                best = _Move(score, step, rows[:end], rivals[:end], confusion)
         return best
 
-    def _worth_trying(self, promises: np.ndarray) -> list[int]:
-        """Return some cuts. The slopes' promises hold for short steps, where nothing bends."""
+    def _candidate_cuts(self, estimates: np.ndarray) -> list[int]:
+        """Return some cuts. First-order estimates of the gain hold only for small moves."""
         if self.size <= _FEW_CLASSES:
-            edges = np.unique(np.geomspace(1, len(promises) + 1, _CUTS).astype(int)) - 1
-            return [int(a + promises[a:b].argmax()) for a, b in pairwise(edges)]
-        if promises[best := promises.argmax()] <= 0:
+            edges = np.unique(np.geomspace(1, len(estimates) + 1, _CUTS).astype(int)) - 1
+            return [int(a + estimates[a:b].argmax()) for a, b in pairwise(edges)]
+        if estimates[best := estimates.argmax()] <= 0:
             return []
-        return sorted({int(promises[: (best >> halvings) + 1].argmax()) for halvings in range(6)})
+        return sorted({int(estimates[: (best >> halvings) + 1].argmax()) for halvings in range(6)})
 
 
-def _steadied_labels(rows: HeldOut, counts: np.ndarray) -> sparse.csr_array:
+def _smoothed_labels(rows: HeldOut, counts: np.ndarray) -> sparse.csr_array:
     """Return each row's share of each class, with the classes' totals kept.
 
     The few rows of a rare class would be fitted one by one. So part of its weight goes to all

@@ -28,10 +28,10 @@ class Calibration(NamedTuple):
     ) -> Self | None:
         """Minimise the held-out log loss; None if no gain is clear. A weight counts rows."""
         features, shares = _features(scores, mean), weights / weights.sum()
-        # One row's worth of doubt, as in Platt's method, keeps separable classes from certainty.
-        doubt = 1 / (weights.sum() + 2)
-        likely = (1 - doubt) * features[:, np.arange(len(labels)), labels]
-        observed = (likely + doubt * features.mean(axis=2)) @ shares
+        # Platt's smoothing of the labels, by one row, keeps separable classes from certainty.
+        smoothing = 1 / (weights.sum() + 2)
+        likely = (1 - smoothing) * features[:, np.arange(len(labels)), labels]
+        observed = (likely + smoothing * features.mean(axis=2)) @ shares
 
         def log_loss(factors: np.ndarray) -> tuple[float, np.ndarray]:
             logits = np.tensordot(factors, features, 1)

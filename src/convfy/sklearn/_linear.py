@@ -59,11 +59,11 @@ class _Block(NamedTuple):
             X, targets = self.X[start : start + step], self.targets[start : start + step]
             X = np.c_[(X.toarray() if sparse.issparse(X) else X) - means, np.ones(X.shape[0])]
             batch = loss._batch(scores_from_outputs(X @ parameters, size), targets.costs)
-            mean, stakes = batch.kernel.mean(batch.rows, batch.row_costs)[1], targets.weights
-            stakes = stakes if targets.costs is None else stakes * targets.costs.spread
+            mean, weights = batch.kernel.mean(batch.rows, batch.row_costs)[1], targets.weights
+            weights = weights if targets.costs is None else weights * targets.costs.spread
             for output in range(outputs):
                 column = batch.problem.base_hvp(mean, np.eye(size)[output - outputs])[:, -outputs:]
-                products = X[:, :, None] * (stakes[:, None] * column)[:, None]
+                products = X[:, :, None] * (weights[:, None] * column)[:, None]
                 total[output::outputs] += X.T @ products.reshape(len(X), -1)
         return total
 
@@ -125,7 +125,7 @@ class LinearFit:
             intercept = self._targets.start(loss) * fit_intercept
             start = Coefficients(np.zeros((len(intercept), len(self._means))), intercept)
         penalty = 1 / (C * self._total)
-        # The prior gives a rough curvature for each output; one row's worth is the least.
+        # The prior gives a rough curvature for each output; one row's share is added as a floor.
         prior = self._targets.prior[-len(start.intercept) :]
         curvature = prior * (1 - prior) + 1 / self._total
         curvatures = np.vstack([np.outer(self._variances, curvature) + penalty, curvature])

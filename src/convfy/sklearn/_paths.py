@@ -153,7 +153,8 @@ def path_weights(candidates: list[Candidate], row_weights: np.ndarray) -> np.nda
             weights[index] *= (least[path] / candidate.surrogate) ** _SURROGATE_POWER
         # Values of C with the same results, as at the ends of a grid, count as one.
         results = path, losses[index, row_weights > 0].tobytes()
-        weights[index] *= results not in seen
+        if results in seen:
+            weights[index] = 0
         seen.add(results)
     weights[weights < _MIN_SHARE * weights.max()] = 0
     return np.asarray(weights / weights.sum())

@@ -9,17 +9,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from convfy._arrays import (
-    Array,
-    ArrayLike,
-    SameArray,
-    backend_of,
-    cast,
-    dot,
-    fill_rows,
-    keeps_sharding,
-    widen,
-)
+from convfy._arrays import backend_of, cast, dot, fill_rows, keeps_sharding, widen
+from convfy._arrays.types import Array, ArrayLike, SameArray
 from convfy._checks import raise_if_any
 from convfy._serialization import attributes_of, fields_of, is_built_in
 from convfy.domains import Domain

@@ -9,9 +9,6 @@ from typing import ClassVar
 import numpy as np
 
 from convfy._arrays import (
-    Array,
-    ArrayLike,
-    SameArray,
     backend_of,
     cast,
     dot,
@@ -21,6 +18,7 @@ from convfy._arrays import (
     one_hot,
     widen,
 )
+from convfy._arrays.types import Array, ArrayLike, SameArray
 from convfy._checks import finite_number, whole_number
 from convfy._serialization import register
 from convfy.domains import Domain, Product

@@ -7,8 +7,6 @@ from typing import Self
 import numpy as np
 
 from convfy._arrays import (
-    Array,
-    SameArray,
     argsort_descending,
     as_integers,
     cast,
@@ -20,6 +18,7 @@ from convfy._arrays import (
     positions,
     widen,
 )
+from convfy._arrays.types import Array, SameArray
 from convfy._checks import finite_number, positive_number, raise_if_any, whole_number
 from convfy._serialization import register
 from convfy.domains import Domain, Product

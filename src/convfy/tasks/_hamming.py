@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convfy._arrays import Array, SameArray, as_integers, backend_of, cast, namespace, widen
+from convfy._arrays import as_integers, backend_of, cast, namespace, widen
+from convfy._arrays.types import Array, SameArray
 from convfy._checks import positive_number
 from convfy._serialization import register
 from convfy.tasks._label_sets import LabelSetTask
@@ -19,7 +20,7 @@ class LabelCosts(NamedTuple):
     false_positive: Any
     false_negative: Any
     threshold: Any
-    stake: Any
+    relative_cost: Any
     """The sum of the label's two costs, as a share of the largest such sum."""
 
 

@@ -7,20 +7,10 @@ from typing import Self
 
 import numpy as np
 
-from convfy._arrays import (
-    Array,
-    ArrayLike,
-    SameArray,
-    argmax,
-    as_integers,
-    backend_of,
-    cast,
-    keeps_sharding,
-    namespace,
-    widen,
-)
+from convfy._arrays import argmax, as_integers, backend_of, cast, keeps_sharding, namespace, widen
 from convfy._arrays.scores import join_axes, read_scores
 from convfy._arrays.tree import Tree
+from convfy._arrays.types import Array, ArrayLike, SameArray
 from convfy._serialization import register
 from convfy.tasks._names import Names
 from convfy.tasks._single_label import SingleLabelTask

@@ -3,16 +3,8 @@
 from abc import abstractmethod
 from typing import ClassVar
 
-from convfy._arrays import (
-    Array,
-    ArrayLike,
-    SameArray,
-    backend_of,
-    fill_rows,
-    keeps_sharding,
-    namespace,
-    widen,
-)
+from convfy._arrays import backend_of, fill_rows, keeps_sharding, namespace, widen
+from convfy._arrays.types import Array, ArrayLike, SameArray
 from convfy._checks import raise_if_any
 from convfy.domains import Cube, Domain
 from convfy.tasks._base import NO_DECISION, Task

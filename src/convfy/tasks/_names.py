@@ -1,4 +1,4 @@
-"""Matching the columns of a table with a task's classes."""
+"""The names of a task's classes, and matching the columns of a table with them."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence

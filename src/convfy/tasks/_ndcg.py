@@ -6,9 +6,6 @@ from typing import ClassVar
 import numpy as np
 
 from convfy._arrays import (
-    Array,
-    ArrayLike,
-    SameArray,
     argsort_descending,
     backend_of,
     cast,
@@ -20,6 +17,7 @@ from convfy._arrays import (
     widen,
 )
 from convfy._arrays.scores import is_masked
+from convfy._arrays.types import Array, ArrayLike, SameArray
 from convfy._checks import raise_if_any, whole_number
 from convfy._serialization import register
 from convfy.domains import Cube, Domain

@@ -8,16 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from convfy._arrays import (
-    Array,
-    SameArray,
-    as_integers,
-    backend_of,
-    dot,
-    namespace,
-    positions,
-    widen,
-)
+from convfy._arrays import as_integers, backend_of, dot, namespace, positions, widen
+from convfy._arrays.types import Array, SameArray
 from convfy._checks import finite_number
 from convfy._serialization import register
 from convfy.tasks._names import read_names

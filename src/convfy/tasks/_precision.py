@@ -2,16 +2,8 @@
 
 from dataclasses import dataclass
 
-from convfy._arrays import (
-    Array,
-    SameArray,
-    argsort_descending,
-    as_integers,
-    dot,
-    multi_hot,
-    namespace,
-    widen,
-)
+from convfy._arrays import argsort_descending, as_integers, dot, multi_hot, namespace, widen
+from convfy._arrays.types import Array, SameArray
 from convfy._checks import raise_if_any, whole_number
 from convfy._serialization import register
 from convfy.tasks._label_sets import LabelSetTask

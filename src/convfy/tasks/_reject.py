@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from convfy._arrays import Array, namespace, widen
+from convfy._arrays import namespace, widen
+from convfy._arrays.types import Array
 from convfy._checks import finite_number, whole_number
 from convfy._serialization import register
 from convfy.tasks._single_label import SingleLabelTask

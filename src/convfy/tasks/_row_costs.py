@@ -6,8 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from convfy._arrays import (
-    Array,
-    SameArray,
     backend_of,
     cast,
     fill_rows,
@@ -18,6 +16,7 @@ from convfy._arrays import (
     take,
     widen,
 )
+from convfy._arrays.types import Array, SameArray
 from convfy._checks import raise_if_any
 from convfy.tasks._single_label import SingleLabelTask
 

@@ -12,9 +12,6 @@ import numpy as np
 
 from convfy._arrays import (
     NUMPY,
-    Array,
-    ArrayLike,
-    SameArray,
     argmax,
     as_integers,
     backend_of,
@@ -27,6 +24,7 @@ from convfy._arrays import (
     positions,
     widen,
 )
+from convfy._arrays.types import Array, ArrayLike, SameArray
 from convfy._checks import raise_if_any
 from convfy._serialization import attributes_of, is_built_in, register
 from convfy.domains import Domain, Simplex
@@ -151,7 +149,7 @@ class SingleLabelTask(Task):
     def _unseen_class_loss(
         self, decisions: np.ndarray, labels: np.ndarray, size: int
     ) -> Array | None:
-        """Return the loss for labels, by name, that are none of the classes; None if it has none."""
+        """Return the loss for named labels that are none of the classes, if the task has one."""
         return self.class_loss(decisions, np.array(-1), size) if self._is_symmetric else None
 
     def _least_losses(self, size: int) -> np.ndarray:

@@ -56,7 +56,7 @@ class Taxonomy:
         if ROOT in above and not has_one_top:
             raise ValueError(f"{ROOT!r} names the node above all paths, so it cannot be in one")
         self.names = tuple(
-            dict.fromkeys([*(it[-1] for it in paths), *above, *[ROOT] * (not has_one_top)])
+            dict.fromkeys([*(it[-1] for it in paths), *above, *([] if has_one_top else [ROOT])])
         )
         self.size, numbers = len(paths), {name: number for number, name in enumerate(self.names)}
         self.root = numbers[paths[0][0] if has_one_top else ROOT]

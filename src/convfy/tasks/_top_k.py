@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from convfy._arrays import Array, argsort_descending, multi_hot, namespace
+from convfy._arrays import argsort_descending, multi_hot, namespace
+from convfy._arrays.types import Array
 from convfy._checks import whole_number
 from convfy._serialization import register
 from convfy.tasks._single_label import SingleLabelTask

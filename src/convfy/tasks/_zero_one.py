@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from convfy._arrays import Array, namespace
+from convfy._arrays import namespace
+from convfy._arrays.types import Array
 from convfy._serialization import register
 from convfy.tasks._single_label import SingleLabelTask
 

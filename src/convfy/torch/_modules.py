@@ -1,4 +1,4 @@
-"""What the loss and the layer share as modules: their settings, and a checkpoint of those."""
+"""`ConvFYLoss` and `ConvFYLayer`, with the settings and the checkpoint that they share."""
 
 from typing import Any
 

@@ -147,7 +147,7 @@ _DENSE_SHARE = 0.1
 
 
 def must_stay_sparse(X: Any) -> bool:
-    """Tell whether this training matrix is sparse, and too large to be made dense."""
+    """Tell whether a training matrix is sparse, and too large to be made dense."""
     cells = X.shape[0] * X.shape[1]
     if is_dask(X):
         from dask.array.utils import meta_from_array
@@ -157,7 +157,7 @@ def must_stay_sparse(X: Any) -> bool:
 
 
 def with_zeros(X: Any) -> Any:
-    """Return a dense matrix, or a Dask array of dense blocks."""
+    """Return a dense matrix or Dask array. XGBoost takes sparse zeros for missing cells."""
     if is_dask(X):
         return X.map_blocks(with_zeros, meta=np.empty((0, 0), np.float32))
     return X.astype(np.float32).toarray() if sparse.issparse(X) else X

@@ -1,4 +1,4 @@
-"""What a booster's model file needs beside its trees, as JSON. See docs/boosting.md."""
+"""What a model file holds beside its trees, its checksum, and writing it. See docs/boosting.md."""
 
 import errno
 import hashlib

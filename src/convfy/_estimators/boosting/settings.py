@@ -46,7 +46,7 @@ def read_settings(
                 "pass one of them"
             )
         # None stands for the library's default, and LightGBM turns early stopping off with 0.
-        is_off = main == "early_stopping_rounds" != name and value == 0
+        is_off = main == "early_stopping_rounds" and name != main and value == 0
         if (value is not None or name == "n_estimators") and not is_off:
             params[main], aliases[main] = value, name
 

@@ -128,8 +128,10 @@ class BaseBoostedClassifierCV(TreeClassifier):
             raise ValueError("param_grid has no candidates")
         main_name = self._member_type._main_name
         shared = {"task", "entropy", "n_estimators", "early_stopping_rounds", "reject_label"}
-        for name in shared.intersection(main_name(name) for it in grid for name in it):
-            raise ValueError(f"all candidates share {name}: pass it by name, not in param_grid")
+        if found := shared.intersection(main_name(name) for it in grid for name in it):
+            raise ValueError(
+                f"all candidates share {min(found)}: pass it by name, not in param_grid"
+            )
         strength = default_strength(self.strength, rows.targets.costs is not None, usual=4.0)
         return [
             settings if settings.get("strength") is not None else settings | {"strength": strength}

@@ -19,9 +19,9 @@ _MAX_SCORES = 2**24
 
 
 Attempt: TypeAlias = tuple[list[np.ndarray], np.ndarray | None, float]
-"""The results (see `Output`), which mean nothing for an open row; each row's `row.status`, or None if
-all are solved; and the factor that turns the sum of the losses into their mean, which the gradient
-has. It is a plain tuple because a small batch notices each microsecond."""
+"""The results (see `Output`), which mean nothing for an open row; each row's status, or None if all
+are solved; and the factor that turns the sum of the losses into their mean, which the gradient has.
+It is a plain tuple, since a named one takes a microsecond longer to make."""
 
 
 class CompiledTask:
@@ -87,9 +87,9 @@ class CompiledTask:
         if weights is not None:
             weights = np.require(weights, self.effort.dtype, ("C", "W"))
         scale = 1 / (count_rows(labels, ignore_index, weights) or 1) if request.averages else 1.0
-        tables, stakes = (None, None) if costs is None else self._readable_costs(costs)
+        tables, row_weights = (None, None) if costs is None else self._readable_costs(costs)
         ignored = np.nan if ignore_index is None else ignore_index
-        options = tables, stakes, weights, scale, smoothing, ignored
+        options = tables, row_weights, weights, scale, smoothing, ignored
         values, gradient, status = program.run(
             scores, labels, options, request.with_gradient, request.threads, request.in_place
         )

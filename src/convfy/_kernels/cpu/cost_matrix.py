@@ -1,4 +1,9 @@
-"""Cost matrices on the CPU. The table holds regrets in spreads, as [useful decision, class]."""
+"""Cost matrices on the CPU, by the active-set method. The oracle computes every decision's risk.
+
+    min over weights in the simplex of  base(scores + strength * weights @ regrets)
+
+The table holds the regrets: each cost above its class's lowest, in spreads, as [decision, class].
+"""
 
 from weakref import WeakKeyDictionary
 
@@ -8,7 +13,8 @@ from convfy._kernels.cpu.active_set.slots import TASK_SETTINGS, as_settings, slo
 from convfy._kernels.cpu.active_set.stages import listed_stages, propose_cheapest
 from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.memory import advance, as_scalars, load, transpose
-from convfy._kernels.cpu.runtime.simd import Vector, Vectors, fma, full, lanes, where
+from convfy._kernels.cpu.runtime.simd import fma, full, lanes, where
+from convfy._kernels.cpu.runtime.types import Vector, Vectors
 from convfy._kernels.cpu.tile import Tile
 from convfy._kernels.cpu.two_by_two import with_closed_form
 from convfy._problem import Problem

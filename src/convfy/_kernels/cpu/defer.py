@@ -1,4 +1,7 @@
-"""Deferral on the CPU: the search of `_solvers.defer`, by regula falsi."""
+"""Deferral on the CPU, by regula falsi. `_solvers.defer` derives the problem:
+
+find the common gain at which the scores' falls sum to the strength
+"""
 
 import math
 
@@ -9,17 +12,8 @@ from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.roots import MAX_STEPS, Bracket, narrowed, next_position
 from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.memory import advance
-from convfy._kernels.cpu.runtime.simd import (
-    Vector,
-    Vectors,
-    absolute,
-    any_lane,
-    fma,
-    full,
-    maximum,
-    minimum,
-    where,
-)
+from convfy._kernels.cpu.runtime.simd import absolute, any_lane, fma, full, maximum, minimum, where
+from convfy._kernels.cpu.runtime.types import Vector, Vectors
 from convfy._kernels.cpu.thresholds import top_level
 from convfy._kernels.cpu.ties import margin_share, tilt
 from convfy._kernels.cpu.tile import BAD_LABEL, Tile, row_argmax, row_max, set_result, uniform_mask
@@ -125,12 +119,12 @@ def decide(tile: Tile) -> None:
 
 
 def break_ties(tile: Tile) -> None:
-    weights, favour, mean = tile.scratch, advance(tile.scratch, tile.size), tile.mean
+    weights, priority, mean = tile.scratch, advance(tile.scratch, tile.size), tile.mean
     classes, fees, nudge = tile.plan.width, tile.settings, tile.plan.nudge
     chosen, heaviest = row_argmax(weights, tile.size, False), row_max(weights, tile.size, False)
     for index in range(classes):
-        favour[index] = weights[index] + where(chosen == index, 1.0, 0.0)
-    tilt(tile, favour, classes, nudge / 2)
+        priority[index] = weights[index] + where(chosen == index, 1.0, 0.0)
+    tilt(tile, priority, classes, nudge / 2)
     for index in range(classes):
         mean[index] *= tile.row.factor
     best = best_class = row_max(mean, classes, False)

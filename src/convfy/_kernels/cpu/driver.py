@@ -18,16 +18,8 @@ from convfy._kernels.cpu.runtime.memory import (
     transpose,
     vectors,
 )
-from convfy._kernels.cpu.runtime.simd import (
-    Scalars,
-    Vector,
-    Vectors,
-    any_lane,
-    full,
-    lane,
-    lanes,
-    where,
-)
+from convfy._kernels.cpu.runtime.simd import any_lane, full, lane, lanes, where
+from convfy._kernels.cpu.runtime.types import Scalars, Vector, Vectors
 from convfy._kernels.cpu.tile import (
     PLAN,
     ROW_VECTORS,
@@ -157,7 +149,7 @@ def read(
     wide: bool,
     fill: Vector,
 ) -> None:
-    """Copy `count` rows from `row` on. A wide tile is padded with `fill`."""
+    """Copy `count` rows from `row` on, of an (N, width, inner) array. `fill` pads a wide tile."""
     step, zero = lanes(tile), full(tile, 0.0)
     start = advance(array, row // inner * width * inner + row % inner if inner > 1 else row * width)
     if wide:

@@ -11,8 +11,6 @@ from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.elementary import exp, log
 from convfy._kernels.cpu.runtime.memory import advance
 from convfy._kernels.cpu.runtime.simd import (
-    Vector,
-    Vectors,
     absolute,
     any_lane,
     fma,
@@ -22,6 +20,7 @@ from convfy._kernels.cpu.runtime.simd import (
     sqrt,
     where,
 )
+from convfy._kernels.cpu.runtime.types import Vector, Vectors
 from convfy._kernels.cpu.thresholds import sparsemax_threshold
 from convfy._kernels.cpu.tile import (
     SOLVED,

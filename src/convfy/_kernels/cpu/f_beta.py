@@ -1,4 +1,9 @@
-"""The F-measure on the CPU, with Shannon's entropy. A decision's code is its row of 0 and 1."""
+"""The F-measure on the CPU, by the active-set method, for Shannon's entropy.
+
+    min over mixtures of label sets of  base(scores - strength * E[F-measure's encoding])
+
+The oracle is the general F-measure maximiser of Dembczynski et al. A code is a row of 0 and 1.
+"""
 
 import math
 
@@ -8,7 +13,8 @@ from convfy._kernels.cpu.label_step import count_ones
 from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.memory import advance
-from convfy._kernels.cpu.runtime.simd import Vector, Vectors, fma, full, maximum, minimum, where
+from convfy._kernels.cpu.runtime.simd import fma, full, maximum, minimum, where
+from convfy._kernels.cpu.runtime.types import Vector, Vectors
 from convfy._kernels.cpu.tile import BAD_LABEL, Tile
 from convfy._problem import Problem
 from convfy.domains import Product
@@ -66,7 +72,7 @@ def _set_gains(tile: Tile, gains: Vectors, credits: Vectors, chosen: Vector) -> 
 
 
 def oracle(tile: Tile, n_used: int) -> None:
-    """Offer the best set, as `FBeta.best_decision` finds it."""
+    """Propose the best set, as `FBeta.best_decision` finds it."""
     work, n_labels, zero = slots_of(tile), tile.plan.simplices, full(tile.mean, 0.0)
     gains, top, credits = work.task, advance(work.task, n_labels), advance(work.task, 2 * n_labels)
     most, best = tile.settings[_ZERO_DIVISION] * tile.mean[tile.size - 1], zero

@@ -1,4 +1,7 @@
-"""Hamming loss on the CPU: each score moves towards that of its threshold probability."""
+"""Hamming loss on the CPU, by soft thresholding. `_solvers.hamming` derives, for each label:
+
+shifted = clip(centre, score - strength * threshold, score + strength * (1 - threshold))
+"""
 
 import numpy as np
 
@@ -6,16 +9,8 @@ from convfy._kernels.cpu.label_step import count_ones
 from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.memory import advance
-from convfy._kernels.cpu.runtime.simd import (
-    Mask,
-    Vector,
-    absolute,
-    fma,
-    full,
-    maximum,
-    minimum,
-    where,
-)
+from convfy._kernels.cpu.runtime.simd import absolute, fma, full, maximum, minimum, where
+from convfy._kernels.cpu.runtime.types import Mask, Vector
 from convfy._kernels.cpu.tile import Tile, by_class, row_sum
 from convfy._problem import Problem
 from convfy.tasks import Hamming
@@ -27,7 +22,7 @@ _THRESHOLD, _CENTRE, _STRENGTH, _MIDDLE = range(4)
 def stages_for(problem: Problem[Hamming], effort: Effort) -> TaskStages:
     ones = np.ones(problem.size)
     costs = problem.task._label_costs(ones)
-    threshold, strength = ones * costs.threshold, ones * costs.stake * problem.strength
+    threshold, strength = ones * costs.threshold, ones * costs.relative_cost * problem.strength
     centre = problem.entropy.binary_slope(threshold)
     return TaskStages(
         solve,

@@ -5,8 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from convfy._arrays import SameArray, backend_of, cast, fill_rows
+from convfy._arrays import backend_of, cast, fill_rows
 from convfy._arrays.backend import Backend
+from convfy._arrays.types import SameArray
 from convfy._kernels.base import Kernel, centre
 from convfy._kernels.cpu import open_rows
 from convfy._kernels.cpu.compiled_task import CompiledTask
@@ -18,7 +19,7 @@ from convfy._solvers.base import Solver, with_value
 from convfy.tasks import NO_DECISION
 from convfy.tasks._row_costs import RowCosts
 
-# Planes with fewer rows side by side would leave most lanes empty.
+# (N, C, L) scores with a shorter L would leave most lanes empty.
 _MIN_INNER = 8
 
 

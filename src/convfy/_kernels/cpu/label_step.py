@@ -1,14 +1,15 @@
-"""The label step of every task on the CPU. `_kernels.array_label_step` has its formulas.
+"""The label step of every task on the CPU. `_kernels.label_step` has its formulas.
 
-An encoding stage leaves the shares in `Tile.labels`, and sets `row.total` and `row.constant`. A class index
-without smoothing needs none, as it touches one score.
+An encoding stage leaves the shares in `Tile.labels`, and sets `row.total` and `row.constant`. A
+class index without smoothing needs none, as it touches one score.
 """
 
 import math
 
 from convfy._arrays.scores import MASKED_BELOW
 from convfy._kernels.cpu.runtime.compiling import call, inlined
-from convfy._kernels.cpu.runtime.simd import Vector, Vectors, any_lane, fma, full, lane, where
+from convfy._kernels.cpu.runtime.simd import any_lane, fma, full, lane, where
+from convfy._kernels.cpu.runtime.types import Vector, Vectors
 from convfy._kernels.cpu.tile import (
     BAD_LABEL,
     SOLVED,
@@ -24,7 +25,7 @@ from convfy._kernels.cpu.tile import (
 
 
 def screen_label_rows(tile: Tile) -> None:
-    """Find the entries that are `ignore_index`. A row of nothing else gets that as its `row.label`."""
+    """Find the labels that are `ignore_index`. A row of nothing else gets that as `row.label`."""
     labels, width, missing = tile.labels, tile.plan.label_width, full(tile.row, 0.0)
     length = tile.length if tile.wide else width
     for index in range(length if tile.ignore_index == tile.ignore_index else 0):

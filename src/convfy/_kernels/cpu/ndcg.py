@@ -1,4 +1,7 @@
-"""NDCG on the CPU: sort the lanes together, then pool the neighbours whose values rise."""
+"""NDCG on the CPU, by a sorting network and pool-adjacent-violators. See `_solvers.ndcg`:
+
+min over falling sequences z of  |z - (sorted scores - scale * discounts)|^2
+"""
 
 import math
 
@@ -10,7 +13,6 @@ from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.memory import advance, as_scalars
 from convfy._kernels.cpu.runtime.simd import (
-    Vectors,
     any_lane,
     fma,
     full,
@@ -21,6 +23,7 @@ from convfy._kernels.cpu.runtime.simd import (
     minimum,
     where,
 )
+from convfy._kernels.cpu.runtime.types import Vectors
 from convfy._kernels.cpu.tile import BAD_LABEL, Tile, row_max, uniform_mask
 from convfy._problem import Problem
 from convfy._solvers.ties import nudge_for

@@ -13,7 +13,7 @@ task's `dtype` is that of its results, and stays; that of its `effort` is the ti
 
 import numpy as np
 
-from convfy._arrays import SameArray
+from convfy._arrays.types import SameArray
 from convfy._kernels.base import Kernel, centre
 from convfy._kernels.cpu.compiled_task import Attempt, CompiledTask
 from convfy._kernels.cpu.request import FLOAT32, Request, with_mixture_rows, with_rows

@@ -14,8 +14,9 @@ from functools import cached_property
 
 import numpy as np
 
-from convfy._arrays import Array, SameArray, backend_of, pad_slots
+from convfy._arrays import backend_of, pad_slots
 from convfy._arrays.threads import Threads
+from convfy._arrays.types import Array, SameArray
 from convfy._kernels.base import Kernel, centre
 from convfy._kernels.cpu import open_rows
 from convfy._kernels.cpu.active_set.slots import TASK_SETTINGS, slots_of
@@ -25,7 +26,8 @@ from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.request import FLOAT64, Output, Request
 from convfy._kernels.cpu.runtime.compiling import call
 from convfy._kernels.cpu.runtime.memory import advance, load, store
-from convfy._kernels.cpu.runtime.simd import VECTOR_BYTES, Vector, Vectors, full, where
+from convfy._kernels.cpu.runtime.simd import VECTOR_BYTES, full, where
+from convfy._kernels.cpu.runtime.types import Vector, Vectors
 from convfy._kernels.cpu.tile import Tile
 from convfy._kernels.target import Target
 from convfy._problem import Problem

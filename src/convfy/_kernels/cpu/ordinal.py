@@ -1,4 +1,9 @@
-"""Ordinal loss on the CPU. The mixture holds two neighbouring levels.
+"""Ordinal error on the CPU. `_solvers.ordinal` derives the problem:
+
+    min over a point x between the levels of  base(scores + scale * loss interpolated at x)
+
+With Shannon's entropy, the pinball loss has a closed form, and squared error takes safeguarded
+Newton steps. Other entropies, and very high strengths, take bisection and regula falsi.
 
 The table has rows of one number for each level: the level on a scale from 0 to 1, its distance from
 the lowest, and the three factors of `solve_pinball`. A cell is the range between two neighbours.
@@ -17,10 +22,6 @@ from convfy._kernels.cpu.runtime.fields import view_as
 from convfy._kernels.cpu.runtime.memory import advance, as_scalars
 from convfy._kernels.cpu.runtime.simd import (
     VECTOR_BYTES,
-    Mask,
-    Scalars,
-    Vector,
-    Vectors,
     absolute,
     any_lane,
     floor,
@@ -32,6 +33,7 @@ from convfy._kernels.cpu.runtime.simd import (
     minimum,
     where,
 )
+from convfy._kernels.cpu.runtime.types import Mask, Scalars, Vector, Vectors
 from convfy._kernels.cpu.ties import move_past_boundary
 from convfy._kernels.cpu.tile import Tile, entry, set_result, uniform_mask
 from convfy._problem import Problem

@@ -1,4 +1,4 @@
-"""Precision at k on the CPU."""
+"""Precision at k on the CPU: the problem and the solve of `top_k`, with label sets."""
 
 import math
 
@@ -52,5 +52,5 @@ def break_ties(tile: Tile) -> None:
     set_shares(tile, shares)
     _take_the_chosen(tile)
     for index in range(tile.length):
-        favour = shares[index] + where(tile.labels[index] == -math.inf, 1.0, 0.0)
-        tile.mean[index] = fma(tile.mean[index], nudge * (0.5 * favour - 1.0), tile.mean[index])
+        priority = shares[index] + where(tile.labels[index] == -math.inf, 1.0, 0.0)
+        tile.mean[index] = fma(tile.mean[index], nudge * (0.5 * priority - 1.0), tile.mean[index])

@@ -1,4 +1,4 @@
-"""What a task gives its CPU kernel. Each task's module has a `stages_for` that returns this."""
+"""The stages that a task's `stages_for` returns, and a program of them for one kind of call."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -18,7 +18,7 @@ from convfy.domains import Product, Simplex
 
 
 class Effort(NamedTuple):
-    """How hard a kernel tries. The rows that it leaves open go to one that tries harder."""
+    """A kernel's precision and memory. The rows that it leaves open go to one with more."""
 
     dtype: np.dtype
     """The type of the tile's numbers."""

@@ -1,4 +1,7 @@
-"""Rejection on the CPU: as 0-1 loss, but the level stops where the top probability is 1 - cost."""
+"""Rejection on the CPU, by water-filling. `_solvers.reject` derives the problem:
+
+find the level at which the top probability is 1 - cost, but at least that of 0-1 loss
+"""
 
 import math
 from typing import NamedTuple

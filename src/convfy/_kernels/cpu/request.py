@@ -22,7 +22,7 @@ otherwise the one array."""
 class Request(NamedTuple):
     output: Output
     scores: np.ndarray
-    """(N, C) rows or (N, C, L) planes, of a float type or `BFLOAT16`."""
+    """(N, C) or (N, C, L), of a float type or `BFLOAT16`."""
     target: Target
     threads: Threads
     with_gradient: bool = False
@@ -74,7 +74,7 @@ def with_mixture_rows(result: np.ndarray, rows: np.ndarray, part: np.ndarray) ->
 
 
 def _places(array: np.ndarray, rows: np.ndarray) -> Any:
-    """Return the index of some rows in an array of rows or planes."""
+    """Return the index of some rows in an (N, C) or (N, C, L) array."""
     if array.ndim < 3:
         return rows
     return rows // array.shape[2], slice(None), rows % array.shape[2]

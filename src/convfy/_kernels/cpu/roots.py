@@ -1,9 +1,10 @@
-"""Narrowing a bracket around the root of a falling function, in each lane."""
+"""Regula falsi with the Anderson-Bjorck rule, for a falling function in each lane."""
 
 from typing import NamedTuple
 
 from convfy._kernels.cpu.runtime.compiling import inlined
-from convfy._kernels.cpu.runtime.simd import Mask, Vector, fma, full, maximum, minimum, where
+from convfy._kernels.cpu.runtime.simd import fma, full, maximum, minimum, where
+from convfy._kernels.cpu.runtime.types import Mask, Vector
 
 MAX_STEPS = 140
 """After the first steps every other one bisects, so this many reach the last bit of a float64."""

@@ -1,4 +1,4 @@
-"""Costs per row on the CPU. `Tile.costs` has them as [class, decision]."""
+"""Costs per row on the CPU: as `cost_matrix`, with `Tile.costs` as [class, decision]."""
 
 import math
 
@@ -7,17 +7,8 @@ from convfy._kernels.cpu.active_set.stages import listed_stages, propose_cheapes
 from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.memory import advance
-from convfy._kernels.cpu.runtime.simd import (
-    Mask,
-    Vector,
-    Vectors,
-    any_lane,
-    fma,
-    full,
-    maximum,
-    minimum,
-    where,
-)
+from convfy._kernels.cpu.runtime.simd import any_lane, fma, full, maximum, minimum, where
+from convfy._kernels.cpu.runtime.types import Mask, Vector, Vectors
 from convfy._kernels.cpu.tile import BAD_LABEL, Tile, uniform_mask
 from convfy._kernels.cpu.two_by_two import with_closed_form
 from convfy._problem import Problem

@@ -1,12 +1,10 @@
-"""The levels to which scores are lowered, found without sorting."""
+"""Thresholds of projections on the simplex, by Michelot's algorithm, which needs no sort."""
 
 import math
 
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.memory import advance
 from convfy._kernels.cpu.runtime.simd import (
-    Vector,
-    Vectors,
     any_lane,
     full,
     lanes,
@@ -15,6 +13,7 @@ from convfy._kernels.cpu.runtime.simd import (
     minimum,
     where,
 )
+from convfy._kernels.cpu.runtime.types import Vector, Vectors
 from convfy._kernels.cpu.tile import compensated_add, row_sum
 
 PEAKS, PEAKS_IN_LANES = 64, 16

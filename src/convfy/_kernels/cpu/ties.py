@@ -1,20 +1,12 @@
-"""The steps of `_solvers.ties`, on tiles."""
+"""The steps of `_solvers.ties` on tiles, and the logits of the probabilities that they give."""
 
 import math
 
 from convfy._arrays.scores import MASKED_BELOW
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.elementary import log
-from convfy._kernels.cpu.runtime.simd import (
-    Vector,
-    Vectors,
-    fma,
-    full,
-    maximum,
-    minimum,
-    sqrt,
-    where,
-)
+from convfy._kernels.cpu.runtime.simd import fma, full, maximum, minimum, sqrt, where
+from convfy._kernels.cpu.runtime.types import Vector, Vectors
 from convfy._kernels.cpu.tile import (
     SOLVED,
     TERMS_IN_A_SUM,
@@ -36,13 +28,13 @@ def moved(mean: Vector, change: Vector) -> Vector:
 
 
 @inlined
-def tilt(tile: Tile, favour: Vectors, length: int, nudge: float) -> None:
-    """Scale the first `length` vectors of the mean, a simplex, and set `row.factor` to normalise it."""
-    total = error = full(favour, 0.0)
+def tilt(tile: Tile, priority: Vectors, length: int, nudge: float) -> None:
+    """Scale the mean's first `length` vectors, a simplex, and set `row.factor` to normalise it."""
+    total = error = full(priority, 0.0)
     for start in range(0, length, TERMS_IN_A_SUM):
-        part = full(favour, 0.0)
+        part = full(priority, 0.0)
         for index in range(start, min(start + TERMS_IN_A_SUM, length)):
-            tile.mean[index] = fma(tile.mean[index], nudge * favour[index], tile.mean[index])
+            tile.mean[index] = fma(tile.mean[index], nudge * priority[index], tile.mean[index])
             part += tile.mean[index]
         total, error = compensated_add(total, error, part)
     tile.row.factor = 1.0 / row_sum(total, tile.wide)

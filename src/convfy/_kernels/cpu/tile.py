@@ -16,10 +16,6 @@ from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.fields import FieldsType, length_of, view_as
 from convfy._kernels.cpu.runtime.memory import advance, as_scalars, load
 from convfy._kernels.cpu.runtime.simd import (
-    Mask,
-    Scalars,
-    Vector,
-    Vectors,
     VectorType,
     full,
     lane,
@@ -30,6 +26,7 @@ from convfy._kernels.cpu.runtime.simd import (
     sum_of_lanes,
     where,
 )
+from convfy._kernels.cpu.runtime.types import Mask, Scalars, Vector, Vectors
 
 TERMS_IN_A_SUM = 32
 """Long sums are taken in parts of this many vectors, which keeps their rounding small."""
@@ -87,13 +84,14 @@ as_row_state = view_as(RowState)
 ROW_VECTORS = length_of(RowState)
 
 SOLVED, BAD_LABEL, UNSOLVED, OUT_OF_SLOTS, TIED, UNWRITTEN = range(6)
-"""A row's `row.status`. A crowded row needs more slots than the active-set method was given, and a tied
-one's mean is not yet clear of every rival. An unwritten one is solved, but its result was to
-replace its scores, in a tile that has an open row."""
+"""The values of `row.status`; `open_rows` says what becomes of each. A tied row's mean is not yet
+clear of every rival. An unwritten one is solved, but its result was to replace its scores, in a
+tile that has an open row."""
 
 
 class Tile(NamedTuple):
     plan: Any
+    """A record of `PLAN`."""
     size: int
     length: int
     """The number of vectors that the scores take."""
@@ -108,6 +106,7 @@ class Tile(NamedTuple):
     scratch: Vectors
     settings: Scalars
     table: Scalars
+    """These three are the task's own; see `TaskStages`."""
     class_weights: Scalars
     has_class_weights: bool
     smoothing: float

@@ -1,20 +1,16 @@
-"""What top-k and precision at k share on the CPU. Their first setting is k."""
+"""Top-k on the CPU, by Michelot's algorithm. `_solvers.top_k` derives the problem:
+
+    find the level with  sum(clip((scores - level) / strength, 0, 1)) = k
+
+Precision at k shares the solve. The settings are k, and a constant to add to the conjugate.
+"""
 
 import math
 
 from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import call, inlined
-from convfy._kernels.cpu.runtime.simd import (
-    Mask,
-    Vector,
-    Vectors,
-    any_lane,
-    full,
-    lanes,
-    maximum,
-    minimum,
-    where,
-)
+from convfy._kernels.cpu.runtime.simd import any_lane, full, lanes, maximum, minimum, where
+from convfy._kernels.cpu.runtime.types import Mask, Vector, Vectors
 from convfy._kernels.cpu.thresholds import (
     PEAKS,
     is_long,
@@ -33,7 +29,7 @@ _LOWEST = -3e38
 
 
 def solve(tile: Tile) -> None:
-    """Lower each score by the strength times its share. Setting 1 adds to the conjugate."""
+    """Lower each score by the strength times its share."""
     scores, length, strength = tile.scores, tile.length, tile.plan.strength
     has_peaks = is_long(scores, length, tile.wide)
     part, count = (tile.scratch, PEAKS // lanes(scores)) if has_peaks else (scores, length)
@@ -115,9 +111,9 @@ def decide(tile: Tile) -> None:
 
 
 def break_ties(tile: Tile) -> None:
-    k, favour = tile.settings[0], tile.scratch
-    set_shares(tile, favour)
+    k, priority = tile.settings[0], tile.scratch
+    set_shares(tile, priority)
     start_taking(tile)
     for place in range(int(k)):
-        add_to_entry(tile, favour, take_best(tile), full(favour, 1 - place / k))
-    tilt(tile, favour, tile.length, tile.plan.nudge)
+        add_to_entry(tile, priority, take_best(tile), full(priority, 1 - place / k))
+    tilt(tile, priority, tile.length, tile.plan.nudge)

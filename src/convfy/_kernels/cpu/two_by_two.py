@@ -1,5 +1,7 @@
 """Two classes and two decisions, whose mixture has a closed form.
 
+    min over w from 0 to 1 of  base(scores + strength * ((1 - w) * regrets[0] + w * regrets[1]))
+
 The second decision's weight is the one that puts the probabilities where both have the same risk,
 clipped to the range from 0 to 1. The regrets are in `Tile.costs`, as [class, decision], or else in
 the table, as [decision, class].
@@ -13,16 +15,8 @@ from convfy._kernels.cpu.program import TaskStages
 from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.elementary import log
 from convfy._kernels.cpu.runtime.fields import offsets_of
-from convfy._kernels.cpu.runtime.simd import (
-    Vector,
-    absolute,
-    fma,
-    full,
-    maximum,
-    minimum,
-    sqrt,
-    where,
-)
+from convfy._kernels.cpu.runtime.simd import absolute, fma, full, maximum, minimum, sqrt, where
+from convfy._kernels.cpu.runtime.types import Vector
 from convfy._kernels.cpu.ties import move_past_boundary
 from convfy._kernels.cpu.tile import Tile, set_result
 from convfy._problem import Problem

@@ -1,9 +1,13 @@
-"""0-1 loss on the CPU: the top scores fall to the level where their excess is the strength."""
+"""0-1 loss on the CPU, by Michelot's algorithm. `_solvers.zero_one` derives the problem:
+
+find the level with  sum(max(scores - level, 0)) = strength
+"""
 
 from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.elementary import log
-from convfy._kernels.cpu.runtime.simd import Mask, Vector, fma, full, maximum, minimum, where
+from convfy._kernels.cpu.runtime.simd import fma, full, maximum, minimum, where
+from convfy._kernels.cpu.runtime.types import Mask, Vector
 from convfy._kernels.cpu.thresholds import top_level
 from convfy._kernels.cpu.ties import tilt
 from convfy._kernels.cpu.tile import Tile, row_argmax, set_result
@@ -44,25 +48,25 @@ def break_ties(tile: Tile) -> None:
 @inlined
 def tilt_to_top(tile: Tile, among: Mask) -> None:
     """Tilt the mean by each class's weight, and by 1 more at the top score, in some rows."""
-    level, favour, inverse = tile.row.level, tile.scratch, 1 / tile.plan.strength
+    level, priority, inverse = tile.row.level, tile.scratch, 1 / tile.plan.strength
     for index in range(tile.length):
-        favour[index] = where(among, _favour(tile.scores[index], level, inverse), 0.0)
-    tilt(tile, favour, tile.length, tile.plan.nudge)
+        priority[index] = where(among, _priority(tile.scores[index], level, inverse), 0.0)
+    tilt(tile, priority, tile.length, tile.plan.nudge)
 
 
 @inlined
-def _favour(score: Vector, level: Vector, inverse_strength: float) -> Vector:
+def _priority(score: Vector, level: Vector, inverse_strength: float) -> Vector:
     weight = maximum(score - level, 0.0) * inverse_strength
     return where(score == 0.0, weight + 1.0, weight)
 
 
 def write_logits(tile: Tile) -> None:
-    """Tilt as `break_ties` does, to first order. The mean favour is twice the top probability."""
+    """Tilt as `break_ties` does, to first order. The mean priority is twice the top probability."""
     _lower_the_top(tile)
     level, top, nudge = tile.row.level, tile.row.factor, tile.plan.nudge
     origin, inverse = log(top) - 2 * nudge * top, 1 / tile.plan.strength
     for index in range(tile.length):
         score = tile.scores[index]
-        tilted = fma(_favour(score, level, inverse), nudge, origin)
+        tilted = fma(_priority(score, level, inverse), nudge, origin)
         tile.mean[index] = minimum(score - level, 0.0) + tilted
     tile.row.factor = full(top, 1.0)

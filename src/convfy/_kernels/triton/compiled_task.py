@@ -36,15 +36,15 @@ class CompiledTask(NamedTuple):
         """Return the loss, or without labels each row's conjugate, and the records."""
         stages, saved = self.stages, self._new_records(scores)
         if stages.regrets:
-            _, table, stakes = regrets = stages.regrets(scores, target.costs)
+            _, table, row_weights = regrets = stages.regrets(scores, target.costs)
             self._solve(scores, target, regrets, saved)
         else:
-            table, stakes = self._table(scores), None
+            table, row_weights = self._table(scores), None
         shape = self._tile(scores)
         tiles, reduces = count_programs(scores, shape.height), int(reduction != "none")
         values = saved.new_empty(2 * tiles if reduces else len(saved) - 1)
         task = stages.search, stages.has_level, stages.constant
-        own = values, stakes, target.ignore_index, *task, reduces, *self._labels(target)
+        own = values, row_weights, target.ignore_index, *task, reduces, *self._labels(target)
         self._run(programs.forward_pass, scores, own, table, saved, shape)
         if not reduces:
             return values, saved
@@ -77,9 +77,9 @@ class CompiledTask(NamedTuple):
         return decisions
 
     def logits(self, scores: Tensor) -> Tensor:
-        """Return the logits of a task that has `Stages.favour`."""
+        """Return the logits of a task that has `Stages.priority`."""
         stages, out = self.stages, torch.empty_like(scores, dtype=working_dtype(scores))
-        own = out, nudge_for(out), stages.search, stages.has_level, stages.shifted, stages.favour
+        own = out, nudge_for(out), stages.search, stages.has_level, stages.shifted, stages.priority
         table, records = self._table(scores), self._new_records(scores)
         self._run(programs.write_logits, scores, own, table, records, self._tile(scores))
         return out

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from convfy._arrays import SameArray
 from convfy._arrays.torch import TORCH, working_dtype
+from convfy._arrays.types import SameArray
 from convfy._kernels.triton.stages import Regrets, Stages
 from convfy._kernels.triton.tile import INF, RECORD, Rows, Tile, by_class, row_max
 from convfy._problem import Problem

@@ -1,4 +1,7 @@
-"""Hamming loss in Triton: each score moves towards that of the threshold probability."""
+"""Hamming loss in Triton, by soft thresholding. `_solvers.hamming` derives, for each label:
+
+shifted = clip(centre, score - strength * threshold, score + strength * (1 - threshold))
+"""
 
 from functools import lru_cache
 
@@ -6,7 +9,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from convfy._arrays import SameArray
+from convfy._arrays.types import SameArray
 from convfy._kernels.triton.stages import Stages
 from convfy._kernels.triton.tile import Rows, Tile, by_class, put, read, row_sum
 from convfy._problem import Problem
@@ -28,8 +31,10 @@ def stages_for(problem: Problem[Hamming]) -> Stages:
 @lru_cache(maxsize=32)
 def _table(task: Hamming, size: int) -> np.ndarray:
     ones = np.ones(size)
-    _, _, threshold, stake = task._label_costs(ones)
-    return np.stack([ones * threshold, Shannon().binary_slope(ones * threshold), ones * stake])
+    _, _, threshold, relative_cost = task._label_costs(ones)
+    return np.stack(
+        [ones * threshold, Shannon().binary_slope(ones * threshold), ones * relative_cost]
+    )
 
 
 @triton.jit

@@ -90,7 +90,7 @@ class TritonKernel(Kernel):
         return probabilities
 
     def logits(self, scores: Tensor, costs: Tensor | None = None) -> Tensor:
-        is_direct = self.compiled.stages.favour and not TORCH.is_differentiated(scores)
+        is_direct = self.compiled.stages.priority and not TORCH.is_differentiated(scores)
         if is_direct and self._serves("logits", scores):
             logits: Tensor = laid_out_like(scores, self.compiled.logits(_readable(scores)))
         else:
@@ -163,20 +163,22 @@ class TritonKernel(Kernel):
             return False
         if self.probe is None:
             return True
-        inner = scores.shape[2] if _stays(scores) else None
+        inner = scores.shape[2] if _keeps_layout(scores) else None
         return self.probe.passes(
             ProbedCall.of(output, scores, inner, target, self.compiled.schedule)
         )
 
 
-def _stays(array: Tensor) -> bool:
-    """Tell whether an array is planes that the programs read as they lie."""
+def _keeps_layout(array: Tensor) -> bool:
+    """Tell whether an array is (N, C, L), and the programs read it without a copy."""
     return array.ndim == 3 and bool(array.shape[2] >= MIN_INNER)
 
 
 def _readable(array: Tensor) -> Tensor:
-    """Return contiguous rows or planes at an aligned address, as the probe's are."""
-    readable: Tensor = (array if array.ndim < 3 or _stays(array) else to_rows(array)).contiguous()
+    """Return a contiguous array at an aligned address, as the probe's are."""
+    readable: Tensor = (
+        array if array.ndim < 3 or _keeps_layout(array) else to_rows(array)
+    ).contiguous()
     return readable.clone() if readable.data_ptr() % ALIGNMENT else readable
 
 

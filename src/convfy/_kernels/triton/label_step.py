@@ -1,4 +1,4 @@
-"""The label step of every task in Triton. `_kernels.array_label_step` has its formulas."""
+"""The label step of every task in Triton. `_kernels.label_step` has its formulas."""
 
 from typing import NamedTuple
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 MIN_INNER = 16
-"""Planes with fewer rows side by side are copied to rows."""
+"""(N, C, L) scores with a shorter L are copied to (N * L, C)."""
 
 ALIGNMENT = 16
 """Triton compiles a variant for the addresses and integers that are multiples of this."""
@@ -64,7 +64,7 @@ def _capability(device: torch.device) -> int:
 
 
 def count_programs(scores: Tensor, height: int) -> int:
-    """Return how many tiles cover rows or planes of scores."""
+    """Return how many tiles cover (N, C) or (N, C, L) scores."""
     if scores.ndim == 2:
         return -(-scores.shape[0] // height)
     return scores.shape[0] * -(-scores.shape[2] // height)

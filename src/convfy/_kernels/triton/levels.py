@@ -1,4 +1,4 @@
-"""Levels and ranks of a row's scores, with no sort. `_core.levels` explains the method."""
+"""Thresholds by Michelot's algorithm, and ranks of a row's scores, with no sort."""
 
 import triton
 import triton.language as tl

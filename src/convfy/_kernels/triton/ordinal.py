@@ -1,4 +1,6 @@
-"""Ordinal loss in Triton: bisect for the pair of levels, then find the point between them.
+"""Ordinal error in Triton, by a binary search and Newton's method. See `_solvers.ordinal`:
+
+    min over a point x between the levels of  logsumexp(scores + scale * loss interpolated at x)
 
 The point is given as a distance, which is the weight of the upper level times the strength and the
 step between the two, so that nothing is divided by the strength.
@@ -11,7 +13,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from convfy._arrays import SameArray
+from convfy._arrays.types import SameArray
 from convfy._kernels.triton.stages import Stages
 from convfy._kernels.triton.tile import (
     INF,

@@ -1,6 +1,8 @@
-"""The optimal mixture of listed decisions, by pairwise steps, which need no linear algebra.
+"""The mixture of listed decisions, by pairwise Frank-Wolfe, which needs no linear algebra.
 
-A round prices every decision and puts a few into slots: the worst of the support, and the best of
+    min over weights in the simplex of  logsumexp(scores + strength * weights @ regrets)
+
+A round computes every risk and puts a few into slots: the worst of the support, and the best of
 all. Steps then move weight from the worst slot to the one that gains most. Each direction is made
 conjugate to the last, without which ordered costs zigzag for thousands of steps. The next round
 rebuilds the shifted scores from the weights, so its gap certifies them whatever the steps did.

@@ -34,7 +34,7 @@ class ProbedCall(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     inner: int | None
-    """The width of planes that compile to the same binary as the call's, or None for rows."""
+    """An L of (N, C, L) that compiles to the same binary as the call's, or None for (N, C)."""
     labels: torch.dtype | None
     costs: torch.dtype | None
     class_weight: torch.dtype | None
@@ -108,8 +108,11 @@ class Probe:
             if not isinstance(task, SingleLabelTask):
                 labels[3, 0] = ignore_index
         if call.inner:
-            planes = torch.empty(1, 0, rows, device="cpu")
-            scores, labels = laid_out_like(planes, scores), laid_out_like(planes, labels)
+            with_inner_axis = torch.empty(1, 0, rows, device="cpu")
+            scores, labels = (
+                laid_out_like(with_inner_axis, scores),
+                laid_out_like(with_inner_axis, labels),
+            )
         costs = 99 * uniform(rows, size, task.n_decisions) if isinstance(task, RowTables) else None
         return scores.to(call.dtype), Target(
             call.labels and labels.to(call.labels),

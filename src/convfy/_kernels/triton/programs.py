@@ -1,7 +1,7 @@
 """The Triton programs that all tasks share. A task's `Stages` are among their arguments.
 
-`forward_pass` saves a few numbers for each row, from which `backward_pass` writes the gradient or the mean
-in one pass. So no array of the scores' size lives between the forward and the backward pass.
+`forward_pass` saves a few numbers for each row, from which `backward_pass` writes the gradient or
+the mean. So no array of the scores' size lives between the two.
 """
 
 import triton
@@ -35,7 +35,7 @@ _SUMS_AT_ONCE = tl.constexpr(2048)
 def forward_pass(
     scores: tl.tensor,
     values: tl.tensor,
-    stakes: tl.tensor,
+    row_weights: tl.tensor,
     ignore_index: tl.tensor,
     search: tl.constexpr,
     has_level: tl.constexpr,
@@ -80,8 +80,8 @@ def forward_pass(
             value = tl.where(value < 0, 0.0, value)  # only rounding takes it there
         tl.store(rows.record + EQUAL, terms.equal, rows.live)
         tl.store(rows.record + IGNORED, terms.is_ignored.to(value.dtype), rows.live)
-    if stakes is not None:
-        weight *= tl.load(stakes + rows.indices, rows.live, 0)
+    if row_weights is not None:
+        weight *= tl.load(row_weights + rows.indices, rows.live, 0)
     weight = or_nan(tile.top == tile.top, weight)
     tl.store(rows.record + TOP, tile.top, rows.live)
     for place in tl.static_range(3):
@@ -225,7 +225,7 @@ def write_logits(
     search: tl.constexpr,
     has_level: tl.constexpr,
     shifted: tl.constexpr,
-    favour: tl.constexpr,
+    priority: tl.constexpr,
     count: tl.int64,
     inner: tl.tensor,
     table: tl.tensor,
@@ -237,7 +237,7 @@ def write_logits(
     block: tl.constexpr,
     record: tl.constexpr,
 ) -> None:
-    """Write the logarithm of the mean, tilted by the task's favours."""
+    """Write the logarithm of the mean, tilted by the task's priorities."""
     rows = locate(count, inner, table, saved, strength, schedule, size, height, block, record)
     tile = open_tile(rows, scores, (), False)
     found, _ = search(tile)
@@ -245,7 +245,7 @@ def write_logits(
     conjugate = or_nan(tile.top == tile.top, conjugate)
     for start in range(0, size, block):
         centred, columns = read(tile, start), start + rows.lanes
-        tilt = nudge * favour(rows, centred, found, top_probability)
+        tilt = nudge * priority(rows, centred, found, top_probability)
         put(rows, out, columns, shifted(rows, centred, columns, found) + (tilt - conjugate))
 
 

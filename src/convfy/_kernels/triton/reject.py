@@ -1,4 +1,7 @@
-"""Rejection in Triton: the top scores are lowered until the mean is no longer sure."""
+"""Rejection in Triton, by water-filling. `_solvers.reject` derives the problem:
+
+find the level at which the top probability is 1 - cost, but at least that of 0-1 loss
+"""
 
 from functools import lru_cache
 
@@ -6,7 +9,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from convfy._arrays import SameArray
+from convfy._arrays.types import SameArray
 from convfy._kernels.triton.levels import (
     best_class,
     hidden_reaches,

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from convfy._arrays import SameArray, positions
+from convfy._arrays import positions
 from convfy._arrays.torch import working_dtype
+from convfy._arrays.types import SameArray
 from convfy._kernels.triton.cost_matrix import search, shifted
 from convfy._kernels.triton.launch import launch, rounded_up
 from convfy._kernels.triton.stages import Regrets, Stages
@@ -69,7 +70,7 @@ def _normalize(
     costs: tl.tensor,
     regrets: tl.tensor,
     least: tl.tensor,
-    stakes: tl.tensor,
+    row_weights: tl.tensor,
     count: tl.int64,
     size: tl.constexpr,
     n_decisions: tl.constexpr,
@@ -100,7 +101,7 @@ def _normalize(
         floor = tl.minimum(floor, row_min(tl.min(part, 2)))
     spread = or_nan(spread < INF, spread)
     unit = tl.where(spread == 0, INF, spread)
-    tl.store(stakes + rows, spread.to(stakes.dtype.element_ty), rows < count)
+    tl.store(row_weights + rows, spread.to(row_weights.dtype.element_ty), rows < count)
 
     for start in range(0, size, block):
         classes = (start + lanes)[None, :]

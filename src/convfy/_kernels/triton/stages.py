@@ -26,7 +26,7 @@ class Regrets(NamedTuple):
     """Each cost above its class's lowest, as [row, decision, class]."""
     least: Tensor
     """Each class's lowest cost above the lowest of all, as [row, class]."""
-    stakes: Tensor | None = None
+    row_weights: Tensor | None = None
     """The weight of each row."""
 
 
@@ -46,9 +46,9 @@ class Stages(NamedTuple):
     """What `Rows.table` points to. It does not depend on the strength."""
     constant: Any = no_constant
     """`(rows, shares, columns) -> block`, each label's part of the convolved entropy."""
-    favour: Any = None
+    priority: Any = None
     """`(rows, scores, found, top probability) -> block`, for logits in one launch: each class's
-    favour in `_solvers.ties.tilt`, less the mean favour."""
+    priority in `_solvers.ties.tilt`, less the mean priority."""
     decision_shape: tuple[int, ...] = ()
     has_level: bool = False
     """Whether the first number found is a level, below which all scores are shifted alike. The

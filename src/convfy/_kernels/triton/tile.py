@@ -71,13 +71,13 @@ def locate(
     block: tl.constexpr,
     record: tl.constexpr,
 ) -> Rows:
-    """Return this program's rows. `inner` is None unless the scores are planes."""
+    """Return this program's rows. `inner` is L for (N, C, L) scores, and else None."""
     program, down = tl.program_id(0).to(tl.int64), tl.arange(0, height)[:, None]
     if inner is None:
         indices = program * height + down
         live, starts, step = indices < count, indices * size, 1
     else:
-        # A tile stays within one plane, so that the compiler sees its rows lie side by side.
+        # A tile stays within one index of N, so that the compiler sees its rows lie side by side.
         tiles = (inner - 1) // height + 1
         plane, within = program // tiles, program % tiles * height + down
         indices, live = plane * inner + within, within < inner

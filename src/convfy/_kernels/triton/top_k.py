@@ -1,4 +1,7 @@
-"""Top-k error in Triton: each score is lowered to a level, but by no more than the strength."""
+"""Top-k in Triton, by Michelot's algorithm. `_solvers.top_k` derives the problem:
+
+find the level with  sum(clip((scores - level) / strength, 0, 1)) = k
+"""
 
 import math
 from functools import lru_cache
@@ -7,7 +10,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from convfy._arrays import SameArray
+from convfy._arrays.types import SameArray
 from convfy._kernels.triton.levels import next_best, projection_threshold
 from convfy._kernels.triton.stages import Stages
 from convfy._kernels.triton.tile import INF, Rows, Tile, any_row, read, row_max, row_sum

@@ -1,9 +1,12 @@
-"""0-1 loss in Triton: the top scores are lowered to a common level."""
+"""0-1 loss in Triton, by Michelot's algorithm. `_solvers.zero_one` derives the problem:
+
+find the level with  sum(max(scores - level, 0)) = strength
+"""
 
 import triton
 import triton.language as tl
 
-from convfy._arrays import SameArray
+from convfy._arrays.types import SameArray
 from convfy._kernels.triton.levels import best_class, projection_threshold
 from convfy._kernels.triton.stages import Stages
 from convfy._kernels.triton.tile import INF, Rows, Tile
@@ -15,7 +18,7 @@ def stages_for(problem: Problem) -> Stages:
     def solution(scores: SameArray, level: SameArray, *_: SameArray) -> Level:
         return Level(level)
 
-    return Stages(search, shifted, solution, decide, favour=favour, has_level=True)
+    return Stages(search, shifted, solution, decide, priority=priority, has_level=True)
 
 
 @triton.jit
@@ -36,6 +39,8 @@ def decide(tile: Tile, decisions: tl.tensor) -> None:
 
 
 @triton.jit
-def favour(rows: Rows, scores: tl.tensor, found: tl.tuple, top_probability: tl.tensor) -> tl.tensor:
+def priority(
+    rows: Rows, scores: tl.tensor, found: tl.tuple, top_probability: tl.tensor
+) -> tl.tensor:
     weight = tl.maximum(scores - found[0], 0.0) / rows.strength
     return tl.where(scores == 0, weight + 1, weight) - 2 * top_probability

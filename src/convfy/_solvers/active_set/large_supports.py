@@ -1,9 +1,11 @@
 """Cost matrices whose mixtures hold hundreds of decisions, as tied costs give at scores near 0.
 
+    min over weights in the simplex of  base(scores + strength * weights @ regrets)
+
 Each step of the active-set method would take the cube of that number. But such a mean is nearly
-level, so all rows have about the same Hessian, which is diagonal in one basis. The alternating
-direction method of multipliers takes turns between Newton's step in that basis, without the bounds,
-and a projection on the simplex. A step is five products with a matrix, for all rows at once.
+uniform, so all rows have about the same Hessian, which is diagonal in one basis. ADMM, the
+alternating direction method of multipliers, takes turns between an unconstrained Newton step in
+that basis and a projection on the simplex. A step is five matrix products, for all rows at once.
 """
 
 from dataclasses import dataclass
@@ -12,14 +14,15 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from convfy._arrays import Array, SameArray, row_max
+from convfy._arrays import row_max
+from convfy._arrays.types import Array, SameArray
 from convfy._problem import Problem
 from convfy._solvers import limits
 from convfy._solvers.active_set.solver import GeneralSolver, Mixture
 from convfy.entropies import Shannon, Squared
 from convfy.tasks import CostMatrix
 
-# With fewer slots than this, more of them are the quicker cure.
+# With fewer slots than this, solving again with more slots is faster.
 _FEWEST_SLOTS = 64
 _STEPS_BETWEEN_GAPS, _MAX_GAPS = 20, 1000
 # The gap at which probabilities are exact to float32, also between decisions that differ little.

@@ -1,14 +1,17 @@
-"""One step of the general solver: Newton's method on the support, and one decision more.
+"""One step of the active-set method: Newton's direction, a ratio test and a line search.
 
-The rows advance together, each with a fixed number of slots for decisions; a slot is free while
-its weight is 0. Loss encodings are divided by the spread.
+    gradient  risks of the support's decisions, less that of the heaviest (the anchor)
+    Hessian   strength * D' S D
+
+S is the Hessian of `base`, and the columns of D, the edges, are the loss encodings less the
+anchor's, in units of the spread. The rows advance together, each with a fixed number of slots for
+decisions. A slot is free while its weight is 0.
 """
 
 from functools import partial
 from typing import NamedTuple
 
 from convfy._arrays import (
-    Array,
     argmax,
     as_integers,
     at_least,
@@ -25,6 +28,7 @@ from convfy._arrays import (
     row_sum,
     solve_positive,
 )
+from convfy._arrays.types import Array
 from convfy._problem import Problem
 from convfy._solvers import limits
 from convfy._solvers.slots import combine, encode, gram, inner_products, tolerances_for
@@ -35,7 +39,7 @@ class Iterate(NamedTuple):
     start: Array
     """The scores, shifted by `first`."""
     first: Array
-    """The first decision's loss encoding. Steps from it keep what all share out of the sums."""
+    """The first decision's loss encoding. Subtracting it from the others keeps sums small."""
     decisions: Array
     weights: Array
     value: Array
@@ -177,14 +181,14 @@ def _direction(
     without, response = -solved[..., 0], solved[..., 1]
     pivot = at_least(dot(coupling, newcomer - response), 0.0) + tolerance.gap
     joining = -(dot(risks, newcomer) + dot(coupling, without)) / pivot
-    # Joining right after a drop lets two decisions push each other out in ever smaller steps.
+    # If a decision could join right after another has left, the two could cycle.
     early = (pivot > tolerance.pivot) & ~blocked
     joining = xp.where(early | support_solved, at_least(joining, 0.0), 0.0)
     return without + joining[:, None] * (newcomer - response)
 
 
 class Line(NamedTuple):
-    """A search along `start + strength * length * shift`. Slopes leave out the strength."""
+    """A line search on `start + strength * length * shift`. Slopes are divided by the strength."""
 
     start: Array
     shift: Array

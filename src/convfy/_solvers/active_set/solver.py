@@ -1,15 +1,17 @@
-"""The solver for any task: it needs only the task's encodings and its best decision.
+"""Any task, by an active-set method: fully corrective Frank-Wolfe with Newton steps.
 
-min over weights of  base(scores + scale * sum(weights * loss encodings))
-                     + scale * sum(weights * decision offsets)
+    min over weights of  base(scores + scale * sum(weights * loss encodings))
+                         + scale * sum(weights * decision offsets)
+
+The task's best decision is the linear minimisation oracle. Each step asks it for one candidate, and
+takes a Newton step on the weights of the support and that candidate. The duality gap is at most the
+highest risk in the support less the least of all, which certifies the result.
 """
 
 from functools import partial
 from typing import NamedTuple
 
 from convfy._arrays import (
-    Array,
-    SameArray,
     argmax,
     argsort_descending,
     backend_of,
@@ -22,6 +24,7 @@ from convfy._arrays import (
     row_max,
     widen,
 )
+from convfy._arrays.types import Array, SameArray
 from convfy._problem import Problem
 from convfy._solvers import limits
 from convfy._solvers.active_set.newton_step import Iterate, first_iterate, newton_step

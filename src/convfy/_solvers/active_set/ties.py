@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from convfy._arrays import (
-    Array,
     argmax,
     at_least,
     backend_of,
@@ -20,6 +19,7 @@ from convfy._arrays import (
     take,
     top_k_indices,
 )
+from convfy._arrays.types import Array
 from convfy._problem import Problem
 from convfy._solvers.slots import capacities, combine, encode, gram, rows_per_step
 from convfy._solvers.ties import (
@@ -30,7 +30,7 @@ from convfy._solvers.ties import (
     nudge_for,
 )
 
-# Only a decision that is nowhere the single best one, such as an average of others, uses them all.
+# Only a decision that is never the single best, such as an average of others, reaches this limit.
 _MAX_CORRECTIONS = 64
 # A short step past one boundary seldom crosses another. Steps shrink, to fit a narrow region too.
 _FIRST_SHARE, _SHRINKAGE = 1 / 8, 0.9
@@ -91,7 +91,7 @@ def _has_rivals_within(slots: int, state: _Mixture) -> Array:
 
 
 def _lead_the_support(problem: Problem, nudge: float, slots: int, state: _Mixture) -> _Mixture:
-    """Do what `move_past_boundary` does for all rivals in the mixture at once, by one linear solve."""
+    """Do what `move_past_boundary` does, for all rivals in the mixture by one linear solve."""
     xp, mean, order = namespace(state.mean), state.mean, top_k_indices(state.precedence, slots)
     weights = take(state.weights, order)
     columns, offsets = encode(problem.for_rows(state.table), take(state.decisions, order), mean)

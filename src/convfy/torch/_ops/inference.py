@@ -1,4 +1,9 @@
-"""Decisions, probabilities and logits as a custom operator, which is how the compiler sees them."""
+"""Decisions, probabilities and logits: eager, as a custom operator, or in an exported program.
+
+An exported program holds one operator, whose key spells out the settings. torch runs its
+Python code again whenever it lowers the program. For ONNX the code is then a solver's plain tensor
+operations, and for anything else a call of the kernels.
+"""
 
 from typing import Any, Literal, TypeAlias
 
@@ -31,7 +36,7 @@ _ARGUMENTS = "str key, Tensor strength, Tensor scores, Tensor? costs"
 
 
 def eager(output: Output, settings: Settings, scores: Tensor, costs: Tensor | None) -> Tensor:
-    """Return the output for rows or planes of scores, with its derivatives."""
+    """Return the output for (N, C) or (N, C, L) scores, with its derivatives."""
     kernel = kernel_for_tensor(settings, scores, costs)
     if output == "logits":
         return connected_logits(kernel, scores, costs)
@@ -108,7 +113,7 @@ def is_exporting() -> bool:
 
 
 def exported(output: Output, settings: Settings, scores: Tensor, costs: Tensor | None) -> Tensor:
-    """Record the output for rows or planes of scores."""
+    """Record the output for (N, C) or (N, C, L) scores."""
     if isinstance(settings.strength, Tensor):
         raise TypeError(
             "an exported program holds its strength as a number: first set the module's strength "

@@ -1,4 +1,4 @@
-"""Scores that are a `DTensor`: each process takes its own rows, with all of their classes."""
+"""Laying scores out for a kernel: with the classes on any axis, or sharded as a `DTensor`."""
 
 import math
 from typing import Any, NamedTuple
@@ -84,7 +84,7 @@ class RowShards(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """How an input, with its classes on any axis, becomes rows or planes without a copy."""
+    """How an input, with its classes on any axis, becomes (N, C) or (N, C, L) without a copy."""
 
     axis: int
     batch: tuple[int, ...]

@@ -1,4 +1,8 @@
-"""A linear layer and the loss, a chunk of rows at a time, which spares the full scores."""
+"""A linear layer and the loss, a chunk of rows at a time, so that no full scores are held.
+
+A reduced loss computes its gradients in the forward pass, and the backward pass only scales them.
+Losses by row have a weight each, which is not known until then, so they go through the rows again.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -46,11 +50,11 @@ class LinearInputs(NamedTuple):
     input: Tensor
     """(rows, features)."""
     weight: Tensor
-    """(classes, features), or (classes, inner, features) where the scores are planes."""
+    """(classes, features), or (classes, inner, features) for (N, C, L) scores."""
     bias: Tensor | None
 
     def scores(self, out: Tensor | None = None) -> Tensor:
-        """Return rows or planes of scores, in the memory of `out` if there is one."""
+        """Return (N, C) or (N, C, L) scores, in the memory of `out` if there is one."""
         weight, bias = self.weight.flatten(0, -2), self.bias
         if out is None:
             flat = F.linear(self.input, weight, None if bias is None else bias.flatten())
@@ -109,12 +113,12 @@ def losses_by_chunks(
             if not any(needs):
                 values[flat] = kernel.forward(scores, part, "none", False)[0]
                 continue
-            values[flat], slopes = kernel.losses_and_gradients(scores, part, True)
+            values[flat], by_scores = kernel.losses_and_gradients(scores, part, True)
             if upstream is not None:
-                slopes = kernel.backward(scores, part, slopes, upstream[flat], True)
+                by_scores = kernel.backward(scores, part, by_scores, upstream[flat], True)
             _add_gradients(
                 chunk,
-                slopes.to(scores.dtype).flatten(1),
+                by_scores.to(scores.dtype).flatten(1),
                 LinearInputs(grads[0][these], *grads[1:]),
                 needs,
             )
@@ -128,14 +132,14 @@ def _check_labels(target: Target, size: int) -> None:
 
 
 def _add_gradients(
-    chunk: LinearInputs, slopes: Tensor, grads: LinearInputs, needs: Sequence[bool]
+    chunk: LinearInputs, by_scores: Tensor, grads: LinearInputs, needs: Sequence[bool]
 ) -> None:
     if needs[0]:
-        torch.mm(slopes, chunk.weight.flatten(0, -2), out=grads.input)
+        torch.mm(by_scores, chunk.weight.flatten(0, -2), out=grads.input)
     if needs[1]:
-        _add_product(grads.weight.flatten(0, -2), slopes.T, chunk.input)
+        _add_product(grads.weight.flatten(0, -2), by_scores.T, chunk.input)
     if needs[2] and grads.bias is not None:
-        _add_product(grads.bias.view(-1, 1), slopes.T, slopes.new_ones(len(slopes), 1))
+        _add_product(grads.bias.view(-1, 1), by_scores.T, by_scores.new_ones(len(by_scores), 1))
 
 
 def _multiplies_into_float32(half: Tensor) -> bool:
@@ -201,11 +205,8 @@ class _LinearLoss(torch.autograd.Function):
         now = [False] * 3 if reduction == "none" else needs
         values, *grads = run(linear=LinearInputs(input, weight, bias), needs=now, upstream=None)
         ctx.save_for_backward(input, weight, bias, target.labels, target.costs, target.class_weight)
-        ctx.grads, ctx.needs, ctx.scales_in_place = (
-            grads if any(now) else None,
-            needs,
-            scales_in_place,
-        )
+        ctx.grads = grads if any(now) else None
+        ctx.needs, ctx.scales_in_place = needs, scales_in_place
         ctx.divisor = 1.0
         if reduction == "mean":
             count = target.count(values)
@@ -230,10 +231,8 @@ class _LinearLoss(torch.autograd.Function):
             grads = [it.mul_(scale) if ctx.scales_in_place else it * scale for it in grads]
         if ctx.scales_in_place:
             ctx.grads = None
-        found = [it.to(linear.input.dtype) for it in grads]
-        return *(it if need else None for it, need in zip(found, ctx.needs, strict=True)), *[
-            None
-        ] * 3
+        needed = zip(grads, ctx.needs, strict=True)
+        return *(it.to(linear.input.dtype) if need else None for it, need in needed), *[None] * 3
 
 
 @torch.compiler.allow_in_graph

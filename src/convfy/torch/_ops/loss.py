@@ -1,7 +1,8 @@
-"""Connecting a kernel to eager autograd, `torch.func` and `torch.compile`.
+"""Connecting the loss to eager autograd, `torch.func` and `torch.compile`.
 
-Eager autograd gets a lean `Function`, and the compiler gets custom operators. Transforms and
-higher derivatives follow the kernel's own differentiable code.
+Eager autograd gets a lean `Function`. Transforms and higher derivatives follow the kernel's own
+differentiable code. The compiler gets two pairs of custom operators: one stays on the device, and
+can be part of a CUDA graph; the other may wait for the host, and is marked to stay out of one.
 """
 
 from typing import Any
@@ -24,7 +25,7 @@ from convfy.torch._ops.settings import (
 
 
 def loss_of(settings: Settings, scores: Tensor, target: Target, reduction: Reduction) -> Tensor:
-    """Return the loss of rows or planes of scores, connected to whatever is differentiating."""
+    """Return the loss of (N, C) or (N, C, L) scores, connected to whatever is differentiating."""
     if is_learned(target) or is_transformed():
         return _differentiable(settings, scores, target, reduction)
     if torch.compiler.is_compiling():

@@ -1,4 +1,4 @@
-"""Finding the kernel for a tensor of scores, and laying the tensor out as kernels take it."""
+"""A call's settings, their kernel, and the key under which they pass through a custom operator."""
 
 import json
 from functools import lru_cache
@@ -39,7 +39,7 @@ class Settings(NamedTuple):
 
 
 def kernel_for_tensor(settings: Settings, scores: Tensor, costs: Tensor | None) -> Kernel:
-    """Return the kernel for rows or planes of scores."""
+    """Return the kernel for (N, C) or (N, C, L) scores."""
     if type(settings.strength) is not float:  # a tensor would be looked up by its identity
         settings = settings._replace(strength=finite_number("strength", settings.strength))
     count = None if costs is None else int(costs.shape[-1])

@@ -1,1 +1,1 @@
-"""The active-set method, for any task that can offer its best decisions."""
+"""The active-set method of `_solvers.active_set`, with a row in each lane."""

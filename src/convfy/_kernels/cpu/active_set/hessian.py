@@ -1,9 +1,10 @@
-"""The Hessian in the weights, and its inverse. `Slots.matrix` keeps its lower triangle."""
+"""The Hessian in the weights, and its inverse by the sweep operator, as a lower triangle."""
 
 from convfy._kernels.cpu.active_set.slots import BLOCK, Slots
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.memory import advance
-from convfy._kernels.cpu.runtime.simd import Mask, Vector, Vectors, fma, full, where
+from convfy._kernels.cpu.runtime.simd import fma, full, where
+from convfy._kernels.cpu.runtime.types import Mask, Vector, Vectors
 from convfy._kernels.cpu.tile import Tile
 
 # This many scores of every column stay in the cache while all their products are made.

@@ -1,4 +1,9 @@
-"""Newton's step for the weights, and the search along it."""
+"""Newton's step for the weights, within their bounds, and a line search along it.
+
+    min over steps, with weights + step >= 0 and sum(step) = 0, of  risks' step + step' H step / 2
+
+The heaviest decision, the anchor, takes up the others' changes, which removes the equation.
+"""
 
 import math
 
@@ -8,9 +13,6 @@ from convfy._kernels.cpu.entropies import SHANNON, SQUARED
 from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.memory import advance
 from convfy._kernels.cpu.runtime.simd import (
-    Mask,
-    Vector,
-    Vectors,
     absolute,
     any_lane,
     fma,
@@ -20,6 +22,7 @@ from convfy._kernels.cpu.runtime.simd import (
     sqrt,
     where,
 )
+from convfy._kernels.cpu.runtime.types import Mask, Vector, Vectors
 from convfy._kernels.cpu.tile import Tile, row_argmax, row_max, uniform_mask
 from convfy._solvers import limits
 
@@ -130,7 +133,7 @@ def _stay_feasible(work: Slots, n_used: int, anchor: Vector, is_regular: Mask) -
     """Follow Newton's step until a weight is 0, fix that one, and go on with the others.
 
     This solves the quadratic model, so one Hessian lets many decisions come and go. Lanes whose
-    Hessian is not firm keep the plain step, since its inverse is too inexact to update.
+    Hessian is near singular keep the plain step, since its inverse is too inexact to update.
     """
     zero = full(anchor, 0.0)
     for slot in range(n_used):
@@ -143,13 +146,13 @@ def _stay_feasible(work: Slots, n_used: int, anchor: Vector, is_regular: Mask) -
                 work.weights[slot] + work.step[slot],
                 work.direction[slot] - work.step[slot],
             )
-            # Of the newcomers that cannot move at all, the one that wants to fall most goes.
+            # Of the newcomers whose weight would turn negative at once, the steepest leaves.
             share = where(left > 0.0, left / -change, change)
             blocks = (work.free[slot] > 0.0) & (change < 0.0) & (share < reach)
             reach, blocker = where(blocks, share, reach), where(blocks, slot, blocker)
             taken, wanted = taken + work.step[slot], wanted + change
             own = where(anchor == slot, work.weights[slot], own)
-        # The anchor pays for the others' changes, and the step ends where it has nothing left.
+        # The anchor's weight makes up for the others' changes, and the step ends where it is 0.
         anchor_reach = where(wanted > 0.0, maximum(own - taken, 0.0) / wanted, math.inf)
         drops = goes_on & (blocker >= 0.0) & (reach < anchor_reach)
         reach, excess = where(goes_on, maximum(minimum(reach, anchor_reach), 0.0), 0.0), zero

@@ -1,4 +1,4 @@
-"""The stages that read a solved mixture: its heaviest decision, its tie-broken mean, or all of it."""
+"""The stages that read a solved mixture: its heaviest decision, its probabilities, or all of it."""
 
 import math
 
@@ -9,7 +9,6 @@ from convfy._kernels.cpu.active_set.solve import add_candidates
 from convfy._kernels.cpu.entropies import SHANNON
 from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.simd import (
-    Vector,
     absolute,
     any_lane,
     fma,
@@ -19,6 +18,7 @@ from convfy._kernels.cpu.runtime.simd import (
     sqrt,
     where,
 )
+from convfy._kernels.cpu.runtime.types import Vector
 from convfy._kernels.cpu.ties import margin_share, moved
 from convfy._kernels.cpu.tile import SOLVED, TIED, UNSOLVED, Tile, row_max, uniform_mask
 

@@ -1,11 +1,11 @@
 """The settings and the scratch space of the active-set method. Each lane is a row.
 
-A slot holds a decision: its code, its column, its weight and its risk. A column is the loss
-encoding in spreads, less that of the first decision, which keeps what all share out of the sums.
+A slot holds a decision: its code, which is the numbers that name it, its column, its weight and its
+risk. A column is the loss encoding in spreads, less the first decision's, which keeps sums small.
 
-A task brings two stages. `offer(tile, n_used)` writes the codes of its best decisions outside the
-first `n_used` slots, best first, and their number. `load_column(tile, code, column, among)` writes the
-column for a code, in the lanes where `among` is 1.
+A task brings two stages. `oracle(tile, n_used)` writes the codes of its best decisions outside the
+first `n_used` slots, best first, and their number. `load_column(tile, code, column, among)` writes
+the column for a code, in the lanes where `among` is 1.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.fields import length_of, view_as
 from convfy._kernels.cpu.runtime.memory import advance
-from convfy._kernels.cpu.runtime.simd import Vectors
+from convfy._kernels.cpu.runtime.types import Vectors
 from convfy._kernels.cpu.tile import Tile
 
 
@@ -59,7 +59,7 @@ class Slots(NamedTuple):
     weights: Vectors
     risks: Vectors
     present: Vectors
-    """1 for a decision of the support or one that was just offered, and else 0."""
+    """1 for a decision of the support or a candidate, and else 0."""
     free: Vectors
     """1 where Newton's step changes the weight."""
     direction: Vectors

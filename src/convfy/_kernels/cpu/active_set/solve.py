@@ -1,4 +1,9 @@
-"""The main loop of the active-set method: offer decisions, measure the gap, and take a step."""
+"""The main loop of the active-set method: ask the oracle, measure the gap, and take a Newton step.
+
+    min over weights in the simplex of  base(shifted + strength * weights @ columns)
+
+Unlike the array code it takes several candidates in a step, and can run in float32.
+"""
 
 import math
 
@@ -7,16 +12,8 @@ from convfy._kernels.cpu.active_set.newton_step import evaluate, line_search, se
 from convfy._kernels.cpu.active_set.slots import Slots, slots_of
 from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.memory import advance
-from convfy._kernels.cpu.runtime.simd import (
-    Mask,
-    absolute,
-    any_lane,
-    full,
-    maximum,
-    minimum,
-    sqrt,
-    where,
-)
+from convfy._kernels.cpu.runtime.simd import absolute, any_lane, full, maximum, minimum, sqrt, where
+from convfy._kernels.cpu.runtime.types import Mask
 from convfy._kernels.cpu.tile import OUT_OF_SLOTS, SOLVED, UNSOLVED, Tile, uniform_mask
 from convfy._solvers import limits
 
@@ -49,7 +46,7 @@ def solve(tile: Tile) -> None:
         gap, tolerance = highest - best, zero + settings.gap
 
         # Float32 must also bound the error of the mean, which is the gap over the root of the least
-        # curvature. It cannot where that is small, or where another decision is all but tied.
+        # curvature. It cannot where that is small, or where another decision is nearly tied.
         is_uncertain = uniform_mask(zero, False)
         if settings.accuracy:
             knows_curvature = (count > 1.0) & (outside > highest)
@@ -62,7 +59,7 @@ def solve(tile: Tile) -> None:
         # A step that overflows leaves no weights, whose gap is -inf, or no finite conjugate.
         has_overflowed = (count == 0.0) | ~(absolute(tile.row.conjugate) < math.inf)
         is_uncertain = is_uncertain | has_overflowed
-        # The first offers were made before the first shift, so they do not show the gap.
+        # The first candidates were found before the first shift, so they do not show the gap.
         is_closed = is_open & (gap <= tolerance) & uniform_mask(zero, step > 0)
         is_out_of_slots = is_open & (count * settings.may_grow >= settings.slots)
         status = where(
@@ -99,7 +96,7 @@ def _start_at_the_best(tile: Tile, work: Slots) -> None:
 
 @inlined
 def add_candidates(tile: Tile, work: Slots, n_used: int, among: Mask, skipped: int) -> int:
-    """Put the candidates, but the first `skipped`, in the free slots. Return the slots then in use."""
+    """Put the candidates from `skipped` on in the free slots. Return the slots then in use."""
     length, n_candidates = (
         int(work.settings.code_length),
         where(among, tile.row.n_candidates, 0.0),

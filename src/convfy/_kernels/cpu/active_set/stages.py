@@ -1,4 +1,4 @@
-"""The stages of the active-set method, around a task's own `offer` and `load_column`."""
+"""The stages of the active-set method, around a task's own `oracle` and `load_column`."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ from convfy._kernels.cpu.active_set.solve import solve
 from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.memory import advance, as_scalars
-from convfy._kernels.cpu.runtime.simd import Vectors, any_lane, full, lanes, minimum, where
+from convfy._kernels.cpu.runtime.simd import any_lane, full, lanes, minimum, where
+from convfy._kernels.cpu.runtime.types import Vectors
 from convfy._kernels.cpu.tile import Tile
 from convfy._problem import Problem
 from convfy._solvers import limits
@@ -36,7 +37,7 @@ def active_set_stages(
     task_scratch: int = 0,
     **stages: Any,
 ) -> TaskStages:
-    """Return the stages for a task that makes `offers` at a time, and usually needs `slots`."""
+    """Return the stages for a task with `candidates` in a step, which usually needs `slots`."""
     size, strength = problem.size, problem.strength
     most = min(n_decisions, size + 1) + 1
     slots, candidates = min(slots * effort.room, most), min(candidates * effort.room, n_decisions)
@@ -91,13 +92,13 @@ def listed_stages(problem: Problem, effort: Effort, n_decisions: int, **stages: 
 
 
 def candidates_for(n_decisions: int) -> int:
-    """Return how many decisions to offer at once. More save steps, and make each step dearer."""
+    """Return how many candidates to take at once. More save steps, but each step takes longer."""
     return min(max(2, round(n_decisions**0.5 / 1.6)), 32)
 
 
 @inlined
 def propose_cheapest(tile: Tile, work: Slots, n_used: int, prices: Vectors, count: int) -> None:
-    """Offer the decisions whose risk, in `prices`, is not clearly above the support's lowest."""
+    """Propose the decisions whose risk, in `prices`, is not clearly above the support's lowest."""
     width, zero = lanes(prices), full(prices, 0.0)
     ceiling, own = zero + math.inf, as_scalars(work.line)
     for slot in range(n_used):

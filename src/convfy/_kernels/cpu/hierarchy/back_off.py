@@ -1,4 +1,9 @@
-"""The closed form with back-off. A node's `mass` is the odds below it, seen from its parent."""
+"""The closed form with back-off: walk down towards the child that has most of the odds.
+
+    share of an edge = clip(log(odds below it / all other odds) / (2 * scale * length), 0, 1)
+
+A node's `mass` is the odds below it, as seen from its parent.
+"""
 
 from convfy._kernels.cpu.hierarchy.nodes import (
     as_settings,

@@ -1,8 +1,11 @@
 """The mixture of a tree's classes, by damped Newton steps with the bounds built in.
 
-The system is that of `_solvers.tree_step`. But each branch divides its amount by Michelot's
-algorithm, so that no child gets less than 0, and any number of leaves can join or leave in a step.
-The damping adds curvature in proportion to how far a child's gain is behind its best sibling's.
+    min over weights in the simplex of  logsumexp(scores + scale * weights @ distances)
+
+The system is that of `_solvers.tree_newton_system`. But each branch divides its amount by
+Michelot's algorithm, so that no child gets less than 0, and any number of leaves can join or leave
+in a step. The damping adds curvature in proportion to how far a child's gain is behind its best
+sibling's.
 
 Most rows take fewer steps than with the interior-point method. But these can zigzag on a tree of
 uneven depth, and the row is then left open.
@@ -19,16 +22,8 @@ from convfy._kernels.cpu.hierarchy.nodes import (
     state_of,
 )
 from convfy._kernels.cpu.runtime.compiling import call, inlined
-from convfy._kernels.cpu.runtime.simd import (
-    Mask,
-    Vector,
-    any_lane,
-    fma,
-    full,
-    maximum,
-    minimum,
-    where,
-)
+from convfy._kernels.cpu.runtime.simd import any_lane, fma, full, maximum, minimum, where
+from convfy._kernels.cpu.runtime.types import Mask, Vector
 from convfy._kernels.cpu.tile import SOLVED, UNSOLVED, Tile, uniform_mask
 from convfy._solvers.limits import MIN_CURVATURE
 

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.fields import length_of, same_as, view_as
 from convfy._kernels.cpu.runtime.memory import advance
-from convfy._kernels.cpu.runtime.simd import Vector, any_lane, fma, full
+from convfy._kernels.cpu.runtime.simd import any_lane, fma, full
+from convfy._kernels.cpu.runtime.types import Vector
 from convfy._kernels.cpu.tile import Tile
 
 

@@ -18,7 +18,6 @@ from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.memory import as_scalars
 from convfy._kernels.cpu.runtime.simd import (
-    Vector,
     full,
     lane,
     lane_numbers,
@@ -27,6 +26,7 @@ from convfy._kernels.cpu.runtime.simd import (
     minimum,
     where,
 )
+from convfy._kernels.cpu.runtime.types import Vector
 from convfy._kernels.cpu.ties import margin_share
 from convfy._kernels.cpu.tile import Tile
 from convfy._problem import Problem

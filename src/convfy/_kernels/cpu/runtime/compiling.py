@@ -1,4 +1,8 @@
-"""Compiling kernels on first use, with a cache on disk."""
+"""Compiling stages on first use, with a cache on disk, and calling them by address.
+
+Each stage is compiled and cached alone. So the time to compile grows with the sum of the tasks,
+entropies and types in use and not with their product, and a call compiles only what it needs.
+"""
 
 import hashlib
 import os

@@ -174,7 +174,10 @@ def transpose(_: Any, pointer: Any) -> Any:
 
 
 class Address(types.Type):
-    """The type of an argument that is a contiguous NumPy array, or None for the address 0."""
+    """The type of an argument that is a contiguous NumPy array, or None for the address 0.
+
+    Numba would take longer to check each array's type than a small batch takes to solve.
+    """
 
     def __init__(self) -> None:
         super().__init__("address")

@@ -6,8 +6,8 @@ here is a Numba intrinsic: it takes types and emits LLVM code.
 """
 
 import operator
-from collections.abc import Callable, MutableSequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 from llvmlite import binding, ir
 from numba import config, types
@@ -25,34 +25,6 @@ VECTOR_BYTES = 64 if _has_wide_registers() else 32
 """LLVM splits a vector where registers are narrower still, as on Arm."""
 
 _INT32 = ir.IntType(32)
-
-
-class Mask(Protocol):
-    """For annotations: a truth value for each lane."""
-
-    def __invert__(self) -> "Mask": ...
-    def __and__(self, other: "Mask") -> "Mask": ...
-    def __or__(self, other: "Mask") -> "Mask": ...
-
-
-class _Operators(Protocol):
-    def __neg__(self) -> "Vector": ...
-    def __add__(self, other: "Vector | float") -> "Vector": ...
-    def __lt__(self, other: "Vector | float") -> Mask: ...
-    def __eq__(self, other: "Vector | float") -> Mask: ...  # type: ignore[override]
-
-
-class Vector(_Operators):
-    """For annotations: a number for each lane."""
-
-    __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _Operators.__add__
-    __truediv__ = __rtruediv__ = _Operators.__add__
-    __le__ = __gt__ = __ge__ = _Operators.__lt__
-
-
-Vectors: TypeAlias = MutableSequence[Vector]
-Scalars: TypeAlias = MutableSequence[float]
-"""For annotations: pointers. They can only be indexed, and nothing checks their bounds."""
 
 
 class VectorType(types.Type):
@@ -266,7 +238,7 @@ def where(_: Any, mask: Any, chosen: Any, other: Any) -> Any:
 
 @intrinsic
 def any_lane(_: Any, mask: Any) -> Any:
-    """An integer whose bit i is lane i of `mask`; 0 if no lane is set."""
+    """True if any lane of `mask` is set: an integer whose bit i is lane i."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.zext(builder.bitcast(values[0], ir.IntType(mask.lanes)), ir.IntType(64))
