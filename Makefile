@@ -6,17 +6,22 @@ WHEELS ?= .whl
 OUT ?= gpu-results
 GPU_SECONDS ?= 600
 
-.PHONY: demo test differential lint site gpu gpu-checks gpu-timings gpu-setup wheels
+.PHONY: demo test test-full differential lint site gpu gpu-checks gpu-timings gpu-setup wheels
 
 demo: $(DEMO_VENV)/demo-ready
 	$(DEMO_VENV)/bin/convfy demo
 
 # Idle OpenMP threads would spin on the cores that the other test processes need.
+TEST = OMP_WAIT_POLICY=PASSIVE $(VENV)/bin/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
 test: $(VENV)/ready
-	OMP_WAIT_POLICY=PASSIVE $(VENV)/bin/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	$(TEST)
+
+test-full: $(VENV)/ready
+	$(TEST) --full
 
 differential: $(VENV)/ready
-	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -rP --numprocesses=auto --cases=20000 \
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -rP --full --numprocesses=auto --cases=20000 \
 		tests/kernels/test_differential.py
 
 lint: $(VENV)/ready
@@ -36,7 +41,7 @@ gpu-checks gpu-timings: export XLA_PYTHON_CLIENT_PREALLOCATE = false
 
 # pytest-benchmark, where it is installed, warns beside xdist, and warnings are errors here.
 gpu-checks: gpu-setup
-	OMP_NUM_THREADS=1 timeout $(GPU_SECONDS) $(PYTHON) -m pytest -q -p no:benchmark \
+	OMP_NUM_THREADS=1 timeout $(GPU_SECONDS) $(PYTHON) -m pytest -q --full -p no:benchmark \
 		--numprocesses=auto --maxprocesses=16 --dist=worksteal --junitxml=$(OUT)/checks.xml \
 		tests/kernels/test_triton.py tests/kernels/test_gpu.py
 

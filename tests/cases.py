@@ -198,7 +198,9 @@ CASES = {
     ),
 }
 
-
+# One case for each kind of task that is built in.
+KINDS = ["zero-one", "reject-0.78", "matrix-wide", "top-3", "ordinal-squared", "hierarchy-back-off"]
+KINDS += ["hamming-by-label", "precision-2", "ndcg-2", "f1", "defer"]
 CLASS_CASES = [name for name in CASES if isinstance(CASES[name].task, tasks.SingleLabelTask)]
 
 

@@ -94,6 +94,7 @@ def test_the_default_grid_takes_a_table_with_text_and_a_class_of_one_row(module)
 
 @each_library
 @pytest.mark.parametrize("rows", [30, 50, 70])
+@pytest.mark.full(when=lambda case: case.rows > 30)
 def test_a_small_table_is_learned(module, rows):
     features, y = load_iris(return_X_y=True)
     train, test = np.split(np.random.default_rng(0).permutation(150), [rows])

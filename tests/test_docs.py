@@ -24,7 +24,7 @@ def run_command(line):
         # In this environment in place of a new one, and without running the tests inside a test.
         words += [f"--directory={ROOT}", f"VENV={sys.prefix}", f"DEMO_VENV={sys.prefix}"]
         words += [f"--old-file={sys.prefix}/{name}" for name in ("ready", "demo-ready")]
-        environment["PYTEST_ADDOPTS"] = "--collect-only tests/test_install.py"
+        environment["PYTEST_ADDOPTS"] = "--collect-only --noconftest tests/test_install.py"
     subprocess.run(words, env=environment, check=True)
 
 

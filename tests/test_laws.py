@@ -33,6 +33,38 @@ SETTINGS = [
     ("zero-one", "shannon", "jax-autodiff", 0),
     *((name, "tsallis", "numpy", 2.5) for name in CASES),
 ]
+# Without --full, each task takes the settings of one of these rounds, and JAX takes two tasks.
+# Every other kind of task meets JAX in tests/jax.
+ROUNDS = [
+    [
+        ("shannon", "numpy-kernel", 1),
+        ("squared", "numpy", 12),
+        ("shannon", "torch-autograd", 2.5),
+        ("squared", "torch-autograd-kernel", 0),
+    ],
+    [
+        ("squared", "numpy-kernel", 0.3),
+        ("tsallis", "numpy", 2.5),
+        ("shannon", "torch", 2.5),
+        ("shannon", "torch-autograd-kernel", 2.5),
+    ],
+    [
+        ("shannon", "numpy-kernel", 12),
+        ("shannon", "numpy", 1),
+        ("squared", "torch-autograd", 2.5),
+        ("shannon", "numpy", 0),
+    ],
+    [
+        ("shannon", "numpy-kernel", 0),
+        ("shannon", "numpy", 12),
+        ("squared", "torch", 2.5),
+        ("shannon", "torch-autograd-kernel", 2.5),
+    ],
+]
+QUICK = {
+    *((name, *setting) for name, its in zip(CASES, itertools.cycle(ROUNDS)) for setting in its),
+    *(it for it in SETTINGS if it[0] in ("zero-one", "matrix-wide") and it[2] == "jax-autodiff"),
+}
 
 
 @dataclass
@@ -88,9 +120,19 @@ class Listed(tasks.Task):
         return (mean @ self.columns.T + self.offsets).argmin(axis=-1)
 
 
-@pytest.fixture(params=SETTINGS, ids=lambda setting: "-".join(map(str, setting)))
-def s(request):
-    return Setting(CASES[request.param[0]], *request.param[1:])
+# With this scope the laws of one setting run in a row, so one process compiles for it.
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(it, marks=() if it in QUICK else pytest.mark.full) for it in SETTINGS],
+    ids=lambda setting: "-".join(map(str, setting)),
+)
+def setting(request):
+    return request.param
+
+
+@pytest.fixture
+def s(setting):
+    return Setting(CASES[setting[0]], *setting[1:])
 
 
 def test_non_negative_convex_and_smooth(s):
@@ -228,6 +270,8 @@ def test_float32_agrees_with_float64(s):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("entropy", ENTROPIES)
 @pytest.mark.parametrize("unit", [100, 1e-12])
+@pytest.mark.full(when=lambda case: case.backend == "jax")
+@pytest.mark.pairwise
 def test_the_unit_of_the_costs_changes_nothing(backend, entropy, unit):
     case, rng = CASES["matrix-wide"], rng_for(backend, entropy)
     scores, labels = draw_scores(rng, case.size), rng.integers(case.size, size=ROWS)
@@ -265,6 +309,8 @@ def test_the_randomised_link_draws_from_the_mixture(name, backend):
     [*itertools.product(CASES, ["numpy-kernel", "torch"]), ("reject-0.2", "jax")],
 )
 @pytest.mark.parametrize("batch", [(), (0,), (2, 0), (2, 3, 8)])
+@pytest.mark.full(when=lambda case: case.backend == "jax" and case.batch != (2, 0))
+@pytest.mark.pairwise
 def test_any_batch_axes(name, backend, batch):
     case, rng = CASES[name], rng_for(name)
     loss, flat = Runner(backend, case.task, 2.5), ConvFY(case.task, 2.5)

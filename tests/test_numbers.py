@@ -26,6 +26,9 @@ def test_a_masked_class_does_not_exist(backend, label):
 @everywhere
 @pytest.mark.parametrize("entropy", ENTROPIES)
 @pytest.mark.parametrize("task", THREE_CLASSES, ids=repr)
+@pytest.mark.full(
+    when=lambda case: case.backend == "jax" and (case.task, case.entropy) != (None, "shannon")
+)
 def test_masked_and_invalid_rows(backend, entropy, task):
     loss = Runner(backend, task, 1, entropy)
     masked = [[0.3, 0, -inf], [0, -inf, -inf], [-inf, 0.2, 0]]
@@ -62,6 +65,7 @@ def test_half_precision_is_computed_in_float32(kernels):
 
 @everywhere
 @pytest.mark.parametrize("task", THREE_CLASSES, ids=repr)
+@pytest.mark.full(when=lambda case: case.backend == "jax" and case.task is not None)
 def test_scores_far_from_zero_keep_their_precision(backend, task):
     scores, loss = np.array([[0, 0.5, -2], [1, 0, 0.25]], np.float32), Runner(backend, task)
     assert_array_equal(loss(scores + 2**20, [0, 1]), loss(scores, [0, 1]))
@@ -70,6 +74,9 @@ def test_scores_far_from_zero_keep_their_precision(backend, task):
 @everywhere
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("task", THREE_CLASSES[:2], ids=repr)
+@pytest.mark.full(
+    when=lambda case: case.backend == "jax" and (case.task, case.dtype) != (None, np.float32)
+)
 def test_extreme_strengths(backend, dtype, task):
     scores = np.array([[0, 0.4, -2], [1, 1, 0]], dtype)
     plain = ConvFY(task, 0)
@@ -135,6 +142,9 @@ def test_the_hessian_is_exactly_zero_on_the_linear_stretch(backend):
 @everywhere
 @pytest.mark.parametrize("entropy", ENTROPIES)
 @pytest.mark.parametrize("strength", [0, 1])
+@pytest.mark.full(
+    when=lambda case: case.backend == "jax" and (case.entropy, case.strength) != ("shannon", 1)
+)
 def test_ties_go_to_the_higher_score_then_the_lower_index(backend, entropy, strength):
     scores = [[0, 0, 0], [0, 1, 1], [0, 1e-20, 0]]
     assert_array_equal(Runner(backend, None, strength, entropy).predict(scores), [0, 1, 1])

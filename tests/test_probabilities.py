@@ -64,6 +64,7 @@ BINARY = [
 
 @pytest.mark.parametrize("task", BINARY, ids=repr)
 @pytest.mark.parametrize("backend", ["numpy-kernel", "numpy", "jax"])
+@pytest.mark.full(when=lambda case: case.backend == "jax" and case.task != tasks.Reject(0.2))
 def test_rows_on_the_linear_stretch_keep_the_order_of_their_scores(task, backend):
     leads, loss = np.linspace(-8, 8, 4000), Runner(backend, task, 4)
     scores = np.c_[0 * leads, leads]

@@ -50,11 +50,13 @@ def assert_agree(backend, task, rows, size, strength=2.5):
 @pytest.mark.parametrize(
     "backend", ["numpy-kernel", "torch-autograd-kernel", "torch-autograd", "jax-autodiff"]
 )
+@pytest.mark.full(when=lambda case: case.backend == "jax-autodiff" and case.name != "top-5")
 def test_a_realistic_batch(name, backend):
     assert_agree(backend, *REALISTIC[name])
 
 
 @pytest.mark.parametrize("name", ["matrix", "ordinal", "defer"])
+@pytest.mark.full(when=lambda case: case.name != "ordinal")
 def test_a_realistic_batch_has_decisions_and_second_derivatives_under_jax(name):
     task, rows, size = REALISTIC[name]
     scores, _ = draw(task, rows, size)
@@ -65,6 +67,7 @@ def test_a_realistic_batch_has_decisions_and_second_derivatives_under_jax(name):
 
 @pytest.mark.parametrize("backend", ["numpy", "jax-autodiff"])
 @pytest.mark.parametrize("rows", [10, 11, 20, 23])
+@pytest.mark.full(when=lambda case: case.backend == "jax-autodiff" and case.rows != 23)
 def test_both_sides_of_the_size_at_which_rows_are_split(backend, rows, monkeypatch):
     """Ten rows fit one part; 11 and 23 need padding, and 20 does not."""
     task = tasks.CostMatrix(MATRIX.costs[:5, :5] + rows)
@@ -78,6 +81,7 @@ def test_both_sides_of_the_size_at_which_rows_are_split(backend, rows, monkeypat
 
 
 @pytest.mark.parametrize("backend", ["numpy-kernel", "numpy", "jax"])
+@pytest.mark.full(when=lambda case: case.backend == "jax")
 def test_supports_on_both_sides_of_each_number_of_slots(backend):
     """Row i has i equal top scores, so its mixture has i decisions."""
     size = 100 if backend == "numpy-kernel" else 34
@@ -90,6 +94,7 @@ def test_supports_on_both_sides_of_each_number_of_slots(backend):
 @pytest.mark.parametrize("backend", ["numpy-kernel", "torch-autograd-kernel"])
 @pytest.mark.parametrize("size", [511, 512])
 @pytest.mark.parametrize("rows", [1, 15, 16, 17, 33, 1300])
+@pytest.mark.pairwise
 def test_both_sides_of_a_vector_a_block_a_tile_and_a_second_thread(task, backend, size, rows):
     assert_agree(backend, task, rows, size)
 

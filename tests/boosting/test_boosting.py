@@ -1,9 +1,6 @@
 """The boosters: objectives, weights, costs, early stopping and settings."""
 
-import ast
 import pickle
-import re
-from pathlib import Path
 
 import lightgbm as lgb
 import numpy as np
@@ -15,7 +12,6 @@ from sklearn.base import clone
 from sklearn.datasets import load_iris
 from sklearn.utils.estimator_checks import check_estimator
 
-import convfy
 from convfy import ConvFY, lightgbm, xgboost
 from convfy.tasks import CostMatrix, Hamming
 
@@ -303,23 +299,3 @@ def test_the_tuners_grid_takes_aliases(module):
     assert_array_equal(by_alias, by_name)
     with pytest.raises(ValueError, match="all candidates share n_estimators"):
         module.BoostedClassifierCV(param_grid={"num_boost_round": [5]}).fit(X, Y)
-
-
-def test_the_private_names_of_other_libraries_stand_in_one_file():
-    package = Path(convfy.__file__).parent
-    paths = [*package.glob("boosting/*.py"), package / "lightgbm.py", package / "xgboost.py"]
-    defined, used = set(), set()
-    for path in [*paths, package / "sklearn" / "base.py"]:
-        for node in ast.walk(ast.parse(path.read_text())):
-            name = getattr(node, "attr", getattr(node, "name", getattr(node, "id", None))) or ""
-            if isinstance(node, ast.FunctionDef) or isinstance(
-                getattr(node, "ctx", None), ast.Store
-            ):
-                defined.add(name)
-            elif isinstance(node, ast.Attribute | ast.alias) and re.match("_[^_]", name):
-                used.add((path.name, name))
-    assert {(file, name) for file, name in used if name not in {*defined, "_replace"}} == {
-        ("lightgbm_private.py", "_ConfigAliases"),
-        ("lightgbm_private.py", "_get_all_param_aliases"),
-    }
-    assert "eta" in lgb.basic._ConfigAliases._get_all_param_aliases()["learning_rate"]

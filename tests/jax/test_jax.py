@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import CASES, rng_for
+from cases import CASES, KINDS, ROWS, draw_scores, rng_for
 from numpy.testing import assert_allclose, assert_array_equal
 
 from convfy import ConvFY, tasks
@@ -20,6 +20,7 @@ each_task = pytest.mark.parametrize("task", [None, MATRIX], ids=["zero-one", "ma
 
 @pytest.mark.parametrize("axis", [-1, 1, (1, 2)])
 @pytest.mark.parametrize("mask", [None, "rows", "classes"])
+@pytest.mark.each_value
 def test_strength_0_is_optax(axis, mask):
     rng = rng_for(axis, mask)
     scores = jnp.asarray(rng.normal(size=(4, 3, 5)))
@@ -39,6 +40,7 @@ def test_strength_0_is_optax(axis, mask):
 
 
 @each_task
+@pytest.mark.full(when=lambda case: case.task is MATRIX)
 def test_probabilities_mix_the_class_losses(task):
     rng = rng_for("mix")
     scores, shares = rng.normal(size=(5, 7)), rng.dirichlet(np.ones(7), 5)
@@ -47,6 +49,7 @@ def test_probabilities_mix_the_class_losses(task):
 
 
 @each_task
+@pytest.mark.full(when=lambda case: case.task is MATRIX)
 def test_a_row_that_is_left_out_has_no_effect(task):
     scores = jnp.zeros((3, 7)).at[1].set(jnp.nan).at[2].set(-jnp.inf)
     loss = partial(conv_fy_loss, task=task, where=jnp.array([True, False, False]))
@@ -67,19 +70,50 @@ def test_transforms_in_float32():
         assert jnp.isnan(jax.jit(conv_fy_loss)(scores, 3))
 
 
+POINT = np.array([0.3, 0.1, -0.9, 0.2, -1.2, -0.7, -2])
+
+
+def hessian_at(scores, task):
+    return ConvFY(task, 2).hvp(np.tile(scores, (7, 1)), np.eye(7))
+
+
 @each_task
-def test_higher_derivatives_are_right(task):
-    scores = np.array([0.3, 0.1, -0.9, 0.2, -1.2, -0.7, -2])
-    core, loss = ConvFY(task, 2), partial(conv_fy_loss, labels=0, task=task, strength=2)
+def test_second_derivatives_are_right(task):
+    loss, both = partial(conv_fy_loss, labels=0, task=task, strength=2), [POINT, POINT[::-1]]
+    found = jax.jit(jax.vmap(jax.hessian(loss)))(np.stack(both))
+    assert_allclose(found, [hessian_at(it, task) for it in both], atol=1e-10)
 
-    def hessian(scores):
-        return core.hvp(np.tile(scores, (7, 1)), np.eye(7))
 
-    both = np.stack([scores, scores[::-1]])
-    assert_allclose(jax.jit(jax.vmap(jax.hessian(loss)))(both), [*map(hessian, both)], atol=1e-10)
-    third = [(hessian(scores + h) - hessian(scores - h)) / 2e-5 for h in 1e-5 * np.eye(7)]
+@each_task
+@pytest.mark.parametrize("run", [jax.jit, lambda it: it], ids=["compiled", "eager"])
+@pytest.mark.full(when=lambda case: case.task is MATRIX or case.run is not jax.jit)
+def test_third_derivatives_are_right(task, run):
+    loss, steps = partial(conv_fy_loss, labels=0, task=task, strength=2), 1e-5 * np.eye(7)
+    third = [(hessian_at(POINT + h, task) - hessian_at(POINT - h, task)) / 2e-5 for h in steps]
     for outer, inner in itertools.permutations([jax.jacfwd, jax.jacrev]):
-        assert_allclose(outer(inner(inner(loss)))(jnp.asarray(scores)), third, atol=1e-7)
+        assert_allclose(run(outer(inner(inner(loss))))(jnp.asarray(POINT)), third, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in KINDS if name not in ("zero-one", "matrix-wide")]
+)
+def test_each_kind_of_task_gives_numpys_results(name):
+    """The two that are left out here go through all the laws under JAX."""
+    case, rng = CASES[name], rng_for(name)
+    scores, labels = draw_scores(rng, case.size, ties=False), rng.choice(case.labels, ROWS)
+    loss, vector = ConvFY(case.task, 2.5), rng.normal(size=scores.shape)
+
+    def losses(scores):
+        values = conv_fy_loss(scores, labels, case.task, strength=2.5)
+        return values.sum(), values
+
+    def results(scores):
+        return jax.jvp(jax.grad(losses, has_aux=True), (scores,), (vector,), has_aux=True)
+
+    gradient, product, values = jax.jit(results)(scores)
+    assert_allclose(values, loss(scores, labels), atol=1e-9)
+    assert_allclose(gradient, loss.grad(scores, labels), atol=1e-9)
+    assert_allclose(product, loss.hvp(scores, vector), atol=1e-8)
 
 
 def test_no_call_leaves_the_device():
@@ -103,6 +137,7 @@ def test_negative_probabilities_are_refused():
 
 
 @pytest.mark.parametrize("name", ["matrix-tall", "ordinal-squared", "f1"])
+@pytest.mark.full(when=lambda case: case.name == "f1")
 def test_every_product_has_full_precision(name):
     case = CASES[name]
     loss, scores = ConvFY(case.task), jnp.zeros((2, case.size))
@@ -160,6 +195,7 @@ def every_method(task, size):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("own")])
+@pytest.mark.full(when=lambda case: case.name not in KINDS)
 def test_every_task_traces_with_a_symbolic_batch_and_strict_rank_promotion(name):
     case, (batch,) = CASES[name], jax.export.symbolic_shape("batch")
     scores = jax.ShapeDtypeStruct((batch, case.size), float)

@@ -39,6 +39,7 @@ def test_a_traced_strength_gives_the_results_of_its_number(name):
 
 
 @pytest.mark.parametrize("costs", [None, np.tile([[1.0, 2], [3, 0], [2, 2.5]], (2, 1, 1))])
+@pytest.mark.full(when=lambda case: case.costs is not None)
 def test_every_method_takes_a_traced_strength(costs):
     mean = np.tile([0.5, 0.3, 0.2], (2, 1))
 

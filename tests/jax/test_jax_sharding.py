@@ -49,6 +49,8 @@ NAMES = ["zero-one", "reject-0.78", "top-3", "ordinal-squared", "hamming", "ndcg
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("kind", ["explicit", "shard_map"])
+@pytest.mark.full(when=lambda case: case.name == "f1")
+@pytest.mark.each_value
 def test_each_task(name, kind):
     case, rng = CASES[name], rng_for(name)
     scores, labels = rng.normal(size=(8, 3, case.size)), rng.choice(case.labels, (8, 3))
@@ -56,6 +58,7 @@ def test_each_task(name, kind):
 
 
 @pytest.mark.parametrize("kind", ["explicit", "automatic", "shard_map"])
+@pytest.mark.full
 def test_a_batch_of_1024_with_a_matrix_of_100_classes(kind):
     rng = rng_for("sharded matrix")
     task, scores = tasks.CostMatrix(rng.random((100, 100))), rng.normal(size=(1024, 100))
@@ -63,6 +66,7 @@ def test_a_batch_of_1024_with_a_matrix_of_100_classes(kind):
 
 
 @pytest.mark.parametrize("kind", ["explicit", "shard_map"])
+@pytest.mark.full(when=lambda case: case.kind == "explicit")
 def test_probabilities_masks_and_costs_per_row(kind):
     rng = rng_for("sharded rows")
     arrays = rng.normal(size=(8, 3)), rng.dirichlet([1, 1, 1], 8), rng.random(8) < 0.7
@@ -74,11 +78,15 @@ def test_probabilities_masks_and_costs_per_row(kind):
     assert_allclose(run_sharded(kind, losses, *arrays, costs), losses(*arrays, costs), atol=1e-9)
 
 
-def test_long_rows_of_top_k_and_a_small_matrix_in_parts():
+@pytest.mark.parametrize("kind", ["explicit", "automatic"])
+@pytest.mark.full(when=lambda case: case.kind == "automatic")
+def test_a_small_matrix_in_parts(kind):
     rng = rng_for("sharded parts")
-    for task, rows, size in (
-        (tasks.TopK(5), 8, 203),
-        (tasks.CostMatrix(rng.random((8, 8))), 200, 8),
-    ):
-        scores, labels = rng.normal(size=(rows, size)), rng.integers(size, size=rows)
-        assert_sharding_changes_nothing("automatic", task, scores, labels)
+    task, scores = tasks.CostMatrix(rng.random((8, 8))), rng.normal(size=(200, 8))
+    assert_sharding_changes_nothing(kind, task, scores, rng.integers(8, size=200))
+
+
+def test_long_rows_of_top_k():
+    rng = rng_for("sharded top-k")
+    scores, labels = rng.normal(size=(8, 203)), rng.integers(203, size=8)
+    assert_sharding_changes_nothing("automatic", tasks.TopK(5), scores, labels)

@@ -51,21 +51,30 @@ def predict(task, shape):
     return compiled.weights(scores.double(), None)
 
 
+CLOSED = [tasks.ZeroOne(), tasks.Reject(0.2), tasks.TopK(5), tasks.Ordinal(), tasks.Hamming()]
+
+
 def every_program():
-    """Each task on its smallest and its largest tile, and each form of labels and of layout."""
-    closed = [tasks.ZeroOne(), tasks.Reject(0.2), tasks.TopK(5), tasks.Ordinal(), tasks.Hamming()]
-    for task in closed:
+    """Each program once, and each closed form on its largest tile."""
+    for task in CLOSED:
         train(task, (2, 32768))
+    predict(None, (2, 1000))
+    ConvFY().kernel(50257, "float32", "triton").logits(torch.zeros(2, 50257, dtype=torch.bfloat16))
+    train(None, (2, 4), n_decisions=5)
+
+
+def every_variant():
+    """Each task on its smallest and its largest tile, and each form of labels and of layout."""
+    every_program()
+    for task in CLOSED:
         train(task, (2, 10), torch.float32, "smoothed" if task != tasks.Hamming() else "indices")
         predict(task, (2, 1000))
     train(None, (2, 50257), torch.float16, "rows")
     train(None, (2, 150, 64), form="smoothed")
     ConvFY().kernel(1000, "float32", "triton").mean(torch.zeros(2, 1000))
-    ConvFY().kernel(50257, "float32", "triton").logits(torch.zeros(2, 50257, dtype=torch.bfloat16))
     train(random_costs(10), (2, 10))
     train(random_costs(1000), (2, 1000))
     predict(random_costs(100), (2, 100))
-    train(None, (2, 4), n_decisions=5)
 
 
 def binaries_that_the_probe_missed(capability):
@@ -134,6 +143,7 @@ def only_compile(capability, calls, note):
 
 if __name__ == "__main__":
     capability = int(sys.argv[1])
-    programs = resources_used(capability, every_program)
+    calls = {"programs": every_program, "variants": every_variant}[sys.argv[2]]
+    programs = resources_used(capability, calls)
     missed = binaries_that_the_probe_missed(capability) if capability == 90 else []
     print(json.dumps([programs, missed]))

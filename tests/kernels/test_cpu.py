@@ -20,6 +20,7 @@ from convfy.torch import conv_fy_loss
 @pytest.mark.parametrize("task", [None, tasks.Reject(0.1), tasks.Reject(0.97)], ids=repr)
 @pytest.mark.parametrize("entropy", [*ENTROPIES, "tsallis"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float64, 1e-12)])
+@pytest.mark.pairwise
 def test_zero_one_and_rejection_equal_the_array_code(size, task, entropy, dtype, tolerance):
     rng = rng_for(size)
     scores = (rng.normal(size=(37, size)) * rng.choice([0, 0.1, 3, 200], (37, 1))).astype(dtype)
@@ -49,6 +50,7 @@ def test_zero_one_and_rejection_equal_the_array_code(size, task, entropy, dtype,
     ids=repr,
 )
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float64, 1e-11)])
+@pytest.mark.pairwise
 def test_the_other_closed_forms_equal_the_array_code(size, task, dtype, tolerance):
     rng = rng_for(size, task)
     scores = (rng.normal(size=(37, size)) * rng.choice([0, 0.1, 3, 50], (37, 1))).astype(dtype)
@@ -130,6 +132,7 @@ def draw(task, rows, size):
 @pytest.mark.parametrize("entropy", [*ENTROPIES, "tsallis"])
 @pytest.mark.parametrize("size", [5, 95, 96, 600])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.pairwise
 def test_every_call_of_a_closed_form_equals_the_array_code(name, entropy, size, dtype):
     task = EVERY_TASK[name]
     scores, labels = draw(task, 35, size)
@@ -150,6 +153,7 @@ def test_every_call_of_a_closed_form_equals_the_array_code(name, entropy, size, 
 
 @pytest.mark.parametrize("shape", [(2, 2), (3, 7), (26, 26), (100, 100), (700, 700)], ids=str)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.full(when=lambda case: case.shape == (700, 700) and case.dtype is np.float64)
 def test_a_cost_matrix_equals_the_array_code(shape, dtype):
     task = tasks.CostMatrix(rng_for(shape).random(shape))
     scores, labels = draw(task, 35, shape[0])
@@ -167,6 +171,7 @@ def test_a_cost_matrix_equals_the_array_code(shape, dtype):
 )
 @pytest.mark.parametrize("entropy", ["shannon", "squared", "tsallis"])
 @pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.pairwise
 def test_sums_of_many_equal_terms_do_not_drift(task, entropy, kernels):
     scores, loss = np.zeros((3, 200_000), np.float32), ConvFY(task, 1, entropy, kernels=kernels)
     scores[1, 0], scores[2, ::3] = 0.7, 1e-5
@@ -210,6 +215,7 @@ MATRIX = tasks.CostMatrix(rng_for().random((6, 6)))
 @pytest.mark.parametrize("pixels", [(), (7,), (8,), (5, 9)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("targets", ["indices", "probabilities"])
+@pytest.mark.pairwise
 def test_label_options_on_rows_and_images(task, pixels, dtype, targets):
     torch.manual_seed(0)
     scores = (3 * torch.randn(19, 6, *pixels)).to(dtype).requires_grad_()
@@ -230,17 +236,21 @@ def test_label_options_on_rows_and_images(task, pixels, dtype, targets):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX2 is an x86 target")
-def test_kernels_compiled_for_avx2_agree_with_the_array_code():
+@pytest.mark.parametrize("task", ["zero-one", pytest.param("matrix", marks=pytest.mark.full)])
+def test_kernels_compiled_for_avx2_agree_with_the_array_code(task):
     code = """
+import sys
 import numpy as np
 from convfy import ConvFY, tasks
 from convfy._kernels.cpu.runtime.simd import VECTOR_BYTES
 assert VECTOR_BYTES == 32
 rng = np.random.default_rng(0)
-for task, size in (None, 11), (None, 700), (tasks.CostMatrix(rng.random((11, 11))), 11):
+task = tasks.CostMatrix(rng.random((11, 11))) if sys.argv[1] == "matrix" else None
+for size in [11] if task else [11, 700]:
     scores, labels = rng.normal(size=(37, size)).astype("f4"), rng.integers(size, size=37)
     found, exact = (ConvFY(task, kernels=k).grad(scores, labels) for k in (True, False))
     np.testing.assert_allclose(found, exact, atol=2e-5)
 """
     target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+bmi2"}
-    subprocess.run([sys.executable, "-Werror", "-c", code], env=os.environ | target, check=True)
+    command = [sys.executable, "-Werror", "-c", code, task]
+    subprocess.run(command, env=os.environ | target, check=True)

@@ -1,6 +1,7 @@
 """The CPU kernels against the array code, on seeded random calls at users' sizes and extremes.
 
-`make differential` runs 20,000 cases. A failure names its seed, for `--first-case` and `--cases=1`.
+`make test` runs 50 cases, `make test-full` 200 and `make differential` 20,000. A failure names its
+seed, for `--first-case` and `--cases=1`.
 """
 
 import pytest
@@ -11,6 +12,7 @@ PARTS = 8
 
 
 @pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.full(when=lambda case: case.part >= 2)
 def test_random_calls_equal_the_array_code(part, pytestconfig):
     first, failures, rows = pytestconfig.getoption("first_case"), [], 0
     with counted_routes() as routes:

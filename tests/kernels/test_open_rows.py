@@ -60,6 +60,7 @@ each_share = pytest.mark.parametrize("share", [0.3, 1])
 
 @each_task
 @each_share
+@pytest.mark.full(when=lambda case: case.share == 1 and case.name != "matrix-wide")
 def test_rows_that_go_to_float64_and_on_to_the_array_code(name, share):
     routes = rows_by_stage(name, share, lambda *_: UNSOLVED)
     assert routes[f"unsolved in {first_tiles(name)}"] > 50
@@ -70,12 +71,14 @@ def test_rows_that_go_to_float64_and_on_to_the_array_code(name, share):
 
 @pytest.mark.parametrize("name", ACTIVE_SET)
 @each_share
+@pytest.mark.full(when=lambda case: case.share == 1 and case.name != "matrix-wide")
 def test_rows_that_get_more_slots(name, share):
     routes = rows_by_stage(name, share, lambda task, _: OUT_OF_SLOTS * (task.effort.room < 16))
     assert min(routes[f"crowded in {first_tiles(name)}"], routes["crowded in float64"]) > 20
 
 
 @each_share
+@pytest.mark.full(when=lambda case: case.share == 1)
 def test_rows_with_a_large_support(share, monkeypatch):
     monkeypatch.setattr(large_supports, "_FEWEST_SLOTS", 0)
     assert rows_by_stage("matrix-tall", share, lambda *_: OUT_OF_SLOTS)["LargeSupportSolver"] > 50
@@ -83,6 +86,7 @@ def test_rows_with_a_large_support(share, monkeypatch):
 
 @pytest.mark.parametrize("name", ACTIVE_SET)
 @each_share
+@pytest.mark.full(when=lambda case: case.share == 1 and case.name != "matrix-wide")
 def test_tied_rows_whose_mixtures_are_left_open_too(name, share):
     statuses = {"probabilities": TIED, "logits": TIED, "mixture": UNSOLVED}
     routes = rows_by_stage(name, share, lambda _, output: statuses.get(output))
@@ -110,6 +114,7 @@ def programs_that_fail(fails):
 
 @each_task
 @pytest.mark.parametrize("failing", [["f8"], ["f4", "f8"]], ids=["second", "first"])
+@pytest.mark.full(when=lambda case: case.name not in ("matrix-wide", "top-3", "hierarchy"))
 def test_a_stage_that_cannot_compile_gives_way_to_the_array_code(name, failing, no_failures_yet):
     with programs_that_fail(lambda dtype, _: dtype in failing), pytest.warns() as caught:
         rows_by_stage(name, 0.3, lambda *_: UNSOLVED)

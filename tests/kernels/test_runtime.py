@@ -1,24 +1,28 @@
 """The CPU kernels' vector functions, and their runs under threads, forks and read-only installs."""
 
 import itertools
+import math
 import os
 import shutil
 import subprocess
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import numba
 import numpy as np
 import pytest
+import torch
 from cases import rng_for
 from numpy.testing import assert_allclose, assert_array_equal
 
 import convfy
 from convfy import ConvFY, tasks
-from convfy._kernels.cpu.runtime import compiling, elementary, memory, simd
+from convfy._kernels.cpu.driver import driver_for
+from convfy._kernels.cpu.runtime import compiling, elementary, launch, memory, simd
 from convfy._kernels.cpu.runtime.memory import address_of, pointer_at
 
 
@@ -71,24 +75,10 @@ def work():
     return sum(thread.name.startswith("convfy") for thread in threading.enumerate())
 """
 
-TENSORS = """
-import signal, time, torch
-scores, labels = torch.from_numpy(np.zeros((200_000, 30))), torch.from_numpy(np.zeros(200_000, int))
-def tensor_work():
-    return convfy.ConvFY()(scores, labels).numpy()
-def share_of_other_threads(limit):
-    torch.set_num_threads(limit)
-    tensor_work()
-    start = time.process_time(), time.thread_time()
-    for _ in range(30):
-        tensor_work()
-    return 1 - (time.thread_time() - start[1]) / (time.process_time() - start[0])
-"""
 
-
-def run(code, seconds=120, **environment):
+def run(code, **environment):
     command = [sys.executable, "-c", WORK + code]
-    subprocess.run(command, env=os.environ | environment, check=True, timeout=seconds)
+    subprocess.run(command, env=os.environ | environment, check=True, timeout=120)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -97,46 +87,75 @@ def test_a_forked_child_gets_threads_of_its_own():
     run(code, OMP_NUM_THREADS="2")
 
 
-def test_thread_limits_are_honoured():
+def test_the_limit_of_openmp_is_honoured():
     run("assert work() == 0", OMP_NUM_THREADS="1")
-    # Tensors run on torch's own threads, which Python does not list, so processor time tells.
-    run(TENSORS + "assert share_of_other_threads(1) < 0.02", OMP_WAIT_POLICY="PASSIVE")
-    run(TENSORS + "assert share_of_other_threads(2) > 0.1", OMP_WAIT_POLICY="PASSIVE")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs torch's OpenMP runtime")
+@pytest.mark.parametrize("limit", [1, 2, 3])
+def test_tensors_run_on_as_many_of_torchs_threads_as_it_allows(limit, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(limit)
+    driver = driver_for(np.dtype(float))
+    with mock.patch.object(driver, "_entry", wraps=driver._entry) as entry:
+        ConvFY()(torch.zeros(200_000, 30).double(), torch.zeros(200_000).long())
+    entry.assert_called_once()
+    _, _, progress, step, rows, _ = entry.call_args.args
+    # Each thread claims parts of the rows until it has claimed one past their end.
+    assert progress[launch._NEXT_ROW] // step - math.ceil(rows / step) == limit
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_child_forked_after_torchs_threads_have_run_gets_the_same_result():
-    code = (
-        "torch.set_num_threads(2); expected = tensor_work()\n"
-        "if os.fork() == 0: signal.alarm(60); os._exit(int((tensor_work() != expected).any()))\n"
-        "assert os.wait()[1] == 0"
-    )
-    run(TENSORS + code)
+    code = """
+import signal, torch
+scores, labels = torch.from_numpy(np.zeros((200_000, 30))), torch.from_numpy(np.zeros(200_000, int))
+def losses():
+    return convfy.ConvFY()(scores, labels).numpy()
+torch.set_num_threads(2)
+expected = losses()
+if os.fork() == 0:
+    signal.alarm(60)
+    os._exit(int((losses() != expected).any()))
+assert os.wait()[1] == 0
+"""
+    run(code)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGINT")
 def test_ctrl_c_stops_a_long_call_and_its_threads():
-    # Many rows of a large matrix, which would take minutes.
+    # The first rows are easy, and the others would take minutes. Ctrl-C comes between the two.
     code = """
 import signal, time
+from convfy._kernels.cpu.runtime.launch import RowKernel
 rng = np.random.default_rng(0)
 loss = convfy.ConvFY(convfy.tasks.CostMatrix(1 - np.eye(600) + rng.random((600, 600)) / 100), 30)
-loss(np.eye(600)[:1] * 100, [0])
-scores, labels = rng.normal(size=(100_000, 600)) / 100, np.zeros(100_000, int)
-threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
-start = time.process_time()
+scores, labels = rng.normal(size=(40_000, 600)) / 100, np.zeros(40_000, int)
+scores[:16, 0] = 100
+values, launch = np.full(40_000, np.nan), RowKernel.__call__
+
+def launch_into_values(kernel, arguments, *others):
+    return launch(kernel, (*arguments[:3], values, *arguments[4:]), *others)
+
+def press_ctrl_c():
+    while np.isnan(values[0]):
+        time.sleep(0.001)
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+RowKernel.__call__ = launch_into_values
+threading.Thread(target=press_ctrl_c, daemon=True).start()
 try:
     loss(scores, labels)
 except KeyboardInterrupt:
-    before = time.process_time()
-    assert before - start < 3 * os.cpu_count()
-    time.sleep(0.5)
-    assert time.process_time() - before < 0.1
-    assert np.isfinite(loss(np.eye(600)[:1] * 100, [0]))
+    RowKernel.__call__, at_ctrl_c = launch, values.copy()
 else:
     sys.exit("the call ended by itself")
+assert np.isfinite(loss(scores[:1], [0]))
+convfy._arrays.threads._pool().shutdown()  # this waits for any thread that is still at work
+assert np.array_equal(values, at_ctrl_c, equal_nan=True)
+assert np.isfinite(values).sum() < 1000  # the threads gave up in the middle of their parts
 """
-    run(code, seconds=45)
+    run(code, OMP_NUM_THREADS="2")
 
 
 def test_a_kernel_that_cannot_compile_gives_one_warning_and_the_array_code():

@@ -70,6 +70,8 @@ def hard_rows(name):
 
 @pytest.mark.parametrize("name", SERVED)
 @pytest.mark.parametrize(("strength", "dtype"), [(0, "float32"), (1, "float32"), (4, "float64")])
+@pytest.mark.full(when=lambda case: case.name == "matrix-hamming")
+@pytest.mark.each_value
 def test_the_law_suites_cases(name, strength, dtype):
     case, (scores, labels) = CASES[name], hard_rows(name)
     scores, loss = scores.to(getattr(torch, dtype)), ConvFY(case.task, strength)
@@ -82,6 +84,7 @@ def test_the_law_suites_cases(name, strength, dtype):
 
 
 @pytest.mark.parametrize("name", SERVED)
+@pytest.mark.full(when=lambda case: case.name == "matrix-hamming")
 def test_decisions_are_the_cpus_and_follow_from_the_probabilities(name):
     case, scores = CASES[name], hard_rows(name)[0].float()
     loss, criterion = ConvFY(case.task, 2), ConvFYLoss(case.task, strength=2, kernel="triton")
@@ -105,6 +108,8 @@ def test_decisions_are_the_cpus_and_follow_from_the_probabilities(name):
     ("size", "dtype", "strength"),
     [(100, torch.float16, 500), (4099, torch.float32, 2), (16400, torch.bfloat16, 1)],
 )
+@pytest.mark.full(when=lambda case: case.size > 100 and isinstance(case.task, tasks.Ordinal))
+@pytest.mark.full(when=lambda case: case.size > 5000 and case.task is not None)
 def test_many_classes(task, size, dtype, strength):
     torch.manual_seed(size)
     scores = torch.randn(4, size + 1) * torch.tensor([0, 0.02, 3, 1])[:, None]
@@ -124,6 +129,7 @@ def test_many_classes(task, size, dtype, strength):
 
 @pytest.mark.parametrize("task", [None, tasks.Ordinal(), MATRIX], ids=name_of)
 @pytest.mark.parametrize("shape", [(9, 5), (2, 5, 17), (3, 5, 2)], ids=["rows", "planes", "thin"])
+@pytest.mark.each_value
 def test_the_label_step(task, shape):
     torch.manual_seed(0)
     scores, shares = 3 * torch.randn(shape), torch.rand(shape)
@@ -193,6 +199,7 @@ WIDE = {
 
 
 @pytest.mark.parametrize("name", WIDE)
+@pytest.mark.full(when=lambda case: case.name in ("tree", "ordered"))
 def test_hard_cost_matrices(name):
     costs, strength, scales = WIDE[name]
     torch.manual_seed(1)
@@ -241,6 +248,7 @@ def test_a_bad_label_gives_nan():
 
 
 @pytest.mark.parametrize("task", [None, MATRIX], ids=name_of)
+@pytest.mark.full(when=lambda case: case.task is MATRIX)
 def test_every_route_of_autograd(task):
     torch.manual_seed(0)
     scores = torch.randn(2, 5, dtype=torch.float64, device=DEVICE, requires_grad=True)
@@ -303,6 +311,7 @@ class Launches(TorchDispatchMode):
 
 @pytest.mark.parametrize("task", [*CLOSED, MATRIX, "per row"], ids=name_of)
 @pytest.mark.parametrize("is_scheduled", [False, True])
+@pytest.mark.each_value
 def test_a_training_call_is_a_few_launches_and_never_waits(task, is_scheduled):
     scores = torch.randn(4, 5, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
     arguments, options = [scores, torch.zeros(4, dtype=torch.long, device=DEVICE)], {}
@@ -369,6 +378,7 @@ def as_on_cuda(monkeypatch):
 
 
 @pytest.mark.parametrize("task", [*CLOSED, MATRIX, "per row"], ids=name_of)
+@pytest.mark.full(when=lambda case: case.task is MATRIX)
 def test_the_default_on_cuda_passes_its_probe_once(task, as_on_cuda):
     scores, costs = torch.randn(1, 5, 16, device=DEVICE, dtype=torch.float16), None
     labels = scores > 0 if isinstance(task, tasks.Hamming) else scores.argmin(1)
@@ -419,9 +429,13 @@ def test_a_kernel_that_fails_its_probe_warns_once_and_is_not_used(fault, as_on_c
     assert any(as_on_cuda.values())  # other kernels stay on
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_the_programs_compile_for_real_gpus_and_spill_no_registers(capability):
-    command = [sys.executable, Path(__file__).with_name("compile_triton.py"), str(capability)]
+@pytest.mark.parametrize(
+    ("capability", "extent"), [(90, "programs"), (80, "variants"), (90, "variants")]
+)
+@pytest.mark.full(when=lambda case: case.extent == "variants")
+def test_the_programs_compile_for_real_gpus_and_spill_no_registers(capability, extent):
+    script = Path(__file__).with_name("compile_triton.py")
+    command = [sys.executable, script, str(capability), extent]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     programs, unprobed = json.loads(subprocess.check_output(command, env=environment))
     names = {

@@ -1,8 +1,5 @@
 """`task_scorer` in scikit-learn's tools, and the private names that this rests on."""
 
-import ast
-from pathlib import Path
-
 import numpy as np
 import pytest
 import sklearn
@@ -25,7 +22,6 @@ from sklearn.model_selection import (
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-import convfy
 from convfy.sklearn import ConvFYClassifier, task_scorer
 from convfy.tasks import CostMatrix
 
@@ -155,15 +151,3 @@ def test_scikit_learn_still_has_each_private_name_that_the_scorer_offers(name):
     theirs, ours = make_scorer(lambda y, said: 0.0, greater_is_better=False), task_scorer()
     expected, found = getattr(theirs, name), getattr(ours, name)
     assert callable(found) if callable(expected) else found == expected
-
-
-def test_no_private_name_of_scikit_learn_is_imported():
-    imported = [
-        f"{getattr(node, 'module', None) or ''}.{alias.name}".lstrip(".")
-        for path in Path(convfy.__file__).parent.rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Import | ast.ImportFrom)
-        for alias in node.names
-    ]
-    assert "sklearn.base.BaseEstimator" in imported
-    assert [name for name in imported if name.startswith("sklearn") and "._" in name] == []

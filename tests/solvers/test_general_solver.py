@@ -54,6 +54,7 @@ def hard_scores(rows, size, strength):
 @pytest.mark.parametrize("entropy", ENTROPIES)
 @pytest.mark.parametrize("strength", [1e-3, 1, 30, 100])
 @pytest.mark.parametrize(("backend", "rows"), [("numpy-kernel", 3000), ("numpy", 60)])
+@pytest.mark.pairwise
 def test_the_gap_closes_on_an_independent_support(name, entropy, strength, backend, rows):
     task = tasks.CostMatrix(MATRICES[name])
     scores = hard_scores(rows, task.size, strength)
@@ -85,6 +86,7 @@ def test_a_support_larger_than_the_first_slots(backend):
 
 @pytest.mark.parametrize("name", ["random", "ties", "eight-decades"])
 @pytest.mark.parametrize("entropy", ENTROPIES)
+@pytest.mark.full(when=lambda case: (case.name, case.entropy) != ("eight-decades", "squared"))
 def test_jax_solves_in_float32_where_it_has_no_float64(name, entropy):
     task = tasks.CostMatrix(MATRICES[name])
     scores = hard_scores(300, task.size, 4).astype(np.float32)
@@ -135,6 +137,7 @@ def test_forbidding_a_decision_with_a_huge_cost_changes_nothing():
 @pytest.mark.parametrize("name", MATRICES)
 @pytest.mark.parametrize("entropy", ENTROPIES)
 @pytest.mark.parametrize("strength", [1e-3, 1, 30])
+@pytest.mark.pairwise
 def test_float32_scores_get_the_float64_mean_to_their_precision(name, entropy, strength):
     task = tasks.CostMatrix(MATRICES[name])
     scores, loss = (
@@ -147,6 +150,7 @@ def test_float32_scores_get_the_float64_mean_to_their_precision(name, entropy, s
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-6), (np.float64, 1e-9)])
+@pytest.mark.full(when=lambda case: case.dtype is np.float64)
 def test_a_tree_at_scores_near_0_closes_the_gap_with_hundreds_of_decisions(dtype, tolerance):
     task = tree(512, 8)
     scores = (rng_for().normal(size=(4, 512)) * [[0], [1e-4], [1e-3], [1e-2]]).astype(dtype)
@@ -161,6 +165,7 @@ def test_a_tree_at_scores_near_0_closes_the_gap_with_hundreds_of_decisions(dtype
 
 
 @pytest.mark.parametrize("size", [601, 606])
+@pytest.mark.full(when=lambda case: case.size == 606)
 def test_a_tree_with_one_small_branch_takes_few_steps(size, monkeypatch):
     monkeypatch.setattr("convfy._solvers.active_set.large_supports._MAX_GAPS", 25)
     monkeypatch.setattr(GeneralSolver, "search", lambda *_: pytest.fail("the steps did not settle"))

@@ -64,6 +64,7 @@ TREES = {
 @pytest.mark.parametrize("name", TREES)
 @pytest.mark.parametrize("back_off", [False, True])
 @pytest.mark.parametrize("strength", [1e-3, 1, 16, 400])
+@pytest.mark.pairwise
 def test_it_equals_its_dense_matrix(name, back_off, strength):
     task = Hierarchy(TREES[name], back_off)
     paths, scores = node_paths(task), scores_at_many_scales(task.size)
@@ -89,6 +90,7 @@ def test_it_equals_its_dense_matrix(name, back_off, strength):
 @pytest.mark.parametrize("paths", [even(10, 10, 100), uneven(5000, 12)], ids=["even", "uneven"])
 @pytest.mark.parametrize("backend", ["numpy-kernel", "torch"])
 @pytest.mark.parametrize("back_off", [False, True])
+@pytest.mark.pairwise
 def test_thousands_of_classes_close_their_gap(paths, backend, back_off):
     task, scores = Hierarchy(paths, back_off), scores_at_many_scales(len(paths), 10)
     solution = Runner(backend, task, 4).solve(scores)
@@ -153,6 +155,7 @@ def test_a_sparse_entropy_is_solved_on_the_tree(entropy):
 
 
 @pytest.mark.parametrize("back_off", [False, True])
+@pytest.mark.full(when=lambda case: case.back_off)
 def test_the_probabilities_of_200_000_classes_sum_to_1(back_off):
     task = Hierarchy([[f"group {it // 400}", it] for it in range(200_000)], back_off)
     scores = np.zeros((2, task.size), np.float32)
@@ -175,6 +178,7 @@ def test_a_row_does_not_depend_on_its_batch():
     assert_array_equal(ConvFY(task, 16).grad(scores, np.zeros(32, int)), alone)
 
 
+@pytest.mark.full
 def test_jax_solves_a_thousand_tied_classes():
     task, scores = Hierarchy(even(10, 100)), scores_at_many_scales(1000, 10).astype(np.float32)
     found = Runner("jax-autodiff", task).value_and_grad(scores, np.ones(10, int))

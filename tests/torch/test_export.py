@@ -44,6 +44,7 @@ def scores_for(name):
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.full(when=lambda case: case.name not in ("reject-0.2", "matrix-wide", "ndcg", "defer"))
 def test_compiled_and_exported_with_a_dynamic_batch(name):
     torch.compiler.reset()
     head, scores = Head(CASES[name].task), scores_for(name)
@@ -55,6 +56,7 @@ def test_compiled_and_exported_with_a_dynamic_batch(name):
 
 
 @pytest.mark.parametrize("name", ["top-3", "hamming"])
+@pytest.mark.full(when=lambda case: case.name == "top-3")
 def test_compiled_gradients_on_images(name):
     torch.compiler.reset()
     head, scores = Head(CASES[name].task), torch.randn(2, CASES[name].size, 4, 4).requires_grad_()
@@ -85,6 +87,7 @@ def test_a_trace_does_not_freeze_its_example():
 
 
 @pytest.mark.parametrize("name", IN_ONNX)
+@pytest.mark.full(when=lambda case: case.name not in ("top-3", "hamming-by-label"))
 def test_onnx_holds_standard_operators_and_gives_the_same(name):
     # An ordinal task's search is some hundred operators, so only one is exported.
     head = Head(CASES[name].task, *[("layer",)] * name.startswith("ordinal"))

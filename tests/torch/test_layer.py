@@ -46,6 +46,7 @@ def test_cross_entropy_after_it_has_the_losss_gradient(name, kernel, strength):
 @pytest.mark.parametrize("name", SERVED)
 @pytest.mark.parametrize("kernel", ["auto", "array"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.pairwise
 def test_the_bayes_decision_for_its_probabilities_is_the_link(name, kernel, dtype):
     task, scores, _ = rows(name, dtype, ties=False)
     logits = ConvFYLayer(task, strength=2, kernel=kernel)(scores).detach()
@@ -64,6 +65,7 @@ def test_the_bayes_decision_for_its_probabilities_is_the_link(name, kernel, dtyp
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("shape", "dim"), [((64, 50257), 1), ((4, 9, 7), -1), ((2, 21, 8, 8), 1)])
 @pytest.mark.parametrize("strength", [0, 1, 64])
+@pytest.mark.pairwise
 def test_its_argmax_is_that_of_the_scores(dtype, shape, dim, strength):
     torch.manual_seed(0)
     scores = (0.05 * torch.randn(shape)).to(dtype)

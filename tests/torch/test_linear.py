@@ -59,6 +59,10 @@ def test_every_task_equals_the_unfused_loss(name, reduction):
 @pytest.mark.parametrize(("batch", "outputs"), [((), (6,)), ((3, 4), (6,)), ((9,), (6, 4, 5))])
 @pytest.mark.parametrize("kernel", ["auto", "array", "triton"])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Triton's interpreter computes with NumPy
+@pytest.mark.full(
+    when=lambda case: case.kernel == "triton" and len(case.outputs) > 1 and case.reduction != "mean"
+)
+@pytest.mark.pairwise
 def test_every_shape_and_option(batch, outputs, reduction, kernel):
     if kernel == "triton" and torch.cuda.is_available():
         pytest.skip("Triton takes CPU tensors only in its interpreter")
@@ -111,6 +115,7 @@ def test_second_derivatives_transforms_and_a_kept_graph():
 
 
 @each_reduction
+@pytest.mark.full(when=lambda case: case.reduction == "sum")
 def test_compiled_equals_eager(reduction):
     torch.compiler.reset()
     compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
@@ -197,12 +202,15 @@ def test_a_mean_and_a_loss_scaler_are_applied_in_float32(dtype):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's record of the peak memory")
-def test_a_language_models_head_takes_under_an_eighth_of_its_scores():
-    code = """
+@pytest.mark.parametrize(
+    ("rows", "classes"), [(4096, 32_000), pytest.param(8192, 50_000, marks=pytest.mark.full)]
+)
+def test_a_language_models_head_takes_under_an_eighth_of_its_scores(rows, classes):
+    code = f"""
 import resource, torch
 from convfy.torch import LinearConvFYLoss
-head, features = LinearConvFYLoss(32, 50_000), torch.randn(8192, 32, requires_grad=True)
-labels = torch.randint(50_000, (8192,))
+head, features = LinearConvFYLoss(32, {classes}), torch.randn({rows}, 32, requires_grad=True)
+labels = torch.randint({classes}, ({rows},))
 head(features[:4], labels[:4]).backward()
 before = int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
 head(features, labels).backward()
@@ -210,7 +218,7 @@ head.predict(features)
 print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) - before)
 """
     extra = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True).stdout
-    assert int(extra) < 8192 * 50_000 * 4 / 8
+    assert int(extra) < rows * classes * 4 / 8
 
 
 LAYER, LABELS = draw()

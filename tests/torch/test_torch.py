@@ -2,19 +2,16 @@
 
 import itertools
 import math
-import pkgutil
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import CASES, ENTROPIES
+from cases import CASES, ENTROPIES, KINDS
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import convfy
 from convfy import ConvFY
 from convfy._arrays.torch import TORCH
 from convfy.tasks import NDCG, CostMatrix, Defer, Hamming, Ordinal, PrecisionAtK, Reject, TopK
@@ -141,6 +138,7 @@ def test_autocast_changes_nothing(task, kernel):
 
 
 @pytest.mark.parametrize(("name", "entropy"), list(zip(CASES, itertools.cycle(ENTROPIES))))
+@pytest.mark.full(when=lambda case: case.name not in KINDS)
 def test_gradcheck_and_gradgradcheck(name, entropy):
     case = CASES[name]
     scores, _ = draw(3, case.size)
@@ -186,6 +184,7 @@ def test_function_transforms():
 
 @pytest.mark.parametrize("task", [None, CASES["matrix-tall"].task], ids=["zero-one", "matrix"])
 @pytest.mark.parametrize("order", [2, 3])
+@pytest.mark.full(when=lambda case: case.task is not None and case.order == 3)
 def test_every_mix_of_forward_and_reverse_mode_is_right(task, order):
     scores = torch.tensor([0.3, 0.1, -0.9, 0.2, -1.2, -0.7, -2]).double()
     core, step = ConvFY(task, 2), 1e-5 * torch.eye(7).double()
@@ -254,6 +253,7 @@ def test_a_transform_inside_compiled_code_is_right_or_raises():
 
 @each_task
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.each_value
 def test_opcheck(task, dtype):
     scores, labels = draw(5, 3, dtype=dtype)
     key, ops = key_for(Settings(task, 1.0, "shannon", "auto")), torch.ops.convfy
@@ -308,6 +308,7 @@ def test_a_schedule_of_the_strength_compiles_once():
     ids=repr,
 )
 @pytest.mark.parametrize("entropy", ENTROPIES)
+@pytest.mark.each_value
 def test_closed_forms_never_read_a_value_from_the_device(task, entropy):
     """Meta tensors have no values, so any synchronisation or copy to the host raises."""
     scores = torch.zeros(4, 9, device="meta", requires_grad=True)
@@ -412,22 +413,6 @@ def test_no_float64_is_sent_to_a_device_that_has_none(monkeypatch):
         ConvFY()(scores, [[0.5, 0.5, 0], [1, 0, 0]])
         ConvFY(strength=0)(scores, [0, 1], costs=np.ones((2, 3, 3)))
     assert torch.float64 not in {it.dtype for _, used in seen.calls for it in used if it.is_meta}
-
-
-def test_torchs_private_names_stand_in_one_file_and_exist():
-    folder = Path(convfy.__file__).parent
-    private = re.compile(r"\b(?:torch|forward_ad)(?:\.\w+)*\._(?!_)[\w.]+")
-    found = {file.name: set(private.findall(file.read_text())) for file in folder.rglob("*.py")}
-    assert {name for name in found if found[name]} == {"torch_private.py"}
-    assert found["torch_private.py"] == {
-        "forward_ad._current_level",
-        "forward_ad._set_fwd_grad_enabled",
-        "torch._C.__file__",
-        "torch._C._are_functorch_transforms_active",
-        "torch._C._functorch.is_legacy_batchedtensor",
-    }
-    for name in found["torch_private.py"]:
-        pkgutil.resolve_name(name.replace("forward_ad", "torch.autograd.forward_ad"))
 
 
 ZEROS, LABELS = torch.zeros(2, 3), torch.tensor([0, 1])

@@ -175,8 +175,8 @@ def test_a_pipeline_gives_the_probabilities_after_restoring(tmp_path):
 
 
 SAMPLE = """
-import json, sys, torch, transformers, convfy.transformers
-model = convfy.transformers.restore(transformers.GPT2LMHeadModel.from_pretrained(sys.argv[1]))
+import json, torch, transformers, convfy.transformers
+model = convfy.transformers.restore(transformers.GPT2LMHeadModel.from_pretrained("."))
 torch.manual_seed(0)
 def shares(**options):
     start = torch.full((4000, 1), 3)
@@ -186,7 +186,8 @@ print(json.dumps([shares(), shares(suppress_tokens=[3])]))
 """
 
 
-def test_a_language_model_samples_its_source_after_restoring(tmp_path):
+@pytest.mark.parametrize("process", ["this", pytest.param("another", marks=pytest.mark.full)])
+def test_a_language_model_samples_its_source_after_restoring(process, tmp_path, monkeypatch, capfd):
     model = attach(tiny("GPT2LMHeadModel", initializer_range=0.02))
     optimizer = torch.optim.Adam(model.parameters(), 0.03)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 200)
@@ -197,7 +198,12 @@ def test_a_language_model_samples_its_source_after_restoring(tmp_path):
         optimizer.step()
         schedule.step()
     model.save_pretrained(tmp_path)
-    found = json.loads(subprocess.check_output([sys.executable, "-c", SAMPLE, tmp_path]))
+    monkeypatch.chdir(tmp_path)
+    if process == "this":
+        exec(SAMPLE, {})
+    else:
+        subprocess.run([sys.executable, "-c", SAMPLE], check=True)
+    found = json.loads(capfd.readouterr().out)
     assert_close(found, [[0.5, 0.3, 0.2], [0.0, 0.6, 0.4]], rtol=0, atol=0.02)
 
 
