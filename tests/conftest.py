@@ -21,6 +21,8 @@ MARKS = [
 
 # The frameworks hold millions of objects, which the collector would keep visiting.
 gc.set_threshold(100_000, 20, 100)
+# OpenBLAS's idle threads spin, which doubles the processor time of small fits.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def pytest_addoption(parser):
@@ -58,8 +60,19 @@ def pytest_collection():
             jax.numpy.ones(2).sum()
 
 
-def pytest_collection_finish():
-    gc.freeze()  # libraries force collections, which need not visit all that was imported
+@pytest.fixture(autouse=True)
+def _seed_torch():
+    """What a test draws does not depend on the tests before it."""
+    import torch
+
+    torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_what_lives_on():
+    """Libraries force collections, which need not visit what earlier modules have left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)  # before -k, so that it picks from the same cases

@@ -83,6 +83,7 @@ def test_tuned_trees_are_the_average_of_separate_fits(module):
 
 
 @each_library
+@pytest.mark.full(when=lambda case: case.module is lightgbm)
 def test_the_default_grid_takes_a_table_with_text_and_a_class_of_one_row(module):
     frame = pd.DataFrame({"kind": np.array(["a", "b", None])[np.arange(181) % 3], "size": 1.0})
     y = np.r_[np.array(["x", "y", "z"])[np.arange(180) % 3], ["rare"]]
@@ -94,7 +95,7 @@ def test_the_default_grid_takes_a_table_with_text_and_a_class_of_one_row(module)
 
 @each_library
 @pytest.mark.parametrize("rows", [30, 50, 70])
-@pytest.mark.full(when=lambda case: case.rows > 30)
+@pytest.mark.full(when=lambda case: case.rows > 30 or case.module is xgboost)
 def test_a_small_table_is_learned(module, rows):
     features, y = load_iris(return_X_y=True)
     train, test = np.split(np.random.default_rng(0).permutation(150), [rows])

@@ -24,7 +24,7 @@ def run_command(line):
         # In this environment in place of a new one, and without running the tests inside a test.
         words += [f"--directory={ROOT}", f"VENV={sys.prefix}", f"DEMO_VENV={sys.prefix}"]
         words += [f"--old-file={sys.prefix}/{name}" for name in ("ready", "demo-ready")]
-        environment["PYTEST_ADDOPTS"] = "--collect-only --noconftest tests/test_install.py"
+        environment["PYTEST_ADDOPTS"] = "--markers"  # this reads the options and ends
     subprocess.run(words, env=environment, check=True)
 
 
@@ -49,6 +49,7 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("example", ["torch_costs.py", "jax_costs.py"])
+@pytest.mark.full(when=lambda case: case.example == "jax_costs.py")
 def test_examples_that_need_no_download(example, capsys):
     with jax.enable_x64(False):
         names = runpy.run_path(str(ROOT / "examples" / example))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from cases import BACKENDS, CASES, ENTROPIES, ROWS, Case, Runner, draw_scores, rng_for
+from cases import BACKENDS, CASES, ENTROPIES, KINDS, ROWS, Case, Runner, draw_scores, rng_for
 from numpy.testing import assert_allclose, assert_array_equal
 
 from convfy import ConvFY, tasks
@@ -36,30 +36,10 @@ SETTINGS = [
 # Without --full, each task takes the settings of one of these rounds, and JAX takes two tasks.
 # Every other kind of task meets JAX in tests/jax.
 ROUNDS = [
-    [
-        ("shannon", "numpy-kernel", 1),
-        ("squared", "numpy", 12),
-        ("shannon", "torch-autograd", 2.5),
-        ("squared", "torch-autograd-kernel", 0),
-    ],
-    [
-        ("squared", "numpy-kernel", 0.3),
-        ("tsallis", "numpy", 2.5),
-        ("shannon", "torch", 2.5),
-        ("shannon", "torch-autograd-kernel", 2.5),
-    ],
-    [
-        ("shannon", "numpy-kernel", 12),
-        ("shannon", "numpy", 1),
-        ("squared", "torch-autograd", 2.5),
-        ("shannon", "numpy", 0),
-    ],
-    [
-        ("shannon", "numpy-kernel", 0),
-        ("shannon", "numpy", 12),
-        ("squared", "torch", 2.5),
-        ("shannon", "torch-autograd-kernel", 2.5),
-    ],
+    [("shannon", "numpy-kernel", 1), ("squared", "numpy", 12), ("shannon", "torch-autograd", 2.5)],
+    [("squared", "numpy-kernel", 0.3), ("tsallis", "numpy", 2.5), ("shannon", "torch", 2.5)],
+    [("shannon", "torch-autograd-kernel", 2.5), ("shannon", "numpy", 1), ("squared", "numpy", 0)],
+    [("shannon", "numpy-kernel", 12), ("squared", "torch", 2.5), ("shannon", "numpy-kernel", 0)],
 ]
 QUICK = {
     *((name, *setting) for name, its in zip(CASES, itertools.cycle(ROUNDS)) for setting in its),
@@ -286,6 +266,7 @@ def test_the_unit_of_the_costs_changes_nothing(backend, entropy, unit):
     ("name", "backend"),
     [*((name, "numpy-kernel") for name in CASES), ("top-3", "torch"), ("zero-one", "jax")],
 )
+@pytest.mark.full(when=lambda case: case.name not in KINDS)
 def test_the_randomised_link_draws_from_the_mixture(name, backend):
     case = CASES[name]
     loss = Runner(backend, case.task, 2.5)
@@ -310,6 +291,7 @@ def test_the_randomised_link_draws_from_the_mixture(name, backend):
 )
 @pytest.mark.parametrize("batch", [(), (0,), (2, 0), (2, 3, 8)])
 @pytest.mark.full(when=lambda case: case.backend == "jax" and case.batch != (2, 0))
+@pytest.mark.full(when=lambda case: case.name not in KINDS and case.backend != "jax")
 @pytest.mark.pairwise
 def test_any_batch_axes(name, backend, batch):
     case, rng = CASES[name], rng_for(name)

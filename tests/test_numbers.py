@@ -127,6 +127,7 @@ def test_the_usual_masks_all_mean_absent(name, backend):
 
 @everywhere
 @pytest.mark.parametrize("low", [-inf, -1e4, -1e9, np.finfo(float).min])
+@pytest.mark.full(when=lambda case: case.backend == "jax")
 def test_a_padded_list_has_the_loss_of_the_short_one(backend, low):
     loss, short = Runner(backend, tasks.NDCG()), ConvFY(tasks.NDCG())
     value, grad = loss.value_and_grad([0.3, 0.1, -0.2, low, low], [1, 0, 2, -1, 5])

@@ -56,7 +56,7 @@ def test_a_realistic_batch(name, backend):
 
 
 @pytest.mark.parametrize("name", ["matrix", "ordinal", "defer"])
-@pytest.mark.full(when=lambda case: case.name != "ordinal")
+@pytest.mark.full
 def test_a_realistic_batch_has_decisions_and_second_derivatives_under_jax(name):
     task, rows, size = REALISTIC[name]
     scores, _ = draw(task, rows, size)
@@ -67,7 +67,7 @@ def test_a_realistic_batch_has_decisions_and_second_derivatives_under_jax(name):
 
 @pytest.mark.parametrize("backend", ["numpy", "jax-autodiff"])
 @pytest.mark.parametrize("rows", [10, 11, 20, 23])
-@pytest.mark.full(when=lambda case: case.backend == "jax-autodiff" and case.rows != 23)
+@pytest.mark.full(when=lambda case: case.backend == "jax-autodiff")
 def test_both_sides_of_the_size_at_which_rows_are_split(backend, rows, monkeypatch):
     """Ten rows fit one part; 11 and 23 need padding, and 20 does not."""
     task = tasks.CostMatrix(MATRIX.costs[:5, :5] + rows)
@@ -115,6 +115,7 @@ def test_both_sides_of_the_ordinal_kernels_strengths(strength):
     assert_allclose(found, exact, atol=2e-6 * strength)
 
 
+@pytest.mark.full
 def test_jax_without_float64_keeps_decisions_and_probabilities_together():
     scores = draw(MATRIX, 512, 100)[0].astype(np.float32)
     with jax.enable_x64(False):

@@ -102,7 +102,7 @@ def test_a_cost_file_is_matched_by_name(text, tmp_path):
     ],
     ids=lambda options: options[1],
 )
-@pytest.mark.full(when=lambda case: case.options[0] in ("--levels", "--costs"))
+@pytest.mark.full(when=lambda case: case.options[1] not in ("reject:0.2", "lightgbm"))
 def test_the_command_reports_and_its_code_builds_the_winner(
     clean, options, capsys, tmp_path, monkeypatch
 ):

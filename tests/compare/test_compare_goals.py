@@ -62,6 +62,7 @@ def run(tmp_path, capsys, label, *options):
     ],
     ids=lambda options: options[2],
 )
+@pytest.mark.full(when=lambda case: case.options[2] in ("macro-f1", "selective-error:0.05"))
 def test_each_goal_is_judged_and_its_code_runs(options, tmp_path, capsys):
     result, names = json.loads(run(tmp_path, capsys, *options, "--json")[1].out), {}
     exec(result["code"], names)

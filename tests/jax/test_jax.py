@@ -20,7 +20,9 @@ each_task = pytest.mark.parametrize("task", [None, MATRIX], ids=["zero-one", "ma
 
 @pytest.mark.parametrize("axis", [-1, 1, (1, 2)])
 @pytest.mark.parametrize("mask", [None, "rows", "classes"])
-@pytest.mark.each_value
+@pytest.mark.full(
+    when=lambda case: (case.axis, case.mask) not in [(1, "rows"), ((1, 2), "classes")]
+)
 def test_strength_0_is_optax(axis, mask):
     rng = rng_for(axis, mask)
     scores = jnp.asarray(rng.normal(size=(4, 3, 5)))
@@ -107,10 +109,10 @@ def test_each_kind_of_task_gives_numpys_results(name):
         values = conv_fy_loss(scores, labels, case.task, strength=2.5)
         return values.sum(), values
 
-    def results(scores):
+    def results(scores, vector):
         return jax.jvp(jax.grad(losses, has_aux=True), (scores,), (vector,), has_aux=True)
 
-    gradient, product, values = jax.jit(results)(scores)
+    gradient, product, values = jax.jit(results)(scores, vector)
     assert_allclose(values, loss(scores, labels), atol=1e-9)
     assert_allclose(gradient, loss.grad(scores, labels), atol=1e-9)
     assert_allclose(product, loss.hvp(scores, vector), atol=1e-8)
@@ -137,7 +139,7 @@ def test_negative_probabilities_are_refused():
 
 
 @pytest.mark.parametrize("name", ["matrix-tall", "ordinal-squared", "f1"])
-@pytest.mark.full(when=lambda case: case.name == "f1")
+@pytest.mark.full(when=lambda case: case.name != "matrix-tall")
 def test_every_product_has_full_precision(name):
     case = CASES[name]
     loss, scores = ConvFY(case.task), jnp.zeros((2, case.size))
@@ -195,7 +197,7 @@ def every_method(task, size):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("own")])
-@pytest.mark.full(when=lambda case: case.name not in KINDS)
+@pytest.mark.full(when=lambda case: case.name not in KINDS or case.name in ("f1", "defer"))
 def test_every_task_traces_with_a_symbolic_batch_and_strict_rank_promotion(name):
     case, (batch,) = CASES[name], jax.export.symbolic_shape("batch")
     scores = jax.ShapeDtypeStruct((batch, case.size), float)

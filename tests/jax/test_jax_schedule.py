@@ -18,6 +18,7 @@ SCORES, LABELS = np.array([[0, 0.4, -2], [0, 0, 0]]), np.array([0, 1])
 
 
 @pytest.mark.parametrize("name", [*NAMES, "matrix-wide"])
+@pytest.mark.full(when=lambda case: case.name in ("ndcg", "defer", "hamming"))
 def test_a_traced_strength_gives_the_results_of_its_number(name):
     case, rng = CASES[name], rng_for(name)
     scores = draw_scores(rng, case.size, ties=False)

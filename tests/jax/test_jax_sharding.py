@@ -49,7 +49,7 @@ NAMES = ["zero-one", "reject-0.78", "top-3", "ordinal-squared", "hamming", "ndcg
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("kind", ["explicit", "shard_map"])
-@pytest.mark.full(when=lambda case: case.name == "f1")
+@pytest.mark.full(when=lambda case: case.name in ("f1", "defer", "ndcg"))
 @pytest.mark.each_value
 def test_each_task(name, kind):
     case, rng = CASES[name], rng_for(name)

@@ -50,6 +50,9 @@ def test_zero_one_and_rejection_equal_the_array_code(size, task, entropy, dtype,
     ids=repr,
 )
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float64, 1e-11)])
+@pytest.mark.full(
+    when=lambda case: case.size > 100 and isinstance(case.task, tasks.NDCG) and case.task.k
+)
 @pytest.mark.pairwise
 def test_the_other_closed_forms_equal_the_array_code(size, task, dtype, tolerance):
     rng = rng_for(size, task)
@@ -171,7 +174,7 @@ def test_a_cost_matrix_equals_the_array_code(shape, dtype):
 )
 @pytest.mark.parametrize("entropy", ["shannon", "squared", "tsallis"])
 @pytest.mark.parametrize("kernels", [True, False])
-@pytest.mark.pairwise
+@pytest.mark.full(when=lambda case: not case.kernels and isinstance(case.task, tasks.Ordinal))
 def test_sums_of_many_equal_terms_do_not_drift(task, entropy, kernels):
     scores, loss = np.zeros((3, 200_000), np.float32), ConvFY(task, 1, entropy, kernels=kernels)
     scores[1, 0], scores[2, ::3] = 0.7, 1e-5

@@ -114,7 +114,7 @@ def programs_that_fail(fails):
 
 @each_task
 @pytest.mark.parametrize("failing", [["f8"], ["f4", "f8"]], ids=["second", "first"])
-@pytest.mark.full(when=lambda case: case.name not in ("matrix-wide", "top-3", "hierarchy"))
+@pytest.mark.full(when=lambda case: case.name not in ("matrix-wide", "top-3"))
 def test_a_stage_that_cannot_compile_gives_way_to_the_array_code(name, failing, no_failures_yet):
     with programs_that_fail(lambda dtype, _: dtype in failing), pytest.warns() as caught:
         rows_by_stage(name, 0.3, lambda *_: UNSOLVED)

@@ -158,16 +158,19 @@ assert np.isfinite(values).sum() < 1000  # the threads gave up in the middle of 
     run(code, OMP_NUM_THREADS="2")
 
 
-def test_a_kernel_that_cannot_compile_gives_one_warning_and_the_array_code():
-    code = """
-import torch, warnings
-from convfy.torch import conv_fy_loss
+@pytest.mark.parametrize("library", ["numpy", pytest.param("torch", marks=pytest.mark.full)])
+def test_a_kernel_that_cannot_compile_gives_one_warning_and_the_array_code(library):
+    code = f"""
+import warnings
 with warnings.catch_warnings(record=True, action="always") as caught:
     work()
     assert convfy.ConvFY(convfy.tasks.CostMatrix([[0, 1], [5, 0]])).predict([0.5, 0]) == 1
-    scores = torch.zeros(2, 3, requires_grad=True)
-    conv_fy_loss(scores, torch.tensor([0, -100])).backward()
-assert torch.allclose(scores.grad[0], torch.tensor([-2, 1, 1]) / 3)
+    if {library == "torch"}:
+        import torch
+        from convfy.torch import conv_fy_loss
+        scores = torch.zeros(2, 3, requires_grad=True)
+        conv_fy_loss(scores, torch.tensor([0, -100])).backward()
+        assert torch.allclose(scores.grad[0], torch.tensor([-2, 1, 1]) / 3)
 assert ["NUMBA_DISABLE_JIT" in str(it.message) for it in caught] == [True], caught
 """
     run(code, NUMBA_DISABLE_JIT="1")
@@ -187,6 +190,13 @@ def test_a_cut_or_empty_cache_file_is_compiled_again(tmp_path):
             assert compiling.compiled(_add_one, (numba.int64,), _add_one).stats.cache_hits
 
 
+def test_a_function_compiles_where_no_folder_takes_its_cache():
+    names = {"__name__": "without_a_file"}
+    exec("def add_one(number): return number + 1", names)
+    assert compiling.compiled(names["add_one"], (numba.int64,), _add_one)(1) == 2
+
+
+@pytest.mark.full
 def test_it_runs_where_no_cache_can_be_written(tmp_path):
     # A file in place of each cache folder blocks writing, even for root.
     package = tmp_path / "convfy"
@@ -209,7 +219,7 @@ def test_the_kernels_run_from_a_zip(tmp_path):
 
 
 def test_a_second_process_loads_the_cache():
-    run("work()")
+    ConvFY()(np.zeros((2, 3)), [0, 0])
     run(
         "work(); from convfy._kernels.cpu.driver import driver_for\n"
         "assert driver_for(np.dtype(float)).compiled.stats.cache_hits"

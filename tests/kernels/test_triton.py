@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from cases import CASES, ROWS, draw_scores, kernels_only, rng_for
+from cases import CASES, KINDS, ROWS, draw_scores, kernels_only, rng_for
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -84,7 +84,7 @@ def test_the_law_suites_cases(name, strength, dtype):
 
 
 @pytest.mark.parametrize("name", SERVED)
-@pytest.mark.full(when=lambda case: case.name == "matrix-hamming")
+@pytest.mark.full(when=lambda case: case.name not in KINDS)
 def test_decisions_are_the_cpus_and_follow_from_the_probabilities(name):
     case, scores = CASES[name], hard_rows(name)[0].float()
     loss, criterion = ConvFY(case.task, 2), ConvFYLoss(case.task, strength=2, kernel="triton")
@@ -110,6 +110,7 @@ def test_decisions_are_the_cpus_and_follow_from_the_probabilities(name):
 )
 @pytest.mark.full(when=lambda case: case.size > 100 and isinstance(case.task, tasks.Ordinal))
 @pytest.mark.full(when=lambda case: case.size > 5000 and case.task is not None)
+@pytest.mark.each_value
 def test_many_classes(task, size, dtype, strength):
     torch.manual_seed(size)
     scores = torch.randn(4, size + 1) * torch.tensor([0, 0.02, 3, 1])[:, None]
@@ -199,7 +200,7 @@ WIDE = {
 
 
 @pytest.mark.parametrize("name", WIDE)
-@pytest.mark.full(when=lambda case: case.name in ("tree", "ordered"))
+@pytest.mark.full(when=lambda case: case.name != "skewed")
 def test_hard_cost_matrices(name):
     costs, strength, scales = WIDE[name]
     torch.manual_seed(1)
@@ -311,6 +312,7 @@ class Launches(TorchDispatchMode):
 
 @pytest.mark.parametrize("task", [*CLOSED, MATRIX, "per row"], ids=name_of)
 @pytest.mark.parametrize("is_scheduled", [False, True])
+@pytest.mark.full(when=lambda case: case.task is MATRIX)
 @pytest.mark.each_value
 def test_a_training_call_is_a_few_launches_and_never_waits(task, is_scheduled):
     scores = torch.randn(4, 5, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
@@ -378,7 +380,7 @@ def as_on_cuda(monkeypatch):
 
 
 @pytest.mark.parametrize("task", [*CLOSED, MATRIX, "per row"], ids=name_of)
-@pytest.mark.full(when=lambda case: case.task is MATRIX)
+@pytest.mark.full(when=lambda case: case.task not in (None, CLOSED[-1], "per row"))
 def test_the_default_on_cuda_passes_its_probe_once(task, as_on_cuda):
     scores, costs = torch.randn(1, 5, 16, device=DEVICE, dtype=torch.float16), None
     labels = scores > 0 if isinstance(task, tasks.Hamming) else scores.argmin(1)

@@ -74,7 +74,7 @@ def test_gradients_match_finite_differences(metric):
 )
 @pytest.mark.parametrize("power", [1, 3, 0.4], ids=["true", "too sure", "too unsure"])
 @pytest.mark.parametrize(("rows", "prior"), [(300, [4, 1]), (2000, [9, 1]), (3000, [6, 3, 1])])
-@pytest.mark.pairwise
+@pytest.mark.each_value
 def test_the_task_is_within_a_point_of_brute_force(metric, power, rows, prior):
     probabilities, labels = draw(rows, prior)
     probabilities, size = softmax(power * np.log(probabilities), axis=1), len(prior)

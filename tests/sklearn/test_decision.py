@@ -61,6 +61,9 @@ def _expected_failures(model):
     expected_failed_checks=_expected_failures,
 )
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.full(
+    when=lambda case: case.estimator.task is not None and "sparse" in repr(case.check)
+)
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 

@@ -76,6 +76,9 @@ def test_the_model_to_compare_with_has_learned(name):
 
 @each_estimator
 @pytest.mark.parametrize("form", MATRICES)
+@pytest.mark.full(
+    when=lambda case: case.name.startswith("tuned ") and case.form not in ("CSR matrix", "Polars")
+)
 def test_matrices(name, form):
     assert_same(fitted(name, form), X, fitted(name))
     assert_same(fitted(name), features_as(form), fitted(name))
@@ -83,6 +86,9 @@ def test_matrices(name, form):
 
 @each_estimator
 @pytest.mark.parametrize("form", TABLES)
+@pytest.mark.full(
+    when=lambda case: case.name.startswith("tuned ") and case.form not in ("CSR matrix", "Polars")
+)
 def test_tables(name, form):
     assert fitted(name, form).feature_names_in_.tolist() == COLUMNS
     for given in TABLES:
@@ -91,6 +97,9 @@ def test_tables(name, form):
 
 @each_estimator
 @pytest.mark.parametrize("form", TABLES)
+@pytest.mark.full(
+    when=lambda case: case.name.startswith("tuned ") and case.form not in ("CSR matrix", "Polars")
+)
 def test_columns_in_another_order_are_refused(name, form):
     for given in TABLES:
         with pytest.raises(ValueError, match="must be in the same order"):
@@ -99,6 +108,7 @@ def test_columns_in_another_order_are_refused(name, form):
 
 @each_estimator
 @pytest.mark.parametrize("unit", [1 / WEIGHTS.sum(), 2.0**-40], ids=["sum of 1", "tiny"])
+@pytest.mark.each_value
 def test_weights_in_a_small_unit(name, unit):
     # As in LogisticRegression, the weights of one linear model multiply its C.
     model = ESTIMATORS[name](**{"C": 1 / unit} if name == "linear" else {})

@@ -20,6 +20,7 @@ TASK = CostMatrix([[0, 1, 4], [9, 0, 1], [2, 6, 0]])
 
 @parametrize_with_checks([ConvFYClassifierCV(Cs=[0.1, 10], strengths=[0, 1], cv=3, tol=1e-10)])
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.full(when=lambda case: "check_estimator_sparse_matrix" in repr(case.check))
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 

@@ -124,6 +124,7 @@ def rows_of_each_scale(size):
 
 
 @pytest.mark.parametrize("name", HARD_TREES)
+@pytest.mark.full(when=lambda case: case.name == "deepest")
 def test_deep_and_uneven_trees_converge_at_every_strength(name):
     task = Hierarchy(HARD_TREES[name]())
     scores = rows_of_each_scale(task.size)

@@ -24,7 +24,7 @@ SPREADS = np.array([CostMatrix(costs).spread() for costs in COSTS])
 
 @pytest.mark.parametrize("backend", ["numpy-kernel", "numpy", "torch-kernel", "torch", "jax"])
 @pytest.mark.parametrize(("entropy", "strength"), [*((e, 2) for e in ENTROPIES), ("shannon", 0)])
-@pytest.mark.full(when=lambda case: case.backend == "jax" and case.strength > 0)
+@pytest.mark.full(when=lambda case: case.backend == "jax")
 def test_each_row_is_its_own_cost_matrix_times_its_spread(backend, entropy, strength):
     loss, mean = Runner(backend, None, strength, entropy), np.full((12, 3), [0.5, 0.3, 0.2])
     each = [ConvFY(CostMatrix(costs), strength, entropy) for costs in COSTS]

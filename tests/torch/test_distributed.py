@@ -1,6 +1,7 @@
 """Two processes give what one gives: with DistributedDataParallel, and with DTensors."""
 
 import itertools
+import multiprocessing
 
 import pytest
 import torch
@@ -76,4 +77,6 @@ def check(rank, folder):
 
 def test_two_processes_give_the_results_of_one(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(check, (tmp_path,), nprocs=2)
+    # Both processes are forked from a fresh one, so torch is imported once.
+    multiprocessing.set_forkserver_preload(["convfy.torch", "torch.distributed.tensor", "numba"])
+    torch.multiprocessing.start_processes(check, (tmp_path,), 2, start_method="forkserver")

@@ -87,7 +87,7 @@ def test_a_trace_does_not_freeze_its_example():
 
 
 @pytest.mark.parametrize("name", IN_ONNX)
-@pytest.mark.full(when=lambda case: case.name not in ("top-3", "hamming-by-label"))
+@pytest.mark.full(when=lambda case: case.name != "top-3")
 def test_onnx_holds_standard_operators_and_gives_the_same(name):
     # An ordinal task's search is some hundred operators, so only one is exported.
     head = Head(CASES[name].task, *[("layer",)] * name.startswith("ordinal"))

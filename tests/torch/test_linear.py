@@ -59,9 +59,7 @@ def test_every_task_equals_the_unfused_loss(name, reduction):
 @pytest.mark.parametrize(("batch", "outputs"), [((), (6,)), ((3, 4), (6,)), ((9,), (6, 4, 5))])
 @pytest.mark.parametrize("kernel", ["auto", "array", "triton"])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Triton's interpreter computes with NumPy
-@pytest.mark.full(
-    when=lambda case: case.kernel == "triton" and len(case.outputs) > 1 and case.reduction != "mean"
-)
+@pytest.mark.full(when=lambda case: case.kernel == "triton" and len(case.outputs) > 1)
 @pytest.mark.pairwise
 def test_every_shape_and_option(batch, outputs, reduction, kernel):
     if kernel == "triton" and torch.cuda.is_available():
@@ -202,15 +200,13 @@ def test_a_mean_and_a_loss_scaler_are_applied_in_float32(dtype):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's record of the peak memory")
-@pytest.mark.parametrize(
-    ("rows", "classes"), [(4096, 32_000), pytest.param(8192, 50_000, marks=pytest.mark.full)]
-)
-def test_a_language_models_head_takes_under_an_eighth_of_its_scores(rows, classes):
+@pytest.mark.parametrize("rows", [4096, pytest.param(8192, marks=pytest.mark.full)])
+def test_a_language_models_head_takes_under_an_eighth_of_its_scores(rows):
     code = f"""
 import resource, torch
 from convfy.torch import LinearConvFYLoss
-head, features = LinearConvFYLoss(32, {classes}), torch.randn({rows}, 32, requires_grad=True)
-labels = torch.randint({classes}, ({rows},))
+head, features = LinearConvFYLoss(32, 50_000), torch.randn({rows}, 32, requires_grad=True)
+labels = torch.randint(50_000, ({rows},))
 head(features[:4], labels[:4]).backward()
 before = int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
 head(features, labels).backward()
@@ -218,7 +214,7 @@ head.predict(features)
 print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) - before)
 """
     extra = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True).stdout
-    assert int(extra) < rows * classes * 4 / 8
+    assert int(extra) < rows * 50_000 * 4 / 8
 
 
 LAYER, LABELS = draw()
