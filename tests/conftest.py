@@ -1,6 +1,7 @@
 """The options, the frameworks' settings, and the choice of the cases that run by default.
 
-`--full` runs every case. Without it, three marks leave out cases that cost more than they add.
+`--full` runs every case. Without it, the marks below leave out cases that cost more than they add.
+In `full(when=lambda case: ...)`, `case` has the test's parameters as attributes.
 """
 
 import gc

@@ -37,9 +37,9 @@ SETTINGS = [
 # Every other kind of task meets JAX in tests/jax.
 ROUNDS = [
     [("shannon", "numpy-kernel", 1), ("squared", "numpy", 12), ("shannon", "torch-autograd", 2.5)],
-    [("squared", "numpy-kernel", 0.3), ("tsallis", "numpy", 2.5), ("shannon", "torch", 2.5)],
+    [("shannon", "numpy-kernel", 0.3), ("tsallis", "numpy", 2.5), ("shannon", "torch", 2.5)],
     [("shannon", "torch-autograd-kernel", 2.5), ("shannon", "numpy", 1), ("squared", "numpy", 0)],
-    [("shannon", "numpy-kernel", 12), ("squared", "torch", 2.5), ("shannon", "numpy-kernel", 0)],
+    [("shannon", "numpy-kernel", 12), ("squared", "numpy-kernel", 1), ("squared", "torch", 2.5)],
 ]
 QUICK = {
     *((name, *setting) for name, its in zip(CASES, itertools.cycle(ROUNDS)) for setting in its),
@@ -291,7 +291,7 @@ def test_the_randomised_link_draws_from_the_mixture(name, backend):
 )
 @pytest.mark.parametrize("batch", [(), (0,), (2, 0), (2, 3, 8)])
 @pytest.mark.full(when=lambda case: case.backend == "jax" and case.batch != (2, 0))
-@pytest.mark.full(when=lambda case: case.name not in KINDS and case.backend != "jax")
+@pytest.mark.full(when=lambda case: case.backend != "jax" and case.name not in KINDS)
 @pytest.mark.pairwise
 def test_any_batch_axes(name, backend, batch):
     case, rng = CASES[name], rng_for(name)

@@ -197,7 +197,7 @@ def every_method(task, size):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("own")])
-@pytest.mark.full(when=lambda case: case.name not in KINDS or case.name in ("f1", "defer"))
+@pytest.mark.full(when=lambda case: case.name not in KINDS)
 def test_every_task_traces_with_a_symbolic_batch_and_strict_rank_promotion(name):
     case, (batch,) = CASES[name], jax.export.symbolic_shape("batch")
     scores = jax.ShapeDtypeStruct((batch, case.size), float)

@@ -47,6 +47,9 @@ TABLES = {
     "Arrow": (pa.table, pa.array),
 }
 each_estimator = pytest.mark.parametrize("name", ESTIMATORS)
+tuners_take_two_forms = pytest.mark.full(
+    when=lambda case: case.name.startswith("tuned ") and case.form not in ("CSR matrix", "Polars")
+)
 
 
 def features_as(form, order=COLUMNS):
@@ -76,9 +79,7 @@ def test_the_model_to_compare_with_has_learned(name):
 
 @each_estimator
 @pytest.mark.parametrize("form", MATRICES)
-@pytest.mark.full(
-    when=lambda case: case.name.startswith("tuned ") and case.form not in ("CSR matrix", "Polars")
-)
+@tuners_take_two_forms
 def test_matrices(name, form):
     assert_same(fitted(name, form), X, fitted(name))
     assert_same(fitted(name), features_as(form), fitted(name))
@@ -86,9 +87,7 @@ def test_matrices(name, form):
 
 @each_estimator
 @pytest.mark.parametrize("form", TABLES)
-@pytest.mark.full(
-    when=lambda case: case.name.startswith("tuned ") and case.form not in ("CSR matrix", "Polars")
-)
+@tuners_take_two_forms
 def test_tables(name, form):
     assert fitted(name, form).feature_names_in_.tolist() == COLUMNS
     for given in TABLES:
@@ -97,9 +96,7 @@ def test_tables(name, form):
 
 @each_estimator
 @pytest.mark.parametrize("form", TABLES)
-@pytest.mark.full(
-    when=lambda case: case.name.startswith("tuned ") and case.form not in ("CSR matrix", "Polars")
-)
+@tuners_take_two_forms
 def test_columns_in_another_order_are_refused(name, form):
     for given in TABLES:
         with pytest.raises(ValueError, match="must be in the same order"):
