@@ -4,6 +4,7 @@
 In `full(when=lambda case: ...)`, `case` has the test's parameters as attributes.
 """
 
+import atexit
 import gc
 import itertools
 import os
@@ -22,6 +23,7 @@ MARKS = [
 
 # The frameworks hold millions of objects, which the collector would keep visiting.
 gc.set_threshold(100_000, 20, 100)
+atexit.register(gc.unfreeze)  # or Triton reports the frozen ones as leaks
 # OpenBLAS's idle threads spin, which doubles the processor time of small fits.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
