@@ -28,6 +28,7 @@ lint: $(VENV)/ready
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
 
 site: $(VENV)/ready
 	$(VENV)/bin/mkdocs build

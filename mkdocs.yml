@@ -33,8 +33,6 @@ plugins:
             filters:
               - "!^_"
               - "^__call__$"
-              # What other parts of the package call, and users have no need of.
-              - "!^(anchors|batch|best_decision_by_scores|by_name|class_loss|credit|curvature_bound|damping|decisions_at|derivatives|discounts|fee_by_decision|kernel|label_costs|least_losses|mean_losses|on_data|options|penalty|read_labels|read_masks|read_mean|rounded_in|row_spread|slopes|snapped|targets|useful_regrets|values)$"
 
 nav:
   - Start: index.md

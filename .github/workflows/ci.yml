@@ -38,7 +38,7 @@ jobs:
             "$RUNNER_TEMP/pins.txt" > "$RUNNER_TEMP/direct.txt"
           uv pip install --editable . --group test ${{ matrix.tools }} --requirements "$RUNNER_TEMP/direct.txt"
           touch .venv/ready
-      - run: make test
+      - run: make ${{ github.event_name == 'schedule' && 'test-full' || 'test' }}
 
   checks:
     name: lint and manual

@@ -36,7 +36,7 @@ def train(task, shape, dtype=torch.bfloat16, form="indices", n_decisions=None):
         target = target._replace(labels=scores.float())
     if n_decisions:
         target = target._replace(costs=torch.empty(shape[0], size, n_decisions))
-    kernel = ConvFY(task).kernel(size, "float32", "triton", n_decisions)
+    kernel = ConvFY(task)._kernel(size, "float32", "triton", n_decisions)
     if form == "smoothed":
         kernel = kernel.on_device(scores, target, torch.ones(()))
     loss, saved = kernel.forward(scores, target, "mean", True)
@@ -45,7 +45,7 @@ def train(task, shape, dtype=torch.bfloat16, form="indices", n_decisions=None):
 
 def predict(task, shape):
     scores = torch.zeros(shape)
-    compiled = ConvFY(task).kernel(shape[1], "float32", "triton").compiled
+    compiled = ConvFY(task)._kernel(shape[1], "float32", "triton").compiled
     if compiled.stages.decide:
         return compiled.decide(scores)
     return compiled.weights(scores.double(), None)
@@ -59,7 +59,7 @@ def every_program():
     for task in CLOSED:
         train(task, (2, 32768))
     predict(None, (2, 1000))
-    ConvFY().kernel(50257, "float32", "triton").logits(torch.zeros(2, 50257, dtype=torch.bfloat16))
+    ConvFY()._kernel(50257, "float32", "triton").logits(torch.zeros(2, 50257, dtype=torch.bfloat16))
     train(None, (2, 4), n_decisions=5)
 
 
@@ -71,7 +71,7 @@ def every_variant():
         predict(task, (2, 1000))
     train(None, (2, 50257), torch.float16, "rows")
     train(None, (2, 150, 64), form="smoothed")
-    ConvFY().kernel(1000, "float32", "triton").mean(torch.zeros(2, 1000))
+    ConvFY()._kernel(1000, "float32", "triton").mean(torch.zeros(2, 1000))
     train(random_costs(10), (2, 10))
     train(random_costs(1000), (2, 1000))
     predict(random_costs(100), (2, 100))
@@ -91,7 +91,7 @@ def binaries_that_the_probe_missed(capability):
         labels, weights = torch.zeros(1027, dtype=torch.int64)[1:], torch.ones(4)[1:]
         for scores in (torch.zeros(2, 3, 513), torch.zeros(1027, 3)[1:]):
             target = Target(labels, None, -100, 0.0, weights, True)
-            kernel = ConvFY().kernel(3, "float32", "cuda").on_device(scores, target, weights[0])
+            kernel = ConvFY()._kernel(3, "float32", "cuda").on_device(scores, target, weights[0])
             saved = kernel.forward(scores, target, "none", True)[1]
             kernel.backward(scores, target, saved, torch.ones(1027)[1:], True)
 

@@ -51,10 +51,10 @@ class Call:
             f"costs {costs is not None and tuple(costs.shape)}"
         )
 
-    def kernel(self, device, dtype):
+    def _kernel(self, device, dtype):
         count = None if self.target.costs is None else self.target.costs.shape[-1]
         name = str(dtype).removeprefix("torch.")
-        return self.loss.kernel(self.scores.shape[1], name, device, count)
+        return self.loss._kernel(self.scores.shape[1], name, device, count)
 
     @property
     def has_logits(self):
@@ -64,7 +64,7 @@ class Call:
     @cached_property
     def exact(self):
         """The array code's results, by rows."""
-        kernel, scores = self.kernel("array", torch.float64), to_rows(self.scores).double().numpy()
+        kernel, scores = self._kernel("array", torch.float64), to_rows(self.scores).double().numpy()
         parts = self.target._replace(labels=to_rows(self.target.labels))
         target = Target._make(it.numpy() if torch.is_tensor(it) else it for it in parts)
         with np.errstate(all="ignore"):
@@ -83,7 +83,7 @@ class Call:
         return unit * (2 + self.loss.strength / 4)
 
     def check(self, is_repeatable=True, device="cpu"):
-        kernel = self.kernel(device, self.scores.dtype)
+        kernel = self._kernel(device, self.scores.dtype)
         kernel = OnTheGpu(kernel) if device == "cuda" else kernel
         before = self.scores.clone()
         with np.errstate(all="ignore"):

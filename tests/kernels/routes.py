@@ -12,21 +12,15 @@ from convfy._kernels.cpu.compiled_task import CompiledTask
 from convfy._kernels.cpu.runtime.compiling import call, stage_address
 from convfy._kernels.cpu.runtime.memory import advance
 from convfy._kernels.cpu.runtime.simd import floor, full, lane_numbers, lanes, where
-from convfy._kernels.cpu.tile import (
-    FACTOR,
-    LOSS,
-    NAN_IF_INVALID,
-    OUT_OF_SLOTS,
-    SOLVED,
-    STATUS,
-    TIED,
-    UNSOLVED,
-    UNWRITTEN,
-    numba_types,
-)
+from convfy._kernels.cpu.tile import OUT_OF_SLOTS, SOLVED, TIED, UNSOLVED, UNWRITTEN, numba_types
 from convfy.torch._ops import settings as torch_settings
 
-STATUS_NAMES = {UNSOLVED: "unsolved", OUT_OF_SLOTS: "crowded", TIED: "tied", UNWRITTEN: "unwritten"}
+STATUS_NAMES = {
+    UNSOLVED: "unsolved",
+    OUT_OF_SLOTS: "out of slots",
+    TIED: "tied",
+    UNWRITTEN: "unwritten",
+}
 
 # These lie in front of a program's own settings.
 _SHARE, _FORCED, _ROWS_SEEN, _LAST_STAGE, _COUNT = range(5)
@@ -41,11 +35,11 @@ def _leave_rows_open(tile):
     turns = ((full(row, 0.0) if tile.wide else lane_numbers(row)) + own[_ROWS_SEEN]) * 0.618034
     own[_ROWS_SEEN] += 1 if tile.wide else lanes(row)
     is_chosen = (
-        (turns - floor(turns) < own[_SHARE]) & (row[STATUS] == SOLVED) & (row[NAN_IF_INVALID] == 0)
+        (turns - floor(turns) < own[_SHARE]) & (row.status == SOLVED) & (row.nan_if_invalid == 0)
     )
-    row[STATUS] = where(is_chosen, own[_FORCED], row[STATUS])
-    row[FACTOR] = where(is_chosen, row[FACTOR] * 0.5, row[FACTOR])
-    row[LOSS] = where(is_chosen, row[LOSS] + 1000.0, row[LOSS])
+    row.status = where(is_chosen, own[_FORCED], row.status)
+    row.factor = where(is_chosen, row.factor * 0.5, row.factor)
+    row.loss = where(is_chosen, row.loss + 1000.0, row.loss)
 
 
 @contextmanager

@@ -76,10 +76,10 @@ def test_the_law_suites_cases(name, strength, dtype):
     case, (scores, labels) = CASES[name], hard_rows(name)
     scores, loss = scores.to(getattr(torch, dtype)), ConvFY(case.task, strength)
     assert_trains_like_the_cpu(scores, labels, case.task, strength=strength)
-    kernel, tolerance = loss.kernel(case.size, dtype, "triton"), {"atol": 2e-5, "rtol": 2e-5}
+    kernel, tolerance = loss._kernel(case.size, dtype, "triton"), {"atol": 2e-5, "rtol": 2e-5}
     with kernels_only():
         found = [it.cpu().double() for it in kernel.mean(scores.to(DEVICE))]
-    expected = loss.kernel(case.size, "float64", "cpu").mean(scores.double())
+    expected = loss._kernel(case.size, "float64", "cpu").mean(scores.double())
     assert_close(found, list(expected), equal_nan=True, **tolerance)
 
 

@@ -229,7 +229,7 @@ def test_other_processes_give_the_same_predictions(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "y", "message"),
     [
-        ({"task": CostMatrix(COSTS, NAMES)}, Y, "y has 0, which is not among the cost matrix's"),
+        ({"task": CostMatrix(COSTS, NAMES)}, Y, "y has 0, which is not among the task's classes"),
         ({"task": CostMatrix(COSTS)}, NAMES[Y // 2], "the task has 3 classes, but y has 2"),
         ({"task": CostMatrix(COSTS)}, 1 + Y // 2, r"y has 2: \[1, 2\]"),
         (
