@@ -69,4 +69,5 @@ nav:
   - Project:
       - Contributing: CONTRIBUTING.md
       - Architecture: architecture.md
+      - The CPU runtime: cpu-runtime.md
       - Changelog: CHANGELOG.md

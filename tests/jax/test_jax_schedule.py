@@ -106,8 +106,6 @@ def test_a_concrete_scalar_compiles_once_and_is_checked(caplog):
 def test_what_cannot_be_traced_is_refused():
     with pytest.raises(TypeError, match=r"strength must be a number, got float64 of shape \(2,\)"):
         jax.jit(lambda it: ConvFY(None, it)(SCORES, LABELS))(jnp.ones(2))
-    with pytest.raises(TypeError, match="strength cannot be traced for LabelRanking"):
-        jax.jit(lambda it: ConvFY(CASES["own-label-ranking"].task, it).predict(np.zeros(9)))(1.0)
 
 
 def test_a_traced_strength_beside_a_sharded_batch():

@@ -74,7 +74,9 @@ def test_rows_that_go_to_float64_and_on_to_the_array_code(name, share):
 @pytest.mark.full(when=lambda case: case.share == 1 and case.name != "matrix-wide")
 def test_rows_that_get_more_slots(name, share):
     routes = rows_by_stage(name, share, lambda task, _: OUT_OF_SLOTS * (task.effort.room < 16))
-    assert min(routes[f"crowded in {first_tiles(name)}"], routes["crowded in float64"]) > 20
+    assert (
+        min(routes[f"out of slots in {first_tiles(name)}"], routes["out of slots in float64"]) > 20
+    )
 
 
 @each_share

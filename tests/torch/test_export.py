@@ -111,5 +111,5 @@ def test_what_cannot_be_exported_says_why():
         torch.onnx.export(Head(CASES["matrix-wide"].task), (scores,), verbose=False)
     with pytest.raises(TypeError, match="strength as a number"):
         torch.export.export(ConvFYLayer(strength=torch.tensor(1.0)), (scores,))
-    with pytest.raises(TypeError, match="is not built in"):
+    with pytest.raises(TypeError, match="LabelRanking is neither built in nor"):
         torch.export.export(Head(CASES["own-label-ranking"].task), (torch.zeros(3, 9),))

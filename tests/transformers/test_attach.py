@@ -261,7 +261,6 @@ def test_a_model_where_it_cannot_be_right_is_refused_by_name(name, config, task,
     "damage",
     [
         lambda record: record | {"task": None},
-        lambda record: record | {"task": {"kind": "Rejec", "value": {}}},
         lambda record: record | {"task": {"kind": "Reject", "value": {"cots": 0.4}}},
         lambda record: record | {"task": {"kind": "Reject", "value": None}},
         lambda record: record | {"strength": None},

@@ -87,12 +87,12 @@ def _read(state: Tensor) -> tuple[list[Any], str | None, np.ndarray]:
 
 
 def _check_same_loss(stored: list[Any], digest: str | None, loss: ConvFY) -> None:
-    summary, description = _summary(loss), _description(loss)
-    if digest == _digest(description):
+    summary, own_digest = _summary(loss), _digest(_description(loss))
+    if digest == own_digest:
         return
     # The summary must do for an older checkpoint, and where either side's matrix has no names.
     unnamed = describe([summary[0], loss.entropy])
-    is_unnamed = description == unnamed or digest == _digest(unnamed)
+    is_unnamed = summary[0][0] == "CostMatrix" and _digest(unnamed) in (digest, own_digest)
     if stored == summary and (digest is None or is_unnamed):
         return
     remark = " with other names, another order of them, or other values"
