@@ -73,5 +73,5 @@ if __name__ == "__main__":
         Loaves(), tasks.CostMatrix.from_function(partial(Loaves().class_loss, size=20), range(20))
     )
     for items in (4, 11):
-        for scale in (3, 1, 0.1):
+        for scale in (3, 1, 0.1, 0):
             beside_its_routine(items, scale)

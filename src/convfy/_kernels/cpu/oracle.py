@@ -2,7 +2,7 @@
 
     min over weights of  base(scores + scale * sum(weights * loss encodings))
 
-The compiled method calls back for one more decision in each step, with a tile's rows at a time.
+The compiled method calls back for more decisions in each step, with a tile's rows at a time.
 The two sides share a buffer of vectors: the mean, the decision's loss encoding, the decision, and a
 flag that stops the kernel once the task has raised.
 """
@@ -19,14 +19,15 @@ from convfy._arrays.threads import Threads
 from convfy._arrays.types import Array, SameArray
 from convfy._kernels.base import Kernel, centre
 from convfy._kernels.cpu import open_rows
-from convfy._kernels.cpu.active_set.slots import TASK_SETTINGS, slots_of
+from convfy._kernels.cpu.active_set.newton_step import evaluate
+from convfy._kernels.cpu.active_set.slots import TASK_SETTINGS, Slots, slots_of
 from convfy._kernels.cpu.active_set.stages import active_set_stages
 from convfy._kernels.cpu.compiled_task import CompiledTask
 from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.request import FLOAT64, Output, Request
-from convfy._kernels.cpu.runtime.compiling import call
+from convfy._kernels.cpu.runtime.compiling import call, inlined
 from convfy._kernels.cpu.runtime.memory import advance, load, store
-from convfy._kernels.cpu.runtime.simd import VECTOR_BYTES, full, where
+from convfy._kernels.cpu.runtime.simd import VECTOR_BYTES, any_lane, full, lane, minimum, where
 from convfy._kernels.cpu.runtime.types import Vector, Vectors
 from convfy._kernels.cpu.tile import Tile
 from convfy._kernels.target import Target
@@ -39,6 +40,8 @@ from convfy.tasks import Task
 from convfy.tasks._base import HostTask
 
 _CALLBACK = TASK_SETTINGS
+# Rankings of 4 to 16 labels take the least time with about this many.
+_MAX_CANDIDATES, _SLOTS_PER_CANDIDATE = 32, 6
 _LANES = VECTOR_BYTES // FLOAT64.itemsize
 # A stage without arguments, as Numba calls it: with places for a result and an exception.
 _STAGE = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
@@ -185,8 +188,9 @@ class _Callback:
             problem,
             effort,
             n_decisions=problem.size + 1,
-            candidates=1,
-            slots=128,  # a row that needs more starts again, with all its calls
+            candidates=_MAX_CANDIDATES,
+            task_scratch=(_MAX_CANDIDATES * effort.room + 1) * problem.size,
+            slots=512,  # a row that needs more starts again, with all its calls
             code_length=math.prod(self.shape),
             task_settings=[address, 1 / problem.spread],
             products_per_call=0,
@@ -198,23 +202,58 @@ class _Callback:
 
 
 def oracle(tile: Tile, n_used: int) -> None:
-    """Hand the mean to Python, and take its best decision as the one candidate."""
-    work, zero = slots_of(tile), full(tile.mean, 0.0)
-    length = int(work.settings.code_length)
-    for j in range(tile.size):
-        store(advance(tile.table, j * _LANES), _LANES, tile.mean[j])
-    call(int(tile.settings[_CALLBACK]), ())
-    codes = advance(tile.table, 2 * tile.size * _LANES)
-    for place in range(length):
-        work.candidates[place] = load(advance(codes, place * _LANES), _LANES, zero)
-    tile.row.n_candidates = zero + 1.0
-    if codes[length * _LANES]:
+    """Ask Python for the best decision, and keep its column in `Slots.task`.
+
+    A Newton step takes the cube of the support's size. So a large support gets more candidates for
+    each, from the means that Frank-Wolfe steps towards the earlier candidates would give.
+    """
+    work, size, zero = slots_of(tile), tile.size, full(tile.mean, 0.0)
+    length, per_spread = int(work.settings.code_length), tile.settings[_CALLBACK + 1]
+    count = min(max(1, n_used // _SLOTS_PER_CANDIDATE), int(work.settings.max_candidates))
+    for j in range(size):
+        work.shift[j] = zero
+    for candidate in range(count):
+        for j in range(size):
+            store(advance(tile.table, j * _LANES), _LANES, tile.mean[j])
+        call(int(tile.settings[_CALLBACK]), ())
+        column = advance(work.task, candidate * size)
+        for j in range(size):
+            column[j] = load(advance(tile.table, (size + j) * _LANES), _LANES, zero) * per_spread
+        for place in range(length):
+            code = load(advance(tile.table, (2 * size + place) * _LANES), _LANES, zero)
+            work.candidates[candidate * length + place] = code
+        if count > 1:
+            _step_towards(tile, work, column, candidate + 1 < count)
+    tile.row.n_candidates = zero + count
+    if tile.table[(2 * size + length) * _LANES]:
         tile.interrupted[0] = 1
 
 
-def load_column(tile: Tile, code: Vectors, column: Vectors, among: Vector) -> None:
-    """Read the loss encoding that came with the last candidate."""
-    first, per_spread = slots_of(tile).first, tile.settings[_CALLBACK + 1]
+@inlined
+def _step_towards(tile: Tile, work: Slots, column: Vectors, goes_on: bool) -> None:
+    """Move the mean by a Frank-Wolfe step towards `column`, or else back to that of the weights."""
+    zero = slope = curvature = full(column, 0.0)
+    direction = advance(work.task, int(work.settings.max_candidates) * tile.size)
     for j in range(tile.size):
-        encoding = load(advance(tile.table, (tile.size + j) * _LANES), _LANES, among)
-        column[j] = where(among > 0.0, encoding * per_spread - first[j], column[j])
+        shift = work.shifted[j] - tile.scores[j] + work.shift[j]
+        direction[j] = where(tile.mean[j] > 0.0, tile.plan.strength * column[j] - shift, 0.0)
+        slope += tile.mean[j] * direction[j]
+        curvature += tile.mean[j] * direction[j] * direction[j]
+    length = where(slope < 0.0, minimum(-slope / curvature, 1.0), 0.0)
+    for j in range(tile.size):
+        work.shift[j] += length * direction[j]
+    evaluate(tile, work, zero + (1.0 if goes_on else 0.0))
+
+
+def load_column(tile: Tile, code: Vectors, column: Vectors, among: Vector) -> None:
+    """Copy the column of the candidate that has this code."""
+    work = slots_of(tile)
+    length = int(work.settings.code_length)
+    for candidate in range(int(lane(tile.row.n_candidates, 0))):
+        takes = among > 0.0
+        for place in range(length):
+            takes = takes & (code[place] == work.candidates[candidate * length + place])
+        for j in range(tile.size if any_lane(takes) else 0):
+            column[j] = where(
+                takes, work.task[candidate * tile.size + j] - work.first[j], column[j]
+            )
