@@ -132,10 +132,8 @@ def argmax(values: SameArray) -> SameArray:
 def top_k_indices(values: SameArray, count: int) -> SameArray:
     if count > _FEW:
         return jnp.argsort(-values, axis=-1, stable=True)[..., :count]
-    leaders, places = (
-        jnp.split(top_k_values(values, count), count, -1),
-        jnp.arange(values.shape[-1]),
-    )
+    leaders = jnp.split(top_k_values(values, count), count, -1)
+    places = jnp.arange(values.shape[-1])
     found = [_first(values == leaders[0])]
     for ahead, leader in pairwise(leaders):
         after = jnp.where(ahead == leader, found[-1], -1)

@@ -52,11 +52,9 @@ class HammingSolver(Solver):
         return as_integers((found.weights > 0.5) != (self.flip_chances(found) > draws))
 
     def break_ties(self, scores: Array, found: Weights, mean: Array) -> Array:
-        xp, flip_chances, threshold = (
-            namespace(scores),
-            self.flip_chances(found),
-            self.by_label(scores)[0],
-        )
+        xp = namespace(scores)
+        flip_chances = self.flip_chances(found)
+        threshold = self.by_label(scores)[0]
         lead = nudge_for(scores) * threshold * margin_share(1 - flip_chances, flip_chances)
         above = xp.maximum(mean, at_most(threshold + lead, 1.0))
         return xp.where(found.weights > 0.5, above, xp.minimum(mean, threshold - lead))

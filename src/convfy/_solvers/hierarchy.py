@@ -117,11 +117,9 @@ class BackOffSolver(HierarchySolver):
         for level in reversed(tree.levels):
             inside.append(level.joined(below, by_leaf) + scale * level.numbers(scores)[0])
             below = _log_total(level, inside[-1])
-        outside, reached, weights = (
-            xp.zeros_like(scores[:, :1]) - xp.inf,
-            xp.ones_like(scores[:, :1]),
-            [],
-        )
+        outside = xp.zeros_like(scores[:, :1]) - xp.inf
+        reached = xp.ones_like(scores[:, :1])
+        weights = []
         for level, odds in zip(tree.levels, reversed(inside), strict=True):
             # Only a child with more odds than all its siblings can get a share.
             is_top = odds == level.largest(odds)[:, level.parents]
@@ -134,10 +132,8 @@ class BackOffSolver(HierarchySolver):
             weights.append(
                 xp.where(lengths > 0, share, (reached - level.total(share))[:, level.parents])
             )
-            outside, reached = (
-                (others + scale * lengths)[:, level.branches],
-                share[:, level.branches],
-            )
+            outside = (others + scale * lengths)[:, level.branches]
+            reached = share[:, level.branches]
         return Weights(tree.by_leaf(weights))
 
 

@@ -97,11 +97,9 @@ class Recipe:
 
     def code(self, settings: dict[str, Any], source: str, by_argmax: bool) -> str:
         """Return lines that fit that model, or one that takes the likeliest class, on a table."""
-        (module, name), (groups, time), label = (
-            TUNERS[self.model],
-            self.splitting,
-            self.other_columns[0],
-        )
+        (module, name) = TUNERS[self.model]
+        (groups, time) = self.splitting
+        label = self.other_columns[0]
         imports = [
             "from sklearn.pipeline import make_pipeline",
             "from convfy import compare",

@@ -54,18 +54,14 @@ def prepare(tile: Tile) -> None:
 
 
 def oracle(tile: Tile, n_used: int) -> None:
-    work, mean, size, count = (
-        slots_of(tile),
-        tile.mean,
-        tile.size,
-        int(as_settings(tile.settings).n_decisions),
-    )
+    work = slots_of(tile)
+    mean = tile.mean
+    size = tile.size
+    count = int(as_settings(tile.settings).n_decisions)
     prices, zero = work.task, full(mean, 0.0)
     for first in range(0, count, 5):
-        r0, r1 = (
-            advance(tile.table, first * size),
-            advance(tile.table, min(first + 1, count - 1) * size),
-        )
+        r0 = advance(tile.table, first * size)
+        r1 = advance(tile.table, min(first + 1, count - 1) * size)
         r2 = advance(tile.table, min(first + 2, count - 1) * size)
         r3 = advance(tile.table, min(first + 3, count - 1) * size)
         r4 = advance(tile.table, min(first + 4, count - 1) * size)
@@ -87,11 +83,9 @@ def oracle(tile: Tile, n_used: int) -> None:
 
 def load_column(tile: Tile, code: Vectors, column: Vectors, among: Vector) -> None:
     work, size, width = slots_of(tile), tile.size, lanes(code)
-    square, end, zero = (
-        work.task,
-        int(as_settings(tile.settings).n_decisions) * size,
-        full(code, 0.0),
-    )
+    square = work.task
+    end = int(as_settings(tile.settings).n_decisions) * size
+    zero = full(code, 0.0)
     for start in range(0, size, width):
         for row in range(width):
             offset = int(as_scalars(code)[row]) * size + start

@@ -98,10 +98,8 @@ class OracleKernel(Kernel):
     def _solve(self, output: Output, scores: np.ndarray) -> list[np.ndarray]:
         solver, added = GeneralSolver(self._folded), self._folded.size - scores.shape[1]
         scores = np.pad(scores.astype(FLOAT64), ((0, 0), (added, 0)))
-        request, callback = (
-            Request(output, scores, Target(None), _OneThread()),
-            _Callback(self._folded),
-        )
+        request = Request(output, scores, Target(None), _OneThread())
+        callback = _Callback(self._folded)
         try:
             compiled = CompiledTask.build(solver, callback.stages_for, FLOAT64)
             if compiled is None:

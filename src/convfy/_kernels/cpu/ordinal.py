@@ -116,11 +116,9 @@ def solve_pinball(tile: Tile) -> None:
     settings, zero = _as_settings(tile.settings), full(tile.row, 0.0)
     size, low, high = tile.size, settings.low, settings.high
     levels, scratch, scores = tile.table, tile.scratch, tile.scores
-    rising, falling, both = (
-        advance(levels, 2 * size),
-        advance(levels, 3 * size),
-        advance(levels, 4 * size),
-    )
+    rising = advance(levels, 2 * size)
+    falling = advance(levels, 3 * size)
+    both = advance(levels, 4 * size)
     odds, above = tile.mean, advance(scratch, 2)
     total = zero
     for j in range(size - 1, -1, -1):

@@ -118,10 +118,8 @@ class Tile(NamedTuple):
 @cache
 def numba_types(dtype: np.dtype) -> tuple[Any, Any]:
     """Return Numba's types of a tile, and of a pointer to its vectors."""
-    number, vectors = (
-        types.CPointer(from_dtype(dtype)),
-        types.CPointer(VectorType(from_dtype(dtype))),
-    )
+    number = types.CPointer(from_dtype(dtype))
+    vectors = types.CPointer(VectorType(from_dtype(dtype)))
     sizes, options = (types.int64, types.int64, types.boolean), (types.float64, types.float64)
     tables = types.CPointer(types.float64), number, number, types.boolean
     members = (

@@ -109,10 +109,8 @@ class Probe:
                 labels[3, 0] = ignore_index
         if call.inner:
             with_inner_axis = torch.empty(1, 0, rows, device="cpu")
-            scores, labels = (
-                laid_out_like(with_inner_axis, scores),
-                laid_out_like(with_inner_axis, labels),
-            )
+            scores = laid_out_like(with_inner_axis, scores)
+            labels = laid_out_like(with_inner_axis, labels)
         costs = 99 * uniform(rows, size, task.n_decisions) if isinstance(task, RowTables) else None
         return scores.to(call.dtype), Target(
             call.labels and labels.to(call.labels),

@@ -94,10 +94,8 @@ def losses_by_chunks(
     inner = width // len(linear.weight)
     _check_labels(target, len(linear.weight))
     values = linear.input.new_empty(rows * inner, dtype=working_dtype(linear.input))
-    grads, buffer = (
-        new_gradients(linear, needs),
-        linear.input.new_empty(min(chunk_rows, rows), width),
-    )
+    grads = new_gradients(linear, needs)
+    buffer = linear.input.new_empty(min(chunk_rows, rows), width)
     with torch.no_grad(), without_autocast(buffer):
         for start in range(0, rows, chunk_rows):
             these = slice(start, start + chunk_rows)

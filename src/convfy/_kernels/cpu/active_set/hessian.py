@@ -33,10 +33,8 @@ def _add_moments(
     for slot in range(0, n_used, BLOCK):
         left = advance(work.columns, slot * size)
         for other in range(0, slot + 1, BLOCK):
-            right, block = (
-                advance(work.columns, other * size),
-                advance(work.matrix, slot * room + other),
-            )
+            right = advance(work.columns, other * size)
+            block = advance(work.matrix, slot * room + other)
             a0 = a1 = a2 = b0 = b1 = b2 = c0 = c1 = c2 = full(curvature, 0.0)
             if start:
                 a0, a1, a2 = block[0], block[1], block[2]
@@ -98,11 +96,9 @@ def gather_line(work: Slots, n_used: int, chosen: Vector) -> Vector:
     """Copy each lane's `chosen` matrix row to `Slots.line`, and return its diagonal entry."""
     corner = full(chosen, 0.0)
     for slot in range(n_used):
-        row, is_chosen, found = (
-            advance(work.matrix, slot * work.room),
-            chosen == slot,
-            full(chosen, 0.0),
-        )
+        row = advance(work.matrix, slot * work.room)
+        is_chosen = chosen == slot
+        found = full(chosen, 0.0)
         for other in range(slot):
             found = where(chosen == other, row[other], found)
             work.line[other] = where(is_chosen, row[other], work.line[other])

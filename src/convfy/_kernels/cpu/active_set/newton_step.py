@@ -142,10 +142,8 @@ def _stay_feasible(work: Slots, n_used: int, anchor: Vector, is_regular: Mask) -
     while any_lane(goes_on):
         reach, blocker, taken, wanted, own = zero + 1.0, zero - 1.0, zero, zero, zero
         for slot in range(n_used):
-            left, change = (
-                work.weights[slot] + work.step[slot],
-                work.direction[slot] - work.step[slot],
-            )
+            left = work.weights[slot] + work.step[slot]
+            change = work.direction[slot] - work.step[slot]
             # Of the newcomers whose weight would turn negative at once, the steepest leaves.
             share = where(left > 0.0, left / -change, change)
             blocks = (work.free[slot] > 0.0) & (change < 0.0) & (share < reach)

@@ -97,10 +97,8 @@ def _start_at_the_best(tile: Tile, work: Slots) -> None:
 @inlined
 def add_candidates(tile: Tile, work: Slots, n_used: int, among: Mask, skipped: int) -> int:
     """Put the candidates from `skipped` on in the free slots. Return the slots then in use."""
-    length, n_candidates = (
-        int(work.settings.code_length),
-        where(among, tile.row.n_candidates, 0.0),
-    )
+    length = int(work.settings.code_length)
+    n_candidates = where(among, tile.row.n_candidates, 0.0)
     turn, most = full(n_candidates, skipped), skipped
     for slot in range(int(work.settings.slots)):
         if slot >= n_used and not any_lane(turn < n_candidates):

@@ -102,10 +102,8 @@ def propose_cheapest(tile: Tile, work: Slots, n_used: int, prices: Vectors, coun
     width, zero = lanes(prices), full(prices, 0.0)
     ceiling, own = zero + math.inf, as_scalars(work.line)
     for slot in range(n_used):
-        codes, weights = (
-            as_scalars(advance(work.codes, slot)),
-            as_scalars(advance(work.weights, slot)),
-        )
+        codes = as_scalars(advance(work.codes, slot))
+        weights = as_scalars(advance(work.weights, slot))
         for row in range(width):
             place = int(codes[row]) * width + row
             own[row] = price = as_scalars(prices)[place]

@@ -20,11 +20,9 @@ from convfy._kernels.cpu.tile import Tile
 
 
 def solve_with_back_off(tile: Tile) -> None:
-    zero, count, whole = (
-        full(tile.row, 0.0),
-        count_nodes(tile),
-        2 * as_settings(tile.settings).scale,
-    )
+    zero = full(tile.row, 0.0)
+    count = count_nodes(tile)
+    whole = 2 * as_settings(tile.settings).scale
     call(tile.plan.normalize, (tile, tile.scores))
     for node in range(count - 1, -1, -1):
         own, (first, end) = node_at(tile, node), children_of(tile, node)

@@ -80,14 +80,12 @@ def _eliminate(tile: Tile, damping: Vector) -> Vector:
             continue
         at, own = state_of(tile, node), node_at(tile, node)
         best = top = zero - math.inf
-        worst, mass, by_fall, true_mass, coupling, curvature = (
-            zero + math.inf,
-            zero,
-            zero,
-            zero,
-            zero,
-            zero,
-        )
+        worst = zero + math.inf
+        mass = zero
+        by_fall = zero
+        true_mass = zero
+        coupling = zero
+        curvature = zero
         has_weight = any_lane(at.amount > 0.0) != 0
         for child in range(first, end):
             its, below = node_at(tile, child), state_of(tile, child)
@@ -125,10 +123,8 @@ def _eliminate(tile: Tile, damping: Vector) -> Vector:
             by_fall = where(shares, by_fall + (coupled * coupling - squares), by_fall)
         length, step = own.length, fma(true_mass, own.length, -own.half_detour)
         at.true_mass, at.mass, at.by_fall = true_mass, mass, by_fall
-        at.gain, at.coupling = (
-            fma(mass, length, top - own.half_detour),
-            fma(by_fall, length, coupling),
-        )
+        at.gain = fma(mass, length, top - own.half_detour)
+        at.coupling = fma(by_fall, length, coupling)
         at.curvature = fma(coupling + at.coupling, length, curvature)
         at.best, at.worst = best + step, worst + step
     return 2.0 * (state_of(tile, 0).best - state_of(tile, 0).worst)
@@ -179,11 +175,9 @@ def _fill_in(tile: Tile, stays: Mask, damping: Vector) -> None:
                 if node_at(tile, child).label < 0:
                     state_of(tile, child).old_amount = at.amount
             continue
-        level, total, count = (
-            _share(tile, first, end, at.fall, at.amount, damping)[1],
-            full(damping, 0.0),
-            full(damping, 0.0),
-        )
+        level = _share(tile, first, end, at.fall, at.amount, damping)[1]
+        total = full(damping, 0.0)
+        count = full(damping, 0.0)
         for child in range(first, end):
             below = state_of(tile, child)
             total = fma(maximum(below.limit - level, 0.0), below.inverse, total)
@@ -193,16 +187,12 @@ def _fill_in(tile: Tile, stays: Mask, damping: Vector) -> None:
         equal = where(total > 0.0, 0.0, at.amount / count)
         for child in range(first, end):
             below, length = state_of(tile, child), node_at(tile, child).length
-            old, share = (
-                below.amount,
-                fma((below.limit - level) * below.inverse, factor, equal),
-            )
+            old = below.amount
+            share = fma((below.limit - level) * below.inverse, factor, equal)
             new = where(stays, old, where(below.limit >= level, share, 0.0))
-            below.old_amount, below.amount, below.fall = (
-                old,
-                new,
-                fma(new - old, length, at.fall),
-            )
+            below.old_amount = old
+            below.amount = new
+            below.fall = fma(new - old, length, at.fall)
 
 
 @inlined

@@ -103,10 +103,8 @@ def break_ties(tile: Tile) -> None:
     leaf, share = _heaviest(tile)
     mean, height = as_scalars(tile.mean), lanes(tile.row)
     for row in range(height):
-        own, part = (
-            leaf_at(tile, int(lane(leaf, row))),
-            tile.plan.nudge * lane(share, row) / 3,
-        )
+        own = leaf_at(tile, int(lane(leaf, row)))
+        part = tile.plan.nudge * lane(share, row) / 3
         factor, added = lane(tile.row.factor, row), 0.0
         for anchor in range(ANCHORS, ANCHORS + 3):
             place = int(own[anchor]) * height + row
