@@ -50,6 +50,11 @@ def register(cls: Class) -> Class:
     return cls
 
 
+def count_registered() -> int:
+    """Return a number that rises whenever a name may have changed its meaning, for caches."""
+    return len(_registered)
+
+
 def is_built_in(cls: type) -> bool:
     """Tell whether convfy itself defines this class."""
     return cls.__module__.startswith("convfy.")

@@ -1,6 +1,7 @@
 """Checks for a task or an entropy of your own."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from convfy._arrays.types import Array
 from convfy.domains import Cube, Simplex
 from convfy.entropies import Entropy
 from convfy.loss import ConvFY
-from convfy.tasks import Task
+from convfy.tasks import SingleLabelTask, Task
 
 __all__ = ["check_entropy", "check_task"]
 
@@ -44,6 +45,8 @@ def check_task(
         raise TypeError(
             "check_task needs the loss from its definition: pass loss=, or define task.loss"
         )
+    if loss is None and isinstance(task, SingleLabelTask):
+        loss = partial(task.loss, n_classes=size)
     loss = loss or task.loss
     points = _encoded("label_encoding", task.label_encoding, labels, size)
     columns = _encoded("loss_encoding", task.loss_encoding, decisions, size)
@@ -74,8 +77,8 @@ def check_task(
     means = np.vstack([points, ConvFY(task, 0, kernels=False).predict_proba(scores)])
     risks, chosen = means @ columns.T + offsets, _best_decisions(task, means)
     taken = task.risk(chosen, means)
-    if len(wrong := np.flatnonzero(~(np.abs(taken - risks.min(axis=1)) <= tolerance))):
-        row = wrong[0]
+    if len(worse := np.flatnonzero(~(np.abs(taken - risks.min(axis=1)) <= tolerance))):
+        row = worse[0]
         _fail(
             "best decision",
             f"for the mean {means[row].round(3).tolist()} it is {chosen[row].tolist()}, of risk "

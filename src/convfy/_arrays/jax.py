@@ -73,7 +73,7 @@ class JaxBackend(Backend):
     ) -> Any:
         array, function = self.detach(array), np.errstate(all="ignore")(function)
         if not self.is_differentiated(array):
-            return tuple(map(jnp.asarray, function(np.asarray(array))))
+            return tuple(jnp.asarray(_narrowed(it)) for it in function(np.asarray(array)))
         # A callback declares its results in advance, so one row of zeros goes first.
         rows, *row_shape = array.shape
         declared = [
@@ -86,7 +86,7 @@ class JaxBackend(Backend):
             batch = values.shape[: values.ndim - len(row_shape)]  # vmap adds axes to the rows
             results = function(values.reshape(math.prod(batch), *row_shape))
             return [
-                result.astype(kind.dtype).reshape(*batch, *kind.shape[1:])
+                _narrowed(result).astype(kind.dtype).reshape(*batch, *kind.shape[1:])
                 for result, kind in zip(results, declared, strict=True)
             ]
 
@@ -236,8 +236,9 @@ def _mean(hvp: HessianProduct, table: SameArray, scores: SameArray, mean: SameAr
 def _mean_jvp(hvp: HessianProduct, primals: Any, tangents: Any) -> tuple[SameArray, SameArray]:
     # The Jacobian is written in terms of this same function, which makes every order right.
     mean = _mean(hvp, *primals)
+    tangent: SameArray = jnp.asarray(tangents[1])
     with _broadcasting():
-        return mean, hvp(primals[0], primals[1], mean, jnp.asarray(tangents[1]))
+        return mean, hvp(primals[0], primals[1], mean, tangent)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -250,3 +251,11 @@ def _conjugate(
 @_conjugate.defjvp
 def _conjugate_jvp(hvp: HessianProduct, primals: Any, tangents: Any) -> tuple[SameArray, SameArray]:
     return _conjugate(hvp, *primals), jnp.sum(_mean(hvp, *primals[:3]) * tangents[1], axis=-1)
+
+
+def _narrowed(values: np.ndarray) -> np.ndarray:
+    """Return `values` in the type that JAX gives them, where it would let integers wrap."""
+    narrow = np.asarray(values, jax.dtypes.canonicalize_dtype(values.dtype))
+    if values.dtype.kind in "iu" and (narrow != values).any():
+        raise ValueError("a decision needs over 32 bits: make it a vector, or set jax_enable_x64")
+    return narrow

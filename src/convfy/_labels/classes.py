@@ -25,6 +25,7 @@ from convfy._labels.names import (
 from convfy._serialization import register
 from convfy.loss import check_row_costs
 from convfy.tasks import SingleLabelTask
+from convfy.tasks._names import read_names
 
 
 @register
@@ -113,20 +114,25 @@ def match_classes(
     count = n_decisions or bound.count_decisions(size) or size
     decisions = scored if count == size else np.arange(count)
     if bound.decision_names is not None:
-        decisions = name_array(bound.decision_names)
+        decisions = name_array(read_names("decision_names", bound.decision_names, None) or ())
     elif bound._extra_decisions() and reject_label is None:
         decisions = with_markers(scored, bound._extra_decisions())
     elif bound._extra_decisions():
         if reject_label in classes.tolist():
             raise ValueError(f"reject_label is {reject_label!r}, which is one of the classes")
         decisions = name_array([*scored.tolist(), np.asarray(reject_label).item()])
+    if len(decisions) != count and n_decisions is None:
+        raise ValueError(
+            f"{type(task).__name__} has {count} decisions, but names for {len(decisions)}: give "
+            "each one a name in decision_names"
+        )
     return ClassCoding(bound, size, classes, decisions, order, decisions is scored)
 
 
 def _class_names(task: SingleLabelTask, found: np.ndarray, levels: list[Any] | None) -> np.ndarray:
     """Return the classes in the task's own order."""
     if task.class_names is not None:
-        return name_array(task.class_names)
+        return name_array(read_names("class_names", task.class_names, None) or ())
     if task._is_ordered and levels:
         return name_array(levels)
     if task._is_ordered and not are_numbers(found):
@@ -137,4 +143,11 @@ def _class_names(task: SingleLabelTask, found: np.ndarray, levels: list[Any] | N
     names = found if task.size is None else classes_by_place(found, task.size)
     if len(names) < 2:
         raise ValueError(f"y needs at least 2 classes, but has only one class: {names.tolist()}")
+    # A loss such as |decision - class| reads indices as numbers, and a gap would shift them.
+    reads_indices = task.size is None and not (task._is_symmetric or task._is_ordered)
+    if reads_indices and are_numbers(names) and np.ptp(np.diff(names.astype(float))) > 0:
+        raise ValueError(
+            f"the classes {shown(names)} have gaps, so their indices are ambiguous: give "
+            f"{type(task).__name__} a size if they are indices, or else class_names"
+        )
     return names

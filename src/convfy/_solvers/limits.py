@@ -20,8 +20,9 @@ EXACT_SLOPE_REDUCTION = 1e-6
 """After this many steps the line search is nearly exact, which stops a zigzag across kinks."""
 
 BLUR = 10.0
-"""Then every other step takes its curvature from scores that are divided by this. With
-a sparse mean the Hessian leaves out the classes at 0, though a step can bring them back."""
+"""With a sparse mean the Hessian leaves out the classes at 0, though a step can bring them back.
+So after `PATIENCE` steps, every other step widens it: the array code divides the scores by this,
+and the CPU kernel counts each class that lies within this of the top score."""
 
 GROWTH = 4.0
 """What a step that was too short is multiplied by."""

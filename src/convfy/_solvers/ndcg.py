@@ -2,7 +2,9 @@
 
     min over mixtures of rankings of  base(scores - scale * E[discount of each item])
 
-For every entropy, the shifted scores in falling order are
+The expected discounts fill a permutahedron. Over that set, every symmetric and separable convex
+function has the Euclidean minimiser (Fujishige, 1980). So for every entropy, the shifted scores
+in falling order are
 
     argmin over falling sequences z of  |z - (sorted scores - scale * discounts)|^2
 
@@ -28,6 +30,8 @@ from convfy._solvers.base import Solver
 from convfy._solvers.permutations import decompose, first_weight, items_at, shuffled_ranking
 from convfy._solvers.ties import nudge_for
 from convfy.tasks import NDCG
+
+_ROWS_AT_ONCE = 2**22  # a step needs no more memory than its rows, so any batch can go at once
 
 
 class _Pooling(NamedTuple):
@@ -59,7 +63,9 @@ class NDCGSolver(Solver):
         values = widen(take(scores, order)) - self.scale(scores) * self.discounts(scores)
         starts = backend.xp.ones_like(order) > 0
         state = _Pooling(values, starts, starts[:, 0])
-        return Blocks(order, backend.iterate(_pool, state, lambda it: it.changed, 2**22).starts)
+        return Blocks(
+            order, backend.iterate(_pool, state, lambda it: it.changed, _ROWS_AT_ONCE).starts
+        )
 
     def shift(self, scores: Array, found: Blocks) -> tuple[Array, Array | float]:
         order, starts = found

@@ -73,6 +73,7 @@ class RejectSolver(Solver):
             mass = 1 - cap * sum_and_count(scores, is_held)[1]
             rest = xp.where(is_held, -xp.inf, scores)
             runner_up = row_max(rest)
+            # The threshold at which the others share `mass`, plus the score that gives the cap.
             level = runner_up + entropy.threshold(rest - runner_up, at_least(mass, 0.0))
             level = level + entropy.slope(xp.full_like(mass, cap))
             level = xp.where(runner_up == -xp.inf, -xp.inf, level)
@@ -82,9 +83,10 @@ class RejectSolver(Solver):
         zeros = xp.zeros_like(scores[:, :1])
         if self.problem.size * cap < 1:  # even equal scores stay above the cap
             return zeros - xp.inf
-        start = _Capping(zeros, zeros == 0)
+        start = _Capping(zeros, zeros == 0)  # the top score is 0, so it is held first
         # Fewer than 1 / cap classes can be held, and each round holds at least one more.
         rounds = math.ceil(1 / cap) - 1
+        # For one or two rounds, a test of whether to stop costs more than it saves.
         if rounds > 2 and backend.can_stop_early(scores):
             return backend.repeat_while(lambda it: it.fell, hold, start).level
         return backend.repeat(max(rounds, 1), hold, start).level

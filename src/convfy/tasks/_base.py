@@ -12,7 +12,7 @@ import numpy as np
 from convfy._arrays import backend_of, cast, dot, fill_rows, keeps_sharding, widen
 from convfy._arrays.types import Array, ArrayLike, SameArray
 from convfy._checks import raise_if_any
-from convfy._serialization import attributes_of, fields_of, is_built_in
+from convfy._serialization import attributes_of, is_built_in
 from convfy.domains import Domain
 from convfy.tasks._names import in_order_of
 
@@ -189,23 +189,21 @@ class Task(ABC):
         if is_built_in(kind) or built_in_base(kind):
             return self
         # Kernels are looked up by equality, so two tasks that are equal must have one loss.
-        inherits_equality = "__eq__" not in vars(kind) and kind.__eq__ is not object.__eq__
-        ignored = sorted(attributes_of(self).keys() - fields_of(self).keys())
-        if ignored and inherits_equality and "__init__" in vars(kind):
-            raise TypeError(
-                f"the equality that {kind.__name__} inherits ignores its attributes {ignored}: "
-                "declare them as fields, under @dataclass(frozen=True)"
-            )
+        owner = next(it for it in kind.__mro__ if "__eq__" in vars(it))
+        if owner not in (kind, object) and kind.__init__ is not owner.__init__:  # type: ignore[misc]
+            compared = getattr(owner, "__dataclass_fields__", {})
+            if ignored := sorted(attributes_of(self).keys() - compared.keys()):
+                raise TypeError(
+                    f"the equality that {kind.__name__} inherits ignores its attributes {ignored}: "
+                    "declare them as fields, under @dataclass(frozen=True)"
+                )
         return self if self.array_api else HostTask(self)
 
     def _replaced(self, **changes: Any) -> Self:
         """Return a built-in task, or one of a subclass, with other values in some fields."""
-        base: Any = next(filter(is_built_in, type(self).__mro__))
         changed = object.__new__(type(self))
-        vars(changed).update(attributes_of(self))
-        base.__init__(
-            changed, **{name: getattr(self, name) for name in base.__match_args__} | changes
-        )
+        vars(changed).update(attributes_of(self) | changes)
+        run_built_in_init(changed)
         return changed
 
     def __getstate__(self) -> object:
@@ -242,10 +240,40 @@ class Task(ABC):
         return None
 
 
+def built_in_parent(kind: type[Task]) -> Any:
+    """Return `kind` if convfy defines it, and otherwise its nearest parent that convfy defines."""
+    return next(filter(is_built_in, kind.__mro__))
+
+
+def run_built_in_init(task: Task) -> None:
+    """Check and convert a task's fields, by the constructor of its built-in class.
+
+    A class that writes its own constructor calls this in `__post_init__`, since @dataclass
+    replaces that constructor in a subclass.
+    """
+    base = built_in_parent(type(task))
+    base.__init__(task, **{name: getattr(task, name) for name in base.__match_args__})
+
+
+def overrides(kind: type[Task], *names: str) -> set[str]:
+    """Return those of the methods `names` that `kind` does not take from a built-in class."""
+    base = built_in_parent(kind)
+    return {name for name in names if getattr(kind, name) is not getattr(base, name)}
+
+
+def whole_decisions(decisions: Array) -> np.ndarray:
+    """Check that a user's `best_decision` gave integers that the kernels' float64 can hold."""
+    values = np.asarray(decisions)
+    if values.dtype.kind not in "biu" or values.max(initial=0) > 2**53:
+        rule = "a decision must be an integer up to 2**53, or a vector of them"
+        raise_if_any((values % 1 != 0) | (values > 2**53), "decisions", values, rule)
+    return values
+
+
 @cache
 def built_in_base(kind: type[Task]) -> type[Task] | None:
     """Return the built-in task whose loss `kind` has: itself, or a parent that it leaves alone."""
-    base = next(filter(is_built_in, kind.__mro__))
+    base = built_in_parent(kind)
     if inspect.isabstract(base):
         return None
     ignored = {*_NOT_THE_LOSS, *getattr(base, "__match_args__", ()), "_abc_impl"}
@@ -294,4 +322,4 @@ class HostTask(Task):
         return self._call(self.task.label_offset, labels, size)
 
     def best_decision(self, mean: Array) -> Array:
-        return self._call(self.task.best_decision, mean)
+        return self._call(lambda it: whole_decisions(self.task.best_decision(it)), mean)

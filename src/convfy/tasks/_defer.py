@@ -22,7 +22,7 @@ from convfy._arrays.types import Array, ArrayLike, SameArray
 from convfy._checks import finite_number, whole_number
 from convfy._serialization import register
 from convfy.domains import Domain, Product
-from convfy.tasks._base import NO_DECISION, Task
+from convfy.tasks._base import NO_DECISION, Task, run_built_in_init
 from convfy.tasks._single_label import read_indices
 
 
@@ -44,9 +44,12 @@ class Defer(Task):
     """
 
     fees: tuple[float, ...]
-    n_classes: int | None
+    n_classes: int | None = None
     array_api: ClassVar[bool] = True
     _label_axes = 1
+
+    def __post_init__(self) -> None:
+        run_built_in_init(self)
 
     def __init__(self, fees: Iterable[float] | float, n_classes: int | None = None) -> None:
         listed = fees if isinstance(fees, Iterable) and not isinstance(fees, Real) else [fees]

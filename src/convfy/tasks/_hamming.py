@@ -11,6 +11,7 @@ from convfy._arrays import as_integers, backend_of, cast, namespace, widen
 from convfy._arrays.types import Array, SameArray
 from convfy._checks import positive_number
 from convfy._serialization import register
+from convfy.tasks._base import run_built_in_init
 from convfy.tasks._label_sets import LabelSetTask
 
 
@@ -38,9 +39,12 @@ class Hamming(LabelSetTask):
     array([1, 0])
     """
 
-    false_positive: float | tuple[float, ...]
-    false_negative: float | tuple[float, ...]
+    false_positive: float | tuple[float, ...] = 1.0
+    false_negative: float | tuple[float, ...] = 1.0
     _has_logits = True
+
+    def __post_init__(self) -> None:
+        run_built_in_init(self)
 
     def __init__(
         self,

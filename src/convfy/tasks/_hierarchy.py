@@ -11,7 +11,8 @@ from convfy._arrays import argmax, as_integers, backend_of, cast, keeps_sharding
 from convfy._arrays.scores import join_axes, read_scores
 from convfy._arrays.tree import Tree
 from convfy._arrays.types import Array, ArrayLike, SameArray
-from convfy._serialization import register
+from convfy._serialization import is_built_in, register
+from convfy.tasks._base import run_built_in_init
 from convfy.tasks._names import Names
 from convfy.tasks._single_label import SingleLabelTask
 from convfy.tasks._taxonomy import Taxonomy, read_paths
@@ -37,8 +38,11 @@ class Hierarchy(SingleLabelTask):
     """
 
     paths: tuple[Names, ...]
-    back_off: bool
+    back_off: bool = False
     can_be_right = True
+
+    def __post_init__(self) -> None:
+        run_built_in_init(self)
 
     def __init__(
         self,
@@ -76,9 +80,11 @@ class Hierarchy(SingleLabelTask):
 
     @property
     def decision_names(self) -> Names:
-        return self.nodes[: self.count_decisions(self.size)]
+        return *self.class_names, *self.nodes[self.size : self.count_decisions(self.size)]
 
     def _for_classes(self, names: np.ndarray) -> Self:
+        if not is_built_in(type(self)):  # a subclass's methods may rely on its order
+            return self
         return self._replaced(paths=[self.paths[place] for place in np.argsort(names)])
 
     @property
@@ -96,7 +102,7 @@ class Hierarchy(SingleLabelTask):
         return self._taxonomy.anchors(self._decision_tree[1])
 
     def _decisions_at(self, leaves: Array) -> Array:
-        """Return the decisions for leaves of `options`."""
+        """Return the decisions for leaves of `_decision_tree`."""
         return as_integers(backend_of(leaves).constant(self._leaf_decisions, leaves)[leaves])
 
     @cached_property

@@ -1,13 +1,14 @@
 """What the tasks with a set of labels in each row have in common."""
 
+import inspect
 from abc import abstractmethod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from convfy._arrays import backend_of, fill_rows, keeps_sharding, namespace, widen
 from convfy._arrays.types import Array, ArrayLike, SameArray
 from convfy._checks import raise_if_any
 from convfy.domains import Cube, Domain
-from convfy.tasks._base import NO_DECISION, Task
+from convfy.tasks._base import NO_DECISION, Task, built_in_parent, overrides
 
 
 def read_indicators(name: str, values: Array) -> SameArray:
@@ -36,6 +37,15 @@ class LabelSetTask(Task):
 
     array_api: ClassVar[bool] = True
     _label_axes = 1
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Sets cannot be listed, so nothing can derive the other methods from a new `set_loss`.
+        needed = {"set_loss", "loss_encoding", "spread", "best_decision"}
+        changed = overrides(cls, "set_loss", "loss_encoding", "decision_offset")
+        missing = needed - overrides(cls, *needed)
+        if changed and missing and not inspect.isabstract(built_in_parent(cls)):
+            raise TypeError(f"{cls.__name__} has a new loss, so it needs {sorted(missing)} too")
 
     def domain(self, size: int) -> Domain:
         return Cube()

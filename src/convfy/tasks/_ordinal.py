@@ -12,6 +12,7 @@ from convfy._arrays import as_integers, backend_of, dot, namespace, positions, w
 from convfy._arrays.types import Array, SameArray
 from convfy._checks import finite_number
 from convfy._serialization import register
+from convfy.tasks._base import run_built_in_init
 from convfy.tasks._names import read_names
 from convfy.tasks._single_label import SingleLabelTask
 
@@ -33,10 +34,13 @@ class Ordinal(SingleLabelTask):
     array([1., 9.])
     """
 
-    error: str
-    levels: tuple[Hashable, ...] | None
-    quantile: float | None
+    error: str = "absolute"
+    levels: tuple[Hashable, ...] | None = None
+    quantile: float | None = None
     can_be_right = _is_ordered = True
+
+    def __post_init__(self) -> None:
+        run_built_in_init(self)
 
     def __init__(
         self,

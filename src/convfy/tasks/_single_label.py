@@ -4,7 +4,7 @@ import hashlib
 import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -28,7 +28,7 @@ from convfy._arrays.types import Array, ArrayLike, SameArray
 from convfy._checks import raise_if_any
 from convfy._serialization import attributes_of, is_built_in, register
 from convfy.domains import Domain, Simplex
-from convfy.tasks._base import NO_DECISION, Task, built_in_base
+from convfy.tasks._base import NO_DECISION, Task, built_in_base, overrides, run_built_in_init
 from convfy.tasks._dominance import undominated
 from convfy.tasks._names import MAX_SIDE, Names, align_axis, read_names
 
@@ -78,8 +78,7 @@ class SingleLabelTask(Task):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         # What a built-in parent knows of its own loss does not hold for another one.
-        parent = next(filter(is_built_in, cls.__mro__))
-        if parent is not cls and cls.class_loss is not parent.class_loss:  # type: ignore[attr-defined]
+        if overrides(cls, "class_loss", "count_decisions"):
             for name in _FOLLOWS_FROM_CLASS_LOSS:
                 if is_built_in(next(it for it in cls.__mro__ if name in vars(it))):
                     setattr(cls, name, inspect.getattr_static(SingleLabelTask, name))
@@ -94,7 +93,10 @@ class SingleLabelTask(Task):
 
     @abstractmethod
     def class_loss(self, decisions: Array, classes: Array, size: int | None) -> Array:
-        """Return the loss of decisions for class indices. The two arrays broadcast."""
+        """Return the loss of decisions for class indices. The two arrays broadcast.
+
+        `size` is None only for a built-in task, when `loss` is called without `n_classes`.
+        """
 
     @property
     def decision_names(self) -> Names | None:
@@ -112,8 +114,12 @@ class SingleLabelTask(Task):
 
     def _for_solvers(self, size: int) -> Task:
         task = super()._for_solvers(size)
-        is_own = built_in_base(type(self)) is None
-        return self._as_matrix(size) if is_own and self._can_be_listed(size) else task
+        return self._as_matrix(size) if self._needs_matrix() and self._can_be_listed(size) else task
+
+    def _needs_matrix(self) -> bool:
+        """Tell whether the task has a loss of its own, or no method to find its best decision."""
+        kind = type(self)
+        return built_in_base(kind) is None or kind.best_decision is SingleLabelTask.best_decision
 
     def _can_be_listed(self, size: int) -> bool:
         count = self.count_decisions(size)
@@ -134,7 +140,15 @@ class SingleLabelTask(Task):
             )
         decisions = np.arange(self.count_decisions(size) or 0)
         offsets = np.reshape(self.decision_offset(decisions, size), (-1, 1))
-        matrix = CostMatrix(np.transpose(self.loss_encoding(decisions, size) + offsets))
+        costs = self.loss_encoding(decisions, size) + offsets
+        if overrides(type(self), "loss_encoding", "decision_offset"):
+            rest = self.class_loss(decisions[:, None], np.arange(size), size) - widen(costs)
+            if np.ptp(rest, axis=0).max() > 1e-6 * np.abs(costs).max():
+                raise ValueError(
+                    f"in {type(self).__name__}, loss_encoding and decision_offset give another "
+                    "loss than class_loss does: define the loss by class_loss alone"
+                )
+        matrix = CostMatrix(np.transpose(costs))
         if type(self).spread is not SingleLabelTask.spread:  # it sets the scale of the scores
             vars(matrix)["_spread"] = float(self.spread(size))
         return self._matrices.setdefault(size, matrix)
@@ -160,9 +174,10 @@ class SingleLabelTask(Task):
         return np.array([self.risk(self.best_decision(mean), mean) for mean in means])
 
     def check_size(self, size: int) -> None:
-        if self.size is not None and size != self.size:
+        expected = self.size or len(self.class_names or ())
+        if expected and size != expected:
             raise ValueError(
-                f"the task has {self.size} classes, but the last axis has length {size}"
+                f"the task has {expected} classes, but the last axis has length {size}"
             )
         if size < 2:
             raise ValueError(
@@ -202,12 +217,17 @@ class SingleLabelTask(Task):
         size = labels.shape[-1] if soft else n_classes or self.size
         if size is not None:
             self.check_size(size)
+        elif self._needs_matrix():
+            raise ValueError(
+                f"the loss of {type(self).__name__} may depend on the number of classes, which "
+                "indices do not show: use loss(decisions, labels, n_classes)"
+            )
         missing = widen(decisions) == NO_DECISION
         count = size and (self.count_decisions(size) or size)
         decisions, bad = read_indices("decisions", fill_rows(missing, 0, decisions), count)
         unknown = xp.any(missing | bad, axis=-1) if self.decision_shape else missing | bad
         # A user's `class_loss` may take NumPy arrays alone, and its matrix takes any.
-        is_derived = type(self).loss_encoding is SingleLabelTask.loss_encoding
+        is_derived = not overrides(type(self), "loss_encoding", "decision_offset")
         task = self._for_solvers(size) if size and is_derived else self
         class_loss = task.class_loss if isinstance(task, CostMatrix) else self.class_loss
         if soft:
@@ -239,9 +259,14 @@ class CostMatrix(SingleLabelTask):
     array(1)
     """
 
-    costs: np.ndarray
-    classes: Names | None
-    decisions: Names | None
+    costs: np.ndarray = field(compare=False)
+    classes: Names | None = None
+    decisions: Names | None = None
+    _digest: bytes = field(init=False, repr=False)
+    """Stands for `costs` in equality, also in that which @dataclass writes for a subclass."""
+
+    def __post_init__(self) -> None:
+        run_built_in_init(self)
 
     def __init__(
         self,
@@ -268,7 +293,8 @@ class CostMatrix(SingleLabelTask):
                     f"{matrix.shape}: classes go down, decisions across"
                 )
         matrix.flags.writeable = False
-        vars(self).update(costs=matrix, classes=rows, decisions=columns)
+        digest = hashlib.sha256(matrix.data).digest() + len(matrix).to_bytes(2)
+        vars(self).update(costs=matrix, classes=rows, decisions=columns, _digest=digest)
         if len(self.useful) == 1:
             winner = int(self.useful[0]) if columns is None else columns[self.useful[0]]
             raise ValueError(
@@ -331,10 +357,6 @@ class CostMatrix(SingleLabelTask):
     def _useful_as_floats(self) -> np.ndarray:
         return self.useful.astype(np.float64)
 
-    @cached_property
-    def _digest(self) -> bytes:
-        return hashlib.sha256(self.costs.data).digest()
-
     @property
     def size(self) -> int:
         return len(self.costs)
@@ -358,6 +380,8 @@ class CostMatrix(SingleLabelTask):
         return cast(backend.constant(self._useful_as_floats, mean)[best], best.dtype)
 
     def _for_classes(self, names: np.ndarray) -> Self:
+        if not is_built_in(type(self)):  # a subclass's methods may rely on its order
+            return self
         order = np.argsort(names)
         costs = self.costs[order]
         if costs.shape[0] == costs.shape[1] and self.decision_names is None:
@@ -371,14 +395,7 @@ class CostMatrix(SingleLabelTask):
         return self.costs
 
     def _identity(self) -> tuple[Any, ...]:
-        return (
-            type(self),
-            self._digest,
-            self.costs.shape,
-            self._spread,
-            self.class_names,
-            self.decisions,
-        )
+        return type(self), self._digest, self._spread, self.class_names, self.decisions
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, CostMatrix) and self._identity() == other._identity()
@@ -394,7 +411,9 @@ class CostMatrix(SingleLabelTask):
         # As bytes, because torch's weights-only loading takes no NumPy array.
         numbers = self.costs.astype("<f8", copy=False).tobytes()
         arguments = type(self), numbers, self.size, self.classes, self.decisions
-        others = {name: it for name, it in attributes_of(self).items() if name != "costs"}
+        others = {
+            name: it for name, it in attributes_of(self).items() if name not in ("costs", "_digest")
+        }
         return cost_matrix_from_bytes, arguments, others
 
     def __repr__(self) -> str:

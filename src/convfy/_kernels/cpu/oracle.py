@@ -37,10 +37,11 @@ from convfy._solvers.slots import max_slots
 from convfy.domains import Cube, Domain, Product, Simplex
 from convfy.entropies import Shannon
 from convfy.tasks import Task
-from convfy.tasks._base import HostTask
+from convfy.tasks._base import HostTask, whole_decisions
 
 _CALLBACK = TASK_SETTINGS
-# Rankings of 4 to 16 labels take the least time with about this many.
+# A step takes one candidate for this many slots in use, up to a limit. Both numbers gave the least
+# time on rankings of 4 to 16 labels.
 _MAX_CANDIDATES, _SLOTS_PER_CANDIDATE = 32, 6
 _LANES = VECTOR_BYTES // FLOAT64.itemsize
 # A stage without arguments, as Numba calls it: with places for a result and an exception.
@@ -153,7 +154,7 @@ class _OffsetsFolded(Task):
         return folded
 
     def best_decision(self, mean: Array) -> Array:
-        return np.asarray(self.task.best_decision(mean[..., self.added_scores :]))
+        return whole_decisions(self.task.best_decision(mean[..., self.added_scores :]))
 
 
 class _Callback:

@@ -36,6 +36,7 @@ from convfy._solvers.slots import combine, encode, gram, inner_products, toleran
 
 class Iterate(NamedTuple):
     table: Array
+    """The rows' own costs; see `Problem.table`."""
     start: Array
     """The scores, shifted by `first`."""
     first: Array
@@ -103,7 +104,8 @@ def newton_step(problem: Problem, state: Iterate) -> Iterate:
     risks = inner_products(edges, mean) + edge_offsets
     highest = row_max(xp.where(used, risks, -xp.inf))[:, 0]
     lowest = -row_max(xp.where(used, -risks, -xp.inf))[:, 0]
-    lead = lowest + row_max(xp.where(newcomer, -risks, -xp.inf))[:, 0]
+    # How much less risk the newcomer has than the best decision of the support.
+    advantage = lowest + row_max(xp.where(newcomer, -risks, -xp.inf))[:, 0]
 
     is_anchor = one_hot(anchor, weights.shape[1])
     stalled = state.steps >= limits.PATIENCE
@@ -114,9 +116,9 @@ def newton_step(problem: Problem, state: Iterate) -> Iterate:
         problem.strength * gram(problem.base_hvp(blurred[:, None], edges), edges),
         risks,
         free=used & ~is_anchor,
-        newcomer=newcomer & (lead > tolerance.noise)[:, None],
+        newcomer=newcomer & (advantage > tolerance.noise)[:, None],
         support_solved=highest - lowest
-        <= at_least(limits.ENTER_LATE_RATIO * lead, tolerance.noise),
+        <= at_least(limits.ENTER_LATE_RATIO * advantage, tolerance.noise),
         blocked=state.blocked,
         tolerance=tolerance,
     )
@@ -176,6 +178,8 @@ def _direction(
     identity = cast(one_hot(positions(risks.shape[1], risks), risks.shape[1]), risks.dtype)
     system = hessian * free[:, :, None] * free[:, None, :]
     system = system + identity * (tolerance.gap * free + (1 - free))[:, :, None]
+    # Block elimination: `without` is the step of the support alone, `response` is how the support
+    # gives way to a unit of the newcomer's weight, and `pivot` is the newcomer's Schur complement.
     coupling = combine(newcomer, hessian)
     solved = solve_positive(system, xp.stack([risks * free, coupling * free], axis=-1))
     without, response = -solved[..., 0], solved[..., 1]
@@ -196,6 +200,7 @@ class Line(NamedTuple):
     value: Array
     slope: Array
     flat_slope: Array
+    """The largest absolute slope that the curvature condition accepts."""
     limit: Array
     length: Array
     low: Array

@@ -13,7 +13,7 @@ from convfy._arrays.torch import TORCH
 from convfy._checks import finite_number
 from convfy._kernels.base import Kernel
 from convfy._kernels.target import Target
-from convfy._serialization import deserialize, is_built_in, serialize
+from convfy._serialization import count_registered, deserialize, is_built_in, serialize
 from convfy.entropies import Entropy
 from convfy.loss import ConvFY, check_row_costs
 from convfy.tasks import Task
@@ -108,9 +108,13 @@ def portable_key(settings: Settings) -> str:
         raise TypeError(f"an exported program must hold its task, but {error}") from error
 
 
-@lru_cache(maxsize=32)
 def settings_in(key: str) -> Settings:
     """Return the settings of a `portable_key`."""
+    return _read_key(key, count_registered())
+
+
+@lru_cache(maxsize=32)
+def _read_key(key: str, n_registered: int) -> Settings:
     return Settings(*deserialize(json.loads(key)))
 
 

@@ -82,10 +82,8 @@ def set_direction(
     for slot in range(n_used):
         anchor_risk = where(anchor == slot, work.risks[slot], anchor_risk)
     for slot in range(n_used):
-        work.direction[slot], work.free[slot] = (
-            (anchor_risk - work.risks[slot]) * work.present[slot],
-            zero,
-        )
+        work.direction[slot] = (anchor_risk - work.risks[slot]) * work.present[slot]
+        work.free[slot] = zero
 
     # The support comes first, so that a newcomer's pivot shows whether it is independent of it.
     advantage, min_pivot = lowest - best, zero + math.inf
@@ -121,9 +119,9 @@ def set_direction(
 
 
 @inlined
-def _has_newcomer(work: Slots, n_used: int) -> Mask:
+def _has_newcomer(work: Slots, before: int) -> Mask:
     found = uniform_mask(work.free, False)
-    for slot in range(n_used):
+    for slot in range(before):
         found = found | ((work.free[slot] > 0.0) & (work.weights[slot] == 0.0))
     return found
 
@@ -140,7 +138,10 @@ def _stay_feasible(work: Slots, n_used: int, anchor: Vector, is_regular: Mask) -
         work.step[slot] = where(is_regular, 0.0, work.direction[slot])
     goes_on = is_regular
     while any_lane(goes_on):
-        reach, blocker, taken, wanted, own = zero + 1.0, zero - 1.0, zero, zero, zero
+        reach = zero + 1.0  # the share of the remaining step that keeps all weights at 0 or above
+        blocker = zero - 1.0  # the slot whose weight ends it
+        taken = wanted = zero  # the sums of the step so far, and of the remaining step
+        anchor_weight = zero
         for slot in range(n_used):
             left = work.weights[slot] + work.step[slot]
             change = work.direction[slot] - work.step[slot]
@@ -149,9 +150,9 @@ def _stay_feasible(work: Slots, n_used: int, anchor: Vector, is_regular: Mask) -
             blocks = (work.free[slot] > 0.0) & (change < 0.0) & (share < reach)
             reach, blocker = where(blocks, share, reach), where(blocks, slot, blocker)
             taken, wanted = taken + work.step[slot], wanted + change
-            own = where(anchor == slot, work.weights[slot], own)
+            anchor_weight = where(anchor == slot, work.weights[slot], anchor_weight)
         # The anchor's weight makes up for the others' changes, and the step ends where it is 0.
-        anchor_reach = where(wanted > 0.0, maximum(own - taken, 0.0) / wanted, math.inf)
+        anchor_reach = where(wanted > 0.0, maximum(anchor_weight - taken, 0.0) / wanted, math.inf)
         drops = goes_on & (blocker >= 0.0) & (reach < anchor_reach)
         reach, excess = where(goes_on, maximum(minimum(reach, anchor_reach), 0.0), 0.0), zero
         for slot in range(n_used):

@@ -51,10 +51,14 @@ class Slots(NamedTuple):
 
     settings: ActiveSetSettings
     room: int
+    """The number of slots with their padding, and so the stride of `matrix`."""
     # One vector for each score
     shifted: Vectors
+    """The scores, shifted by the present weights."""
     shift: Vectors
+    """What `step` adds to them, per unit of strength. Before that it holds the curvature."""
     first: Vectors
+    """The first decision's loss encoding, which is subtracted from all `columns`."""
     # One for each slot
     weights: Vectors
     risks: Vectors
@@ -63,8 +67,11 @@ class Slots(NamedTuple):
     free: Vectors
     """1 where Newton's step changes the weight."""
     direction: Vectors
+    """Newton's step, without the weights' bounds."""
     step: Vectors
+    """The step within those bounds."""
     line: Vectors
+    """A row of `matrix` while it is updated; in the line search, each weight's longest step."""
     # [slot, code], [candidate, code], [slot, slot] and [slot, score]
     codes: Vectors
     candidates: Vectors

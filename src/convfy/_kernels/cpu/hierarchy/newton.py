@@ -81,11 +81,7 @@ def _eliminate(tile: Tile, damping: Vector) -> Vector:
         at, own = state_of(tile, node), node_at(tile, node)
         best = top = zero - math.inf
         worst = zero + math.inf
-        mass = zero
-        by_fall = zero
-        true_mass = zero
-        coupling = zero
-        curvature = zero
+        mass = by_fall = true_mass = coupling = curvature = zero
         has_weight = any_lane(at.amount > 0.0) != 0
         for child in range(first, end):
             its, below = node_at(tile, child), state_of(tile, child)
