@@ -42,7 +42,7 @@ def held_out_scores(criterion):
     return head(X[~train]).detach()
 
 
-criterion = ConvFYLoss(task)
+criterion = ConvFYLoss(task, score_scale="auto")
 for name, decisions in {
     "cross-entropy, Bayes decision": task.decide(
         held_out_scores(torch.nn.CrossEntropyLoss()).softmax(1)

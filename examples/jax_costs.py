@@ -41,6 +41,7 @@ def held_out_scores(loss):
 
 cross_entropy = optax.losses.softmax_cross_entropy_with_integer_labels
 bayes = task.decide(jax.nn.softmax(held_out_scores(cross_entropy)))
-ours = ConvFY(task).predict(held_out_scores(partial(conv_fy_loss, task=task)))
+scores = held_out_scores(partial(conv_fy_loss, task=task, score_scale="auto"))
+ours = ConvFY(task, score_scale="auto").predict(scores)
 print(f"cross-entropy, Bayes decision: {task.loss(bayes, y_test).mean():.4f}")
 print(f"convfy:                        {task.loss(ours, y_test).mean():.4f}")

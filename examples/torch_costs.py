@@ -27,7 +27,7 @@ def held_out_scores(criterion):
 
 
 bayes = task.decide(held_out_scores(torch.nn.CrossEntropyLoss()).softmax(1))
-criterion = ConvFYLoss(task)
+criterion = ConvFYLoss(task, score_scale="auto")
 ours = criterion.predict(held_out_scores(criterion))
 print(f"cross-entropy, Bayes decision: {task.loss(bayes, y_test).mean():.4f}")
 print(f"convfy:                        {task.loss(ours, y_test).mean():.4f}")

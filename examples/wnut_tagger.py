@@ -10,7 +10,7 @@ import pandas as pd
 import transformers
 
 from convfy.tasks import CostMatrix
-from convfy.transformers import attach, compute_metrics, restore
+from convfy.transformers import attach, compute_metrics
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 SENTENCE = "Just landed in Toronto with Taylor Swift on my iPhone"
@@ -72,8 +72,6 @@ for name, with_layer in [("cross-entropy, Bayes decision", False), ("convfy", Tr
     with tempfile.TemporaryDirectory() as folder:
         cost = fine_tune(with_layer, folder)
         tagger = transformers.pipeline("token-classification", folder)
-    if with_layer:
-        restore(tagger.model)
     # A pipeline names the likeliest tag. For the cheapest, give `task.decide` the probabilities.
     found = [f"{it['word']}: {it['entity']} {it['score']:.2f}" for it in tagger(SENTENCE)]
     report.append(f"{name}: {cost:.4f} a word\n    {', '.join(found)}")

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,18 @@ if TYPE_CHECKING:
     TaskType = typing_extensions.TypeVar("TaskType", bound=Task, default=Any, covariant=True)
 else:
     TaskType = TypeVar("TaskType")  # a default needs Python 3.13
+
+
+ScoreScale: TypeAlias = float | Literal["auto"]
+
+
+def scale_at(strength: float | SameArray, score_scale: ScoreScale) -> float | SameArray:
+    """Return the number by which the scores are multiplied.
+
+    The best scores jump by the strength at each boundary between decisions, so they have further
+    to go than those of cross-entropy. docs/fine-tuning.md compares this rule with four others.
+    """
+    return 1.0 + 2 * strength**0.5 if score_scale == "auto" else score_scale
 
 
 def min_strength(dtype: Any) -> float:

@@ -9,6 +9,7 @@ from convfy._arrays import fill_rows
 from convfy._arrays.jax import JAX
 from convfy._arrays.scores import read_scores
 from convfy._arrays.types import ArrayLike, SameArray
+from convfy._problem import ScoreScale
 from convfy.entropies import Entropy
 from convfy.loss import ConvFY
 from convfy.tasks import Task
@@ -23,6 +24,7 @@ def conv_fy_loss(
     *,
     strength: jax.typing.ArrayLike = 1.0,
     entropy: str | Entropy = "shannon",
+    score_scale: ScoreScale = 1.0,
     axis: int | tuple[int, ...] = -1,
     where: jax.typing.ArrayLike | None = None,
     costs: SameArray = None,
@@ -30,7 +32,7 @@ def conv_fy_loss(
     """Return the loss of each row, in place of either of optax's softmax cross-entropies.
 
     It is pure JAX, and can be differentiated to any order. Get decisions and probabilities from
-    `convfy.ConvFY(task, strength, entropy)`, whose methods take JAX arrays too.
+    a `convfy.ConvFY` with the same settings, whose methods take JAX arrays too.
 
     Args:
         scores: the model's outputs, with the classes on `axis`.
@@ -41,6 +43,7 @@ def conv_fy_loss(
         strength: how far the task shapes the loss. It can be traced, so that a schedule compiles
             once. A negative one then gives NaN, and a derivative in it raises.
         entropy: "shannon", "squared", "tsallis" or an `Entropy`.
+        score_scale: what the scores are multiplied by: a number or "auto", as for `ConvFY`.
         axis: the axis of the classes. Several axes are flattened into one.
         where: a mask of the rows to include, or, with as many axes as the scores, of the classes
             that exist. A row that is left out has loss 0 and gradient 0, whatever it holds.
@@ -49,7 +52,7 @@ def conv_fy_loss(
     >>> float(conv_fy_loss(jnp.zeros(3), jnp.array(0)).round(4))  # doctest: +ELLIPSIS
     1.765...
     """
-    loss = ConvFY(task, strength, entropy)
+    loss = ConvFY(task, strength, entropy, score_scale=score_scale)
     scores, labels = read_scores(jnp.asarray(scores)), jnp.asarray(labels)
     axes = (axis,) if isinstance(axis, int) else tuple(axis)
     shape, by_score = scores.shape, labels.shape == scores.shape

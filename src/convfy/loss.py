@@ -1,7 +1,7 @@
 """The convolutional Fenchel-Young loss, on NumPy, torch and JAX arrays."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -20,13 +20,13 @@ from convfy._arrays import (
 from convfy._arrays.backend import Device
 from convfy._arrays.scores import join_axes, read_scores
 from convfy._arrays.types import ArrayLike, SameArray
-from convfy._checks import finite_number
+from convfy._checks import finite_number, positive_number
 from convfy._kernels.base import Kernel
 from convfy._kernels.batch import Batch
 from convfy._kernels.label_step import soft_label_loss
 from convfy._kernels.scheduled import scheduled
 from convfy._kernels.table import kernel_for
-from convfy._problem import Problem, min_strength
+from convfy._problem import Problem, ScoreScale, min_strength, scale_at
 from convfy.entropies import Entropy, as_entropy
 from convfy.tasks import Task, ZeroOne
 from convfy.tasks._row_costs import RowCosts, RowTables
@@ -96,6 +96,8 @@ class ConvFY:
             costs does not matter. It can be a JAX scalar, traced or not, so that a schedule
             compiles once. A traced one that is negative gives NaN.
         entropy: "shannon", "squared", "tsallis" or an `Entropy`.
+        score_scale: every method reads `score_scale * scores`. It is a number above 0, or "auto"
+            for 1 + 2 sqrt(strength), with which Adam can keep its learning rate.
         kernels: False always runs the array code, in place of the compiled kernels.
 
     >>> loss = ConvFY()
@@ -111,6 +113,7 @@ class ConvFY:
     strength: float
     entropy: Entropy
     kernels: bool = field(repr=False)
+    score_scale: ScoreScale = 1.0
     _schedule: ClassVar[SameArray] = None
     """The strength, in an instance that was given it as a JAX scalar."""
 
@@ -120,6 +123,7 @@ class ConvFY:
         strength: float | SameArray = 1.0,
         entropy: str | Entropy = "shannon",
         *,
+        score_scale: ScoreScale = 1.0,
         kernels: bool = True,
     ) -> None:
         if task is not None and not isinstance(task, Task):
@@ -140,6 +144,7 @@ class ConvFY:
             strength=strength,
             entropy=as_entropy(entropy),
             kernels=kernels,
+            score_scale=read_score_scale(score_scale),
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -155,7 +160,7 @@ class ConvFY:
     def grad(
         self, scores: ArrayLike, labels: ArrayLike, *, costs: ArrayLike | None = None
     ) -> SameArray:
-        """Return the gradient of each row's loss: its mean less its encoded label."""
+        """Return the gradient of each row's loss: its mean less its encoded label, scaled."""
         return self.value_and_grad(scores, labels, costs=costs)[1]
 
     @_on_rows
@@ -172,7 +177,8 @@ class ConvFY:
         """Multiply each row of `vector` by the Hessian of that row's loss, for any label."""
         batch = self._batch(scores, costs)
         vector = batch.matching_rows("vector", vector)
-        return batch.weighted(batch.kernel.hvp(batch.rows, vector, batch.row_costs))
+        product = batch.kernel.hvp(batch.rows, vector, batch.row_costs)
+        return batch.weighted(batch.kernel.scaled(product))
 
     @_on_rows
     def predict_proba(self, scores: ArrayLike, *, costs: ArrayLike | None = None) -> SameArray:
@@ -222,7 +228,8 @@ class ConvFY:
         batch = self._batch(scores, costs)
         conjugate, mean, decision, gap = batch.kernel.solution(batch.rows, batch.row_costs)
         detach = backend_of(mean).detach
-        conjugate = conjugate + dot(batch.problem.domain.origin(detach(batch.rows)), detach(mean))
+        origin = batch.problem.domain.origin(batch.kernel.scaled(detach(batch.rows)))
+        conjugate = conjugate + dot(origin, detach(mean))
         conjugate, mean, decision = map(batch.shaped, (conjugate, mean, decision))
         return Solution(conjugate, mean, decision, batch.weighted(gap))
 
@@ -233,10 +240,10 @@ class ConvFY:
         """Return both regrets and the bound, when the true expected label encoding is `mean`."""
         batch = self._batch(scores, costs)
         xp, problem, task = namespace(batch.rows), batch.problem, batch.problem.task
-        rows, costs = task._read_masks(batch.rows), batch.row_costs
+        rows, costs = task._read_masks(batch.kernel.scaled(batch.rows)), batch.row_costs
         mean = task._read_mean(batch.matching_rows("mean", mean), "mean")
-        surrogate = soft_label_loss(problem, rows, batch.kernel.mean(rows, costs)[0], mean)
-        decision, weight = batch.kernel.weighted_decision(rows, costs)
+        surrogate = soft_label_loss(problem, rows, batch.kernel.mean(batch.rows, costs)[0], mean)
+        decision, weight = batch.kernel.weighted_decision(batch.rows, costs)
         invalid, best = xp.isnan(surrogate), task.best_decision(mean)
         target = task.risk(fill_rows(invalid, best, decision), mean) - task.risk(best, mean)
         target = fill_rows(invalid, xp.nan, at_least(target, 0.0))
@@ -258,7 +265,8 @@ class ConvFY:
         problem, task = batch.problem, batch.problem.task
         mean = task._read_mean(batch.rows, "mean")
         encoding = cast(task.loss_encoding(task.best_decision(mean), problem.size), mean.dtype)
-        return batch.shaped(problem.domain.scores(self.entropy, mean) - problem.scale * encoding)
+        scores = problem.domain.scores(self.entropy, mean) - problem.scale * encoding
+        return batch.shaped(scores / batch.kernel.score_scale)
 
     def _batch(self, scores: ArrayLike, costs: ArrayLike | None = None) -> Batch:
         """Check one call's scores and costs, and pair them with their kernel. For front ends."""
@@ -278,7 +286,7 @@ class ConvFY:
         if self._schedule is not None and backend.static_shapes:
             # The same kernel, and so the same compiled code, serves every strength.
             template = ConvFY(self.task, 1.0, self.entropy)._kernel(*key)
-            kernel: Kernel = scheduled(template, self._schedule, scores)
+            kernel: Kernel = scheduled(template, self._schedule, self.score_scale, scores)
         else:
             kernel = self._kernel(*key)
         return Batch(self.task, scores, kernel, costs)
@@ -304,12 +312,23 @@ class ConvFY:
             self.task.check_size(size)
             task = self.task._for_solvers(size) if n_decisions is None else RowTables(n_decisions)
             problem = Problem(task, self.entropy, strength, size)
-            kernel = kernels[key] = kernel_for(problem, device, dtype)
+            scale = scale_at(self.strength, self.score_scale)
+            kernel = kernel_for(problem, device, dtype)
+            kernel = kernels[key] = kernel if scale == 1 else replace(kernel, score_scale=scale)
         return kernel
 
     @cached_property
     def _recent_kernels(self) -> dict[tuple[Any, ...], Kernel]:
         return {}
+
+
+def read_score_scale(value: object) -> ScoreScale:
+    """Check the argument `score_scale`."""
+    if not isinstance(value, str):
+        return positive_number("score_scale", value)
+    if value != "auto":
+        raise ValueError(f"score_scale must be a number above 0 or 'auto', got {value!r}")
+    return "auto"
 
 
 def _scalar(name: str, value: SameArray) -> SameArray:

@@ -27,7 +27,7 @@ def random_costs(size):
     return tasks.CostMatrix(np.random.default_rng(0).random((size, size)))
 
 
-def train(task, shape, dtype=torch.bfloat16, form="indices", n_decisions=None):
+def train(task, shape, dtype=torch.bfloat16, form="indices", n_decisions=None, score_scale=1):
     scores, size = torch.empty(shape, dtype=dtype), shape[1]
     target = Target(torch.zeros(scores.numel() // size, dtype=torch.int64), None, -100)
     if form != "indices":
@@ -36,7 +36,7 @@ def train(task, shape, dtype=torch.bfloat16, form="indices", n_decisions=None):
         target = target._replace(labels=scores.float())
     if n_decisions:
         target = target._replace(costs=torch.empty(shape[0], size, n_decisions))
-    kernel = ConvFY(task)._kernel(size, "float32", "triton", n_decisions)
+    kernel = ConvFY(task, score_scale=score_scale)._kernel(size, "float32", "triton", n_decisions)
     if form == "smoothed":
         kernel = kernel.on_device(scores, target, torch.ones(()))
     loss, saved = kernel.forward(scores, target, "mean", True)
@@ -61,6 +61,7 @@ def every_program():
     predict(None, (2, 1000))
     ConvFY()._kernel(50257, "float32", "triton").logits(torch.zeros(2, 50257, dtype=torch.bfloat16))
     train(None, (2, 4), n_decisions=5)
+    train(None, (2, 50257), score_scale=3)
 
 
 def every_variant():
@@ -69,6 +70,7 @@ def every_variant():
     for task in CLOSED:
         train(task, (2, 10), torch.float32, "smoothed" if task != tasks.Hamming() else "indices")
         predict(task, (2, 1000))
+        train(task, (2, 32768), score_scale=3)
     train(None, (2, 50257), torch.float16, "rows")
     train(None, (2, 150, 64), form="smoothed")
     ConvFY()._kernel(1000, "float32", "triton").mean(torch.zeros(2, 1000))

@@ -452,3 +452,22 @@ def test_the_programs_compile_for_real_gpus_and_spill_no_registers(capability, e
     assert {name for name, *_ in programs} == names
     assert [program for program in programs if program[-1]] == []
     assert unprobed == []
+
+
+@pytest.mark.parametrize("task", [*CLOSED, MATRIX], ids=name_of)
+def test_the_programs_scale_the_scores(task):
+    scores = torch.randn(6, 5, generator=torch.Generator().manual_seed(0))
+    scores[0, 1] = torch.finfo(scores.dtype).min
+    is_set = isinstance(task, tasks.Hamming)
+    labels = (scores.roll(1, 1) > 0).float() if is_set else torch.tensor([0, 1, -100, 3, 4, 2])
+    labels[0] = 0
+    assert_trains_like_the_cpu(scores, labels, task, 1e-4, score_scale=1.7)
+    strength = torch.tensor(2.0)
+    assert_trains_like_the_cpu(scores, labels, task, 1e-4, strength=strength, score_scale="auto")
+    for kind, method in [
+        (ConvFYLoss, "predict"),
+        (ConvFYLoss, "predict_proba"),
+        (ConvFYLayer, "forward"),
+    ]:
+        found = getattr(kind(task, score_scale=1.7, kernel="triton"), method)(scores.to(DEVICE))
+        assert_close(found.cpu(), getattr(kind(task), method)(1.7 * scores), rtol=0, atol=1e-4)

@@ -5,6 +5,7 @@ import json
 import pickle
 import subprocess
 import sys
+from functools import partial
 
 import accelerate
 import peft
@@ -17,9 +18,12 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from convfy import ConvFY, tasks
+from convfy import transformers as ours
 from convfy.torch import conv_fy_loss
-from convfy.transformers import attach, compute_metrics, restore
+from convfy.transformers import compute_metrics, restore
 
+# The paper's loss from the first step. test_warmup.py has the defaults.
+attach = partial(ours.attach, score_scale=1, warmup_steps=0)
 TASK = tasks.Reject(0.4)
 SHIFTING = ("GPT2", "LlamaForCausal", "Gemma", "Cohere", "Mixtral", "Reformer")
 
@@ -138,7 +142,8 @@ def test_the_plain_trainer_reports_the_tasks_loss(name, tmp_path):
     )
     trainer.train()
     found = trainer.evaluate(rows)
-    plain = type(tiny(name)).from_pretrained(tmp_path / "checkpoint-2")
+    plain = tiny(name)
+    plain.load_state_dict(model.state_dict(), strict=False)
     outputs = plain(batch["input_ids"])
     if "Question" in name:
         scores = torch.cat([outputs.start_logits, outputs.end_logits])
@@ -153,20 +158,16 @@ def test_the_plain_trainer_reports_the_tasks_loss(name, tmp_path):
     assert found["eval_coverage"] == pytest.approx(float(answers.double().mean()))
 
 
-def test_a_pipeline_gives_the_probabilities_after_restoring(tmp_path):
+def test_a_pipeline_gives_the_probabilities(tmp_path):
     name, task = (
         "BertForSequenceClassification",
         tasks.CostMatrix([[0, 1, 1], [2, 0, 1], [9, 4, 0]]),
     )
     attach(tiny(name), task, strength=4).save_pretrained(tmp_path)
-    model, report = hf.AutoModelForSequenceClassification.from_pretrained(
-        tmp_path, output_loading_info=True
-    )
-    assert list(report["unexpected_keys"]) == ["layer_that_convfy_restore_adds._extra_state"]
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"no": 3, "yes": 4}, "no"))
     tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=words)
-    expected = ConvFY(task, 4).predict_proba(model(torch.tensor([[4]])).logits[0])
-    found = hf.pipeline("text-classification", restore(model), tokenizer=tokenizer)(
+    expected = ConvFY(task, 4).predict_proba(tiny(name)(torch.tensor([[4]])).logits[0])
+    found = hf.pipeline("text-classification", str(tmp_path), tokenizer=tokenizer)(
         "yes", top_k=None
     )
     assert {it["label"]: it["score"] for it in found} == pytest.approx(
@@ -219,12 +220,6 @@ REFUSED = [
     ("BertForPreTraining", TEXT, None, "no classifier"),
     ("Wav2Vec2ForCTC", SIZES | {"num_conv_pos_embedding_groups": 1}, None, "no classifier"),
     (
-        "ProphetNetForCausalLM",
-        {"vocab_size": 11, "hidden_size": 16, "num_decoder_layers": 1},
-        None,
-        "no cross-entropy",
-    ),
-    (
         "XLNetForQuestionAnswering",
         {"vocab_size": 11, "d_model": 16, "n_layer": 1},
         None,
@@ -265,6 +260,8 @@ def test_a_model_where_it_cannot_be_right_is_refused_by_name(name, config, task,
         lambda record: record | {"task": {"kind": "Reject", "value": None}},
         lambda record: record | {"strength": None},
         lambda record: record | {"format": "1"},
+        lambda record: record | {"score_scale": 0},
+        lambda record: record | {"step": -1},
         lambda record: {"format": 1},
         lambda record: "Reject",
     ],
@@ -286,3 +283,48 @@ def test_a_loss_that_passes_the_layer_by_is_refused_at_the_call():
     name = "BertForSequenceClassification"
     with pytest.raises(ValueError, match="Focal: its loss is not the cross-entropy"):
         attach(Focal(tiny(name).config))(**batch_for(name))
+
+
+def test_a_model_with_a_loss_of_its_own_is_refused_at_the_call():
+    name, sizes = (
+        "ProphetNetForCausalLM",
+        {"vocab_size": 11, "hidden_size": 16, "num_decoder_layers": 1},
+    )
+    with pytest.raises(ValueError, match=f"{name}: its loss is not the cross-entropy"):
+        attach(tiny(name, **sizes))(**batch_for(name))
+
+
+def test_a_loss_in_a_method_of_its_own_is_served():
+    name = "Data2VecVisionForSemanticSegmentation"
+    sizes = SIZES | {"num_hidden_layers": 4, "image_size": 8, "patch_size": 4, "num_labels": 3}
+    plain = tiny(
+        name, **sizes, out_indices=[1, 2, 3, 4], use_auxiliary_head=False, initializer_range=0.5
+    )
+    model, batch = attach(copy.deepcopy(plain), TASK, strength=4), batch_for(name)
+    expected = gradients(loss_of_scores(name, plain, batch), plain)
+    assert_same_gradients(gradients(model(**batch).loss, model), expected)
+
+
+@pytest.mark.parametrize("level", [-100, 20])
+def test_a_repetition_penalty_sees_the_scores_level(level):
+    name = "BartForConditionalGeneration"
+    plain, tokens = tiny(name), batch_for(name)["input_ids"]
+    plain.final_logits_bias += level
+    options = {"max_new_tokens": 12, "min_new_tokens": 12}
+    expected = plain.generate(tokens, repetition_penalty=1.02, **options)
+    assert not expected.equal(plain.generate(tokens, **options))
+    model = attach(copy.deepcopy(plain), strength=1e-6)
+    assert_close(model.generate(tokens, repetition_penalty=1.02, **options), expected)
+    # At a high strength, the level must not round the best tokens together.
+    options = {"max_new_tokens": 12, "forced_eos_token_id": None, "eos_token_id": None}
+    assert_close(
+        attach(model, strength=16).generate(tokens, **options), plain.generate(tokens, **options)
+    )
+
+
+def test_generating_with_a_part_of_the_model_is_refused():
+    vision = SIZES | {"image_size": 8, "patch_size": 4}
+    text = TEXT | {"encoder_hidden_size": 8, "sep_token_id": 2}
+    model = attach(tiny("BlipForConditionalGeneration", text_config=text, vision_config=vision))
+    with pytest.raises(ValueError, match="generates with a part of itself"):
+        model.generate(torch.zeros(1, 3, 8, 8), max_new_tokens=2)

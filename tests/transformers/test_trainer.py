@@ -8,7 +8,7 @@ import transformers
 from tiny_models import batch_for, tiny
 from torch.testing import assert_close
 
-from convfy.tasks import Reject
+from convfy.tasks import Hamming, Reject, ZeroOne
 from convfy.torch import trainer_loss
 from convfy.transformers import attach
 
@@ -61,7 +61,8 @@ def test_accumulation_changes_nothing_and_strength_0_is_the_models_own_loss(kind
     def step(compute_loss, batch):
         return _after_one_step(model, tokens, labels, compute_loss, batch, tmp_path)
 
-    ours = trainer_loss(Reject(0.3))
+    shifts = kind == "causal"
+    ours = trainer_loss(Reject(0.3), shift_labels=shifts)
     assert_close(step(ours, 2), step(ours, 4))
     if kind == "soft":  # the model would read these labels as a multilabel problem
         loss = torch.nn.functional.cross_entropy(model(tokens).logits, labels)
@@ -69,19 +70,21 @@ def test_accumulation_changes_nothing_and_strength_0_is_the_models_own_loss(kind
         expected = [weight - grad for weight, grad in zip(model.parameters(), grads, strict=True)]
     else:
         expected = step(None, 4)
-    assert_close(step(trainer_loss(strength=0), 2), expected)
+    assert_close(step(trainer_loss(strength=0, shift_labels=shifts), 2), expected)
 
 
 def _trainers_loss(model, batch, folder, **options):
     arguments = transformers.TrainingArguments(folder, report_to=[], use_cpu=True)
-    loss = trainer_loss(strength=0, **options)
-    return transformers.Trainer(model, arguments, compute_loss_func=loss).compute_loss(
-        model, dict(batch)
+    loss = trainer_loss(**{"strength": 0} | options)
+    trainer = transformers.Trainer(
+        model, arguments, compute_loss_func=lambda *given, **named: loss(*given, **named)
     )
+    return trainer.compute_loss(model, dict(batch))
 
 
-RIGHT = ["GPT2LMHeadModel", "LlamaForCausalLM", "BertForMaskedLM", "RobertaForTokenClassification"]
+RIGHT = ["BertForSequenceClassification", "BertForMaskedLM", "RobertaForTokenClassification"]
 UNKNOWN = [
+    "GPT2LMHeadModel",
     "BartForCausalLM",
     "BartForConditionalGeneration",
     "ReformerModelWithLMHead",
@@ -101,11 +104,42 @@ def test_it_is_the_models_own_loss_or_points_to_attach(name, tmp_path):
         _trainers_loss(model, batch, tmp_path)
 
 
-def test_what_the_user_or_the_batch_says_of_shifting(tmp_path):
-    model, batch = tiny("BartForCausalLM"), batch_for("BartForCausalLM")
-    assert_close(_trainers_loss(model, batch, tmp_path, shift_labels=False), model(**batch).loss)
-    model = tiny("LlamaForCausalLM")
-    with pytest.raises(ValueError, match="own shift_labels"):
-        _trainers_loss(model, batch | {"shift_labels": batch["labels"]}, tmp_path)
+@pytest.mark.parametrize("name", ["BartForCausalLM", "GPT2LMHeadModel", "LlamaForCausalLM"])
+def test_a_language_model_needs_shift_labels(name, tmp_path):
+    model, batch = tiny(name), batch_for(name)
+    with pytest.raises(ValueError, match="pass shift_labels"):
+        _trainers_loss(model, batch, tmp_path)
+    found = _trainers_loss(model, batch, tmp_path, shift_labels="Bart" not in name)
+    assert_close(found, model(**batch).loss)
+
+
+@pytest.mark.parametrize("warmup_steps", [0, 50])
+def test_only_cross_entropy_may_follow_the_layer(warmup_steps, tmp_path):
+    name = "BertForSequenceClassification"
+    model, batch = attach(tiny(name), warmup_steps=warmup_steps), batch_for(name)
+    assert_close(_trainers_loss(model, batch, tmp_path), model(**batch).loss)
     with pytest.raises(ValueError, match="has the layer"):
-        _trainers_loss(attach(model), batch, tmp_path)
+        _trainers_loss(model, batch, tmp_path, strength=1)
+
+
+@pytest.mark.parametrize("averages", [True, False])
+def test_two_gpus_give_the_loss_of_one(averages, tmp_path):
+    name, loss = "BertForSequenceClassification", trainer_loss(strength=0)
+    model, batch = tiny(name), batch_for(name) | {"labels": torch.tensor([0, 2, 1, 1])}
+    arguments = transformers.TrainingArguments(tmp_path, report_to=[], use_cpu=True)
+    trainer = transformers.Trainer(model, arguments, compute_loss_func=loss)
+    arguments._n_gpu, arguments.average_tokens_across_devices = 2, averages
+    count = trainer._get_num_items_in_batch([batch], "cpu")
+    assert count.shape == (2, 1)
+    found = trainer.compute_loss(model, dict(batch), num_items_in_batch=count)
+    assert_close(found.mean(), model(**batch).loss)
+
+
+def test_label_sets_need_their_task(tmp_path):
+    name = "BertForSequenceClassification"
+    model, sets = tiny(name), torch.tensor([[0.0, 1, 1], [1, 0, 0], [0, 0, 0], [0, 1, 0]])
+    batch = batch_for(name) | {"labels": sets}
+    assert_close(_trainers_loss(model, batch, tmp_path, task=Hamming()), 3 * model(**batch).loss)
+    for task, labels in [(None, sets), (ZeroOne(), sets), (None, torch.eye(4, 3)[[0, 1, 2, 0]])]:
+        with pytest.raises(ValueError, match="Hamming"):
+            _trainers_loss(model, batch | {"labels": labels}, tmp_path, task=task)

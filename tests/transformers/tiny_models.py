@@ -73,3 +73,23 @@ def batch_for(name):
     if "Image" in name or "Segmentation" in name:
         return {"pixel_values": torch.randn(4, 3, 8, 8), "labels": labels}
     return {"input_ids": tokens.reshape(4, 3, 2) if "Choice" in name else tokens, "labels": labels}
+
+
+def rows_of(batch):
+    return [{key: value[row] for key, value in batch.items()} for row in range(4)]
+
+
+def arguments_for(folder, kind=hf.TrainingArguments, **options):
+    """Plain SGD at one rate, so that two runs can be compared."""
+    defaults = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant"}
+    defaults |= {"report_to": [], "use_cpu": True, "disable_tqdm": True, "save_strategy": "no"}
+    return kind(str(folder), **defaults | options)
+
+
+def take_steps(model, batch, count=1, rate=0.1):
+    optimizer = torch.optim.SGD([it for it in model.parameters() if it.requires_grad], rate)
+    for _ in range(count):
+        optimizer.zero_grad()
+        model(**batch).loss.backward()
+        optimizer.step()
+    return model

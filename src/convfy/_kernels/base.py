@@ -7,7 +7,7 @@ results get two rules: the conjugate's gradient is the mean, and the mean's Jaco
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -34,6 +34,16 @@ class Kernel:
     """One task's loss for rows of one size. Its results can be differentiated to any order."""
 
     solver: Solver
+    score_scale: float | SameArray = field(default=1.0, kw_only=True)
+    """What the public methods multiply the scores by. The private ones get the product."""
+
+    @property
+    def is_scaled(self) -> bool:
+        return not isinstance(self.score_scale, float) or self.score_scale != 1
+
+    def scaled(self, array: SameArray) -> SameArray:
+        """Multiply scores, or a derivative in the scaled scores, by `score_scale`."""
+        return array * self.score_scale if self.is_scaled else array
 
     @property
     def problem(self) -> Problem:
@@ -50,8 +60,8 @@ class Kernel:
         if scores.ndim == 3:
             target = target._replace(labels=to_rows(target.labels))
         rows = self._rows(scores)
-        loss, grads = label_step(self.problem, self.mean, rows, target, reduction, with_grad)
-        return loss, None if grads is None else laid_out_like(scores, grads)
+        loss, grads = label_step(self.problem, self._mean, rows, target, reduction, with_grad)
+        return loss, None if grads is None else laid_out_like(scores, self.scaled(grads))
 
     def backward(
         self,
@@ -90,8 +100,7 @@ class Kernel:
 
     def mean(self, scores: SameArray, costs: SameArray = None) -> tuple[SameArray, SameArray]:
         """Return the conjugate of (rows, size) scores less their origin, and the exact mean."""
-        scores, table = self._inputs(scores, costs)
-        return self._with_derivatives(scores, table, *self._exact_mean(scores, table))
+        return self._mean(self._rows(scores), costs)
 
     def probabilities(self, scores: SameArray, costs: SameArray = None) -> SameArray:
         """Return the mean with its ties broken; see `_solvers.ties`."""
@@ -135,17 +144,23 @@ class Kernel:
 
     def hvp(self, scores: SameArray, vector: SameArray, costs: SameArray = None) -> SameArray:
         """Multiply each of (rows, size) vectors by the mean's Jacobian."""
-        mean = self.mean(scores, costs)[1]
-        scores, table = self._inputs(scores, costs)
-        return self._hvp(table, scores, mean, vector)
+        rows, table = self._inputs(scores, costs)
+        return self.scaled(self._hvp(table, rows, self._mean(rows, costs)[1], vector))
 
     def _rows(self, scores: Array) -> Array:
-        return self.problem.task._read_masks(read_scores(to_rows(scores)))
+        return self.problem.task._read_masks(self.scaled(read_scores(to_rows(scores))))
 
     def _inputs(self, scores: Array, costs: SameArray) -> tuple[Array, Array]:
         """Return rows of scores, and their table; see `Problem.table`."""
         rows = self._rows(scores)
-        return rows, self.problem.table(rows) if costs is None else read_row_costs(costs).table
+        return rows, self._table(rows, costs)
+
+    def _table(self, rows: Array, costs: SameArray) -> Array:
+        return self.problem.table(rows) if costs is None else read_row_costs(costs).table
+
+    def _mean(self, rows: Array, costs: SameArray) -> tuple[Array, Array]:
+        table = self._table(rows, costs)
+        return self._with_derivatives(rows, table, *self._exact_mean(rows, table))
 
     def _exact_mean(self, scores: SameArray, table: SameArray) -> tuple[SameArray, ...]:
         return self._read(Solved.conjugate_and_mean, scores, table)

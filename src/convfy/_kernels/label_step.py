@@ -41,7 +41,7 @@ def label_step(
 ) -> tuple[Array, Array | None]:
     """Return the loss of (rows, size) scores, and the gradient of its sum or None.
 
-    `solve(scores, costs)` is `Kernel.mean`.
+    `solve(scores, costs)` gives the conjugate and the mean.
     """
     xp = namespace(scores)
     ignored = None if target.ignore_index is None else target.is_ignored()

@@ -10,7 +10,7 @@ from typing import Any
 from convfy._arrays import backend_of, namespace, pad_slots
 from convfy._arrays.types import Array, SameArray
 from convfy._kernels.base import Kernel, Reader, Step
-from convfy._problem import Problem, min_strength
+from convfy._problem import Problem, ScoreScale, min_strength, scale_at
 from convfy._solvers.base import NoStrengthSolver, Solver
 
 
@@ -65,14 +65,17 @@ class ScheduledKernel(Kernel):
         return self._either(self._plain._hvp(*arrays), self._solved._hvp(*arrays))
 
 
-def scheduled(kernel: Kernel, strength: Array, scores: Array) -> ScheduledKernel:
+def scheduled(
+    kernel: Kernel, strength: Array, score_scale: ScoreScale, scores: Array
+) -> ScheduledKernel:
     """Return `kernel` at this strength. One that is negative or not finite gives NaN."""
     backend = backend_of(scores)
     xp = backend.xp
     strength = backend.undifferentiated(backend.scalar(strength, scores), "strength")
     is_valid = (strength >= 0) & (strength < xp.inf)
     strength = xp.where(strength > min_strength(scores.dtype), strength, 0.0)
-    return ScheduledKernel(kernel.solver, xp.where(is_valid, strength, xp.nan))
+    strength = xp.where(is_valid, strength, xp.nan)
+    return ScheduledKernel(kernel.solver, strength, score_scale=scale_at(strength, score_scale))
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,7 @@
     min over mixtures of rankings of  base(scores - scale * E[discount of each item])
 
 The expected discounts fill a permutahedron. Over that set, every symmetric and separable convex
-function has the Euclidean minimiser (Fujishige, 1980). So for every entropy, the shifted scores
-in falling order are
+function has the Euclidean minimiser. So for every entropy, the shifted scores in falling order are
 
     argmin over falling sequences z of  |z - (sorted scores - scale * discounts)|^2
 

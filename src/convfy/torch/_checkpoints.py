@@ -1,7 +1,9 @@
 """What a checkpoint keeps of a loss, since a model's scores mean nothing under another one.
 
 It is one tensor of bytes, which every checkpoint format takes and no change of type rounds: a line
-of JSON that describes the task and the entropy, then the strength and any costs as float64.
+of JSON that describes the task and the entropy, then numbers as float64. Those are the strength,
+any costs, and unless it is 1 the score scale, with 0 for "auto". An attached layer adds its
+warm-up.
 
 The line is [task, entropy, digests]. The first two are a summary, without a matrix's names or the
 values that JSON has no type for. One digest stands for the full description, and the other checks
@@ -12,6 +14,7 @@ distributed checkpoints and accelerate refuse a tensor of another size.
 import dataclasses
 import hashlib
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,18 +33,20 @@ _DESCRIPTION_DIGITS, _NUMBERS_DIGITS = 8, 7
 _WAY_OUT = "leave out the checkpoint's key '_extra_state' and pass strict=False"
 
 
-def packed(loss: ConvFY) -> Tensor:
-    """Return the bytes that stand for `loss`."""
+def packed(loss: ConvFY, warmup: Sequence[int] = ()) -> Tensor:
+    """Return the bytes that stand for `loss`, and for the numbers of any warm-up."""
     costs = loss.task._checkpoint_costs()
-    numbers = np.append(loss.strength, () if costs is None else costs).astype(_NUMBERS).tobytes()
-    summary = _summary(loss)
+    values = np.append(loss.strength, () if costs is None else costs)
+    if warmup or loss.score_scale != 1:
+        values = np.append(values, [0 if loss.score_scale == "auto" else loss.score_scale, *warmup])
+    summary, numbers = _summary(loss), values.astype(_NUMBERS).tobytes()
     digests = _digest(_description(loss)) + _checksum(summary, numbers)
     content = bytearray(json.dumps([*summary, digests]).encode() + b"\n" + numbers)
     return torch.from_numpy(np.frombuffer(content, np.uint8))
 
 
-def unpacked(state: Tensor, loss: ConvFY) -> ConvFY:
-    """Return `loss` with the strength and costs of `state`. Any other difference is refused."""
+def unpacked(state: Tensor, loss: ConvFY) -> tuple[ConvFY, list[int]]:
+    """Return `loss` with the numbers of `state`, and any warm-up. Other differences are refused."""
     try:
         summary, digest, numbers = _read(state)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -51,11 +56,14 @@ def unpacked(state: Tensor, loss: ConvFY) -> ConvFY:
         ) from error
     _check_same_loss(summary, digest, loss)
     task, costs = loss.task, loss.task._checkpoint_costs()
-    if len(numbers) != 1 + (0 if costs is None else costs.size):
+    end = 1 + (0 if costs is None else costs.size)
+    if len(numbers) < end or (len(numbers) > end and digest is None):
         raise ValueError(f"the checkpoint's '_extra_state' is cut: it has {len(numbers)} numbers")
-    if costs is not None and not np.array_equal(numbers[1:], costs.flat):
-        task = task._replaced(costs=numbers[1:].reshape(costs.shape))
-    return ConvFY(task, numbers[0], loss.entropy)
+    if costs is not None and not np.array_equal(numbers[1:end], costs.flat):
+        task = task._replaced(costs=numbers[1:end].reshape(costs.shape))
+    scale, *warmup = numbers[end:].tolist() or [1.0]
+    loss = ConvFY(task, numbers[0], loss.entropy, score_scale=scale or "auto")
+    return loss, list(map(int, warmup))
 
 
 def allow_in_checkpoints() -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from convfy._arrays.scores import join_axes
 from convfy._kernels.target import Reduction, Target
+from convfy._problem import ScoreScale
 from convfy.entropies import Entropy
 from convfy.tasks import SingleLabelTask, Task
 from convfy.torch._ops.layout import Layout, RowShards, is_sharded
@@ -21,6 +22,7 @@ def conv_fy_loss(
     *,
     strength: float | Tensor = 1.0,
     entropy: str | Entropy = "shannon",
+    score_scale: ScoreScale = 1.0,
     weight: Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
@@ -35,7 +37,7 @@ def conv_fy_loss(
     tensor(1.7653)
     """
     check_options(reduction, label_smoothing)
-    settings, layout = Settings(task, strength, entropy, kernel), Layout.of(input, dim)
+    settings, layout = Settings(task, strength, entropy, kernel, score_scale), Layout.of(input, dim)
     shards = None
     if is_sharded(input):
         shards = RowShards.of(input, layout.axis)

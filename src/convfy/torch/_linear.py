@@ -10,6 +10,7 @@ from torch import Tensor
 
 from convfy._arrays.torch import TORCH
 from convfy._kernels.target import Reduction
+from convfy._problem import ScoreScale
 from convfy.entropies import Entropy
 from convfy.tasks import SingleLabelTask, Task
 from convfy.torch._functional import check_options, conv_fy_loss, read_target
@@ -19,7 +20,7 @@ from convfy.torch._ops.linear import LinearInputs, linear_loss_of, rows_in_a_chu
 from convfy.torch._ops.settings import Settings
 
 _TORCH_SETTINGS = "weight", "reduction", "ignore_index", "label_smoothing"
-_CRITERION_SETTINGS = "task", "strength", "entropy", "kernel", *_TORCH_SETTINGS
+_CRITERION_SETTINGS = "task", "strength", "entropy", "score_scale", "kernel", *_TORCH_SETTINGS
 
 
 def linear_conv_fy_loss(
@@ -31,6 +32,7 @@ def linear_conv_fy_loss(
     linear_bias: Tensor | None = None,
     strength: float | Tensor = 1.0,
     entropy: str | Entropy = "shannon",
+    score_scale: ScoreScale = 1.0,
     weight: Tensor | None = None,
     reduction: str = "mean",
     ignore_index: int | None = None,
@@ -60,6 +62,7 @@ def linear_conv_fy_loss(
         shared: dict[str, Any] = {"strength": strength, "entropy": entropy, "weight": weight}
         shared |= {"reduction": reduction, "ignore_index": ignored, "kernel": kernel}
         shared |= {"label_smoothing": label_smoothing, "costs": costs, "dim": len(batch)}
+        shared |= {"score_scale": score_scale}
         return conv_fy_loss(F.linear(input, linear_weight, linear_bias), target, task, **shared)
 
     layout = Layout(len(batch), (*batch, *outputs[1:]), len(outputs) > 1)
@@ -73,7 +76,7 @@ def linear_conv_fy_loss(
         linear_weight.reshape(*shape, input.shape[-1]),
         None if linear_bias is None else linear_bias.reshape(shape),
     )
-    settings = Settings(task, strength, entropy, kernel)
+    settings = Settings(task, strength, entropy, kernel, score_scale)
     chunk_rows = None if options is None else options.batch_chunk_size
     loss = linear_loss_of(settings, linear, checked[1], cast(Reduction, reduction), chunk_rows)
     return layout.from_kernel(loss) if reduction == "none" else loss
@@ -105,6 +108,7 @@ class LinearConvFYLoss(torch.nn.Module):
         dtype: torch.dtype | None = None,
         strength: float | Tensor = 1.0,
         entropy: str | Entropy = "shannon",
+        score_scale: ScoreScale = 1.0,
         weight: Tensor | None = None,
         reduction: str = "mean",
         ignore_index: int | None = None,
@@ -120,6 +124,7 @@ class LinearConvFYLoss(torch.nn.Module):
             task,
             strength=strength,
             entropy=entropy,
+            score_scale=score_scale,
             weight=weight,
             ignore_index=-100 if ignore_index is None else ignore_index,
             reduction=reduction,
@@ -140,6 +145,7 @@ class LinearConvFYLoss(torch.nn.Module):
             linear_bias=None if bias is None else bias.unflatten(0, self.outputs),
             strength=criterion.strength,
             entropy=criterion.entropy,
+            score_scale=criterion.score_scale,
             weight=criterion.weight,
             reduction=criterion.reduction,
             ignore_index=criterion.ignore_index,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from convfy._kernels.table import check_triton
+from convfy._problem import ScoreScale
 from convfy.entropies import Entropy
 from convfy.tasks import Task
 from convfy.tasks._base import built_in_base
@@ -17,13 +18,13 @@ from convfy.torch._ops.settings import Settings
 _KEY = "_extra_state"
 
 
-class _BuffersAndExtraState(dict[str, Any]):
+class BuffersAndExtraState(dict[str, Any]):
     """accelerate loads each key of a checkpoint into a module's buffers, and knows no extra state.
 
     So that key can be read and set here, though it is not listed among the buffers.
     """
 
-    def __init__(self, module: "SettingsModule") -> None:
+    def __init__(self, module: torch.nn.Module) -> None:
         self.module = module
 
     def __contains__(self, name: object) -> bool:
@@ -42,41 +43,46 @@ class _BuffersAndExtraState(dict[str, Any]):
 
 
 class SettingsModule(torch.nn.Module):
+    score_scale: ScoreScale = 1.0  # for pickles that have none
+
     def __init__(
         self,
         task: Task | None,
         strength: float | Tensor,
         entropy: str | Entropy,
+        score_scale: ScoreScale,
         dim: int,
         kernel: str,
     ) -> None:
         super().__init__()
-        self._buffers = _BuffersAndExtraState(self)
-        loss = Settings(task, strength, entropy, kernel).loss()
+        self._buffers = BuffersAndExtraState(self)
+        loss = Settings(task, strength, entropy, kernel, score_scale).loss()
         if kernel == "triton" and built_in_base(type(loss.task)):  # another task needs its size
             check_triton(loss.task, loss.entropy)
         self.task = loss.task
         self.strength = strength if isinstance(strength, Tensor) else loss.strength
         self.entropy = entropy
+        self.score_scale = loss.score_scale
         self.dim = dim
         self.kernel = kernel
 
     def extra_repr(self) -> str:
-        return f"{self.task!r}, strength={self.strength}, entropy={self.entropy!r}"
+        scale = "" if self.score_scale == 1 else f", score_scale={self.score_scale!r}"
+        return f"{self.task!r}, strength={self.strength}, entropy={self.entropy!r}{scale}"
 
     def _settings(self) -> Settings:
-        return Settings(self.task, self.strength, self.entropy, self.kernel)
+        return Settings(self.task, self.strength, self.entropy, self.kernel, self.score_scale)
 
     # Buffers would be rounded by `.half()`, and replaced with empty ones by `from_pretrained`.
 
     def get_extra_state(self) -> Tensor:
-        """Return the strength, the task and the entropy, for `state_dict`."""
+        """Return the strength, the scale, the task and the entropy, for `state_dict`."""
         return checkpoints.packed(self._settings().loss())
 
     def set_extra_state(self, state: Tensor) -> None:
-        """Take the strength and any costs of a checkpoint, and refuse another task or entropy."""
-        loss = checkpoints.unpacked(state, self._settings().loss())
-        self.task = loss.task
+        """Take a checkpoint's strength, scale and costs, and refuse another task or entropy."""
+        loss, _ = checkpoints.unpacked(state, self._settings().loss())
+        self.task, self.score_scale = loss.task, loss.score_scale
         if isinstance(self.strength, Tensor):
             self.strength.fill_(loss.strength)
         else:
@@ -111,6 +117,8 @@ class ConvFYLoss(SettingsModule):
         strength: how far the task shapes the loss. At 0 this is cross-entropy. A tensor can
             be changed in place, and compiled code follows it.
         entropy: "shannon", "squared", "tsallis" or an `Entropy`.
+        score_scale: what the scores are multiplied by, here and in the predictions: a number, or
+            "auto" for 1 + 2 sqrt(strength), with which Adam can keep its learning rate.
         weight: a weight for each class. Like smoothing, it moves the best decision.
         ignore_index: rows with this label, or with it for every probability, have loss 0 and
             gradient 0, whatever their scores. In a label set it also marks a missing label.
@@ -138,6 +146,7 @@ class ConvFYLoss(SettingsModule):
         *,
         strength: float | Tensor = 1.0,
         entropy: str | Entropy = "shannon",
+        score_scale: ScoreScale = 1.0,
         weight: Tensor | None = None,
         ignore_index: int = -100,
         reduction: str = "mean",
@@ -145,7 +154,7 @@ class ConvFYLoss(SettingsModule):
         dim: int = 1,
         kernel: str = "auto",
     ) -> None:
-        super().__init__(task, strength, entropy, dim, kernel)
+        super().__init__(task, strength, entropy, score_scale, dim, kernel)
         check_options(reduction, label_smoothing)
         self.register_buffer("weight", weight)
         self.ignore_index = ignore_index
@@ -163,6 +172,7 @@ class ConvFYLoss(SettingsModule):
             self.task,
             strength=self.strength,
             entropy=self.entropy,
+            score_scale=self.score_scale,
             weight=self._buffers["weight"],  # Module.__getattr__ is slow
             ignore_index=self.ignore_index,
             reduction=self.reduction,
@@ -190,7 +200,7 @@ class ConvFYLayer(SettingsModule):
     It returns log p, for the estimated probabilities p, and passes gradients straight through.
     The gradient of cross-entropy is then p less the label, which is that of `ConvFYLoss`. Softmax
     of the result is right, and `task.decide` of that is the decision; for 0-1 loss, so is argmax.
-    For `Hamming` it returns log odds, for `BCEWithLogitsLoss`. At strength 0 it changes nothing.
+    For `Hamming` it returns log odds, for `BCEWithLogitsLoss`. At strength 0 it only scales.
 
     The result is float32 for half-precision scores, whose own type would round the best classes
     together. A second derivative through the layer raises, as does forward mode.
@@ -198,6 +208,7 @@ class ConvFYLayer(SettingsModule):
     Args:
         task: a task with one class in each row, or `Hamming`; `ZeroOne()` by default.
         strength: how far the task shapes the loss.
+        score_scale: as for `ConvFYLoss`.
         dim: the axis of the classes; use -1 for (batch, tokens, vocabulary).
         kernel: as for `ConvFYLoss`.
 
@@ -211,10 +222,11 @@ class ConvFYLayer(SettingsModule):
         task: Task | None = None,
         *,
         strength: float | Tensor = 1.0,
+        score_scale: ScoreScale = 1.0,
         dim: int = 1,
         kernel: str = "auto",
     ) -> None:
-        super().__init__(task, strength, "shannon", dim, kernel)
+        super().__init__(task, strength, "shannon", score_scale, dim, kernel)
         if not self.task._has_logits:
             raise ValueError(
                 f"ConvFYLayer serves tasks with one class in each row, and Hamming, not "
@@ -223,8 +235,4 @@ class ConvFYLayer(SettingsModule):
 
     def forward(self, input: Tensor, costs: Tensor | None = None) -> Tensor:
         """Return the logits. `costs` gives each row a matrix, as [..., true class, decision]."""
-        return self.along(input, self.dim, costs)
-
-    def along(self, input: Tensor, dim: int, costs: Tensor | None = None) -> Tensor:
-        """Do the same with the classes on another axis."""
-        return infer("logits", self._settings(), input, dim, costs)
+        return infer("logits", self._settings(), input, self.dim, costs)

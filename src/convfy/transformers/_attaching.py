@@ -6,7 +6,7 @@ cross-entropy that the model's `forward` makes, and in the scores that it return
 """
 
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any, TypeVar
 
 import torch
@@ -15,74 +15,140 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from convfy._serialization import UnregisteredError, deserialize, serialize
+from convfy._problem import ScoreScale
 from convfy.loss import ConvFY
 from convfy.tasks import LabelSetTask, Task
-from convfy.torch._model_code import LAYER_NAME, unwrapped
 from convfy.torch._modules import ConvFYLayer
-from convfy.transformers._heads import Head, check_placement, head_of, problem_type, refuse
+from convfy.transformers import _files as files
+from convfy.transformers._heads import (
+    Head,
+    check_placement,
+    head_of,
+    problem_type,
+    refuse,
+    unwrapped,
+)
+from convfy.transformers._layer import LAYER_NAME, AttachedLayer, Warmup
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 IGNORED = -100
-_FORMAT_VERSION = 1
+WARMUP_STEPS = 50
+UNRECORDED_ADAPTER = "_has_adapter_without_convfy_record"
+NO_RECORD = (
+    "this adapter does not record what loss it was trained with. If that was convfy's, call "
+    "attach with its task and strength, and score_scale=1, warmup_steps=0. If it was "
+    f"cross-entropy, call attach with warmup_steps={WARMUP_STEPS}"
+)
 
 
-def attach(model: Model, task: Task | None = None, *, strength: float = 1.0) -> Model:
-    """Put a `ConvFYLayer` into a model, in place, and record it in the config. Return the model.
+def attach(
+    model: Model,
+    task: Task | None = None,
+    *,
+    strength: float = 1.0,
+    score_scale: ScoreScale | None = None,
+    warmup_steps: int | None = None,
+) -> Model:
+    """Put this loss into a model, in place, and record it in the config. Return the model.
 
-    The model's own loss then trains for the task, and its logits are ordinary ones. A model in
-    which the layer cannot be right is refused. Attaching again replaces the layer.
+    The model's own loss then trains for the task, and its logits are ordinary ones. No output
+    changes until it trains. A model in which the layer cannot be right is refused.
+
+    A model that was trained with these settings keeps them, and its place in the warm-up. Other
+    settings would change its outputs, so they need `warmup_steps`.
 
     Args:
         model: a Hugging Face model, or a PEFT model around one.
         task: a task with one class in each place, or `Hamming`; `ZeroOne()` by default. One of
             your own must be registered.
         strength: how far the task shapes the loss.
+        score_scale: what the scores are multiplied by: a number, or "auto" to follow the strength.
+            The default is "auto", but 1 for a pretrained language model, whose scores have their
+            full size already.
+        warmup_steps: the optimizer's steps over which the strength rises from 0, and the scale
+            from 1. The default is 50.
     """
-    inner = unwrapped(model)
-    if not isinstance(inner, transformers.PreTrainedModel):
-        raise TypeError(f"attach takes a Hugging Face model, got {type(inner).__name__}")
-    head = head_of(inner)
-    layer = ConvFYLayer(task, strength=float(strength), dim=head.dim)
-    record = {"format": _FORMAT_VERSION, "task": serialize(layer.task), "strength": layer.strength}
-    check_placement(inner, layer.task)
-    if not hasattr(inner, LAYER_NAME):
-        _route_forward_through_layer(inner, head)
-    inner.add_module(LAYER_NAME, layer)
-    inner.config.convfy = record
-    if head.has_problem_type:
-        inner.config.problem_type = problem_type(layer.task)
+    inner = _pretrained(model)
+    task = ConvFYLayer(task).task  # this refuses a task that has no logits
+    earlier = _recorded(inner)
+    is_trained = earlier is not None and not earlier.changes_nothing
+    if score_scale is None:
+        score_scale = earlier.loss.score_scale if earlier and is_trained else _default_scale(inner)
+    loss = ConvFY(task, float(strength), score_scale=score_scale)
+    warmup = Warmup(loss, WARMUP_STEPS if warmup_steps is None else warmup_steps)
+    if earlier and is_trained and loss == earlier.loss and warmup_steps in (None, earlier.length):
+        warmup = earlier
+    elif earlier and is_trained and warmup_steps is None:
+        raise ValueError(
+            f"the model was trained for {earlier.loss!r:.300}, and other settings change its "
+            "outputs. Call restore(model) to keep them, or pass warmup_steps to train on"
+        )
+    elif earlier is None and warmup_steps is None and _has_trained_adapter(inner):
+        raise ValueError(NO_RECORD)
+    install(inner, warmup, has_default_warmup=warmup_steps is None and warmup is not earlier)
     return model
 
 
 def restore(model: Model) -> Model:
-    """Put back the layer that the model's config records, after `from_pretrained`."""
-    inner = unwrapped(model)
-    record = getattr(getattr(inner, "config", None), "convfy", None)
-    if record is None:
-        raise ValueError(
-            f"the config of this {type(inner).__name__} records no layer. A PEFT adapter is saved "
-            "without the config: call attach(model, task, strength=...) as in training"
-        )
-    return attach(model, **_read_record(record))
+    """Put back the layer that the model's config records, unless the model has it.
+
+    Loading does this by itself, except for a folder in format 1.
+    """
+    inner = _pretrained(model)
+    if hasattr(inner, LAYER_NAME):
+        return model
+    if (warmup := _recorded(inner)) is None:
+        remark = f": {NO_RECORD}" if _has_trained_adapter(inner) else ""
+        raise ValueError(f"the config of this {type(inner).__name__} records no layer{remark}")
+    install(inner, warmup)
+    return model
 
 
-def _read_record(record: Any) -> dict[str, Any]:
-    """Return the arguments of `attach` that a config's entry holds."""
-    try:
-        if record["format"] <= _FORMAT_VERSION:
-            task = deserialize(record["task"])
-            if not isinstance(task, Task):
-                raise TypeError(f"{task!r:.100} is no task")
-            return {"task": task, "strength": ConvFY(task, record["strength"]).strength}
-    except UnregisteredError:
-        raise
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"the entry 'convfy' of the model's config is damaged ({error!r}): {record!r:.300}"
-        ) from error
-    raise ValueError(f"the layer is recorded in format {record['format']}: upgrade convfy")
+def install(model: Any, warmup: Warmup, has_default_warmup: bool = False) -> None:
+    """Give the model a layer with these settings, or give them to the layer that it has."""
+    head, task = head_of(model), warmup.loss.task
+    check_placement(model, task)
+    if not hasattr(model, LAYER_NAME):
+        _route_forward_through_layer(model, head)
+        _add_layer(model, AttachedLayer(warmup))
+    layer = getattr(model, LAYER_NAME)
+    layer.warmup, layer.has_default_warmup = warmup, has_default_warmup
+    model.config.convfy = warmup.record
+    if head.has_problem_type:
+        model.config.problem_type = problem_type(task)
+
+
+def _pretrained(model: Any) -> Any:
+    if not isinstance(inner := unwrapped(model), transformers.PreTrainedModel):
+        raise TypeError(f"convfy takes a Hugging Face model here, got {type(inner).__name__}")
+    return inner
+
+
+def _recorded(model: Any) -> Warmup | None:
+    """Return the settings of the model's layer, or else those in its config."""
+    if hasattr(model, LAYER_NAME):
+        return getattr(model, LAYER_NAME).warmup  # type: ignore[no-any-return]
+    record = getattr(model.config, files.KEY, None)
+    is_of_another_head = files.is_saved(record) and not files.was_saved_by(model)
+    return None if record is None or is_of_another_head else Warmup.from_record(record)
+
+
+def _default_scale(model: Any) -> ScoreScale:
+    is_pretrained = bool(model.config.architectures)
+    return 1.0 if is_pretrained and head_of(model).has_vocabulary else "auto"
+
+
+def _has_trained_adapter(model: Any) -> bool:
+    configs = getattr(model, "peft_config", {}).values()
+    return hasattr(model, UNRECORDED_ADAPTER) or any(it.inference_mode for it in configs)
+
+
+def _add_layer(model: Any, layer: AttachedLayer) -> None:
+    if (backbone := model.base_model) is not model:
+        heads = [part for part in model.children() if part is not backbone]
+        backbone.register_forward_hook(partial(layer.watch_backbone, heads))
+    model.add_module(LAYER_NAME, layer)
 
 
 def _route_forward_through_layer(model: Any, head: Head) -> None:
@@ -99,16 +165,49 @@ def _route_forward_through_layer(model: Any, head: Head) -> None:
 
 @cache
 def _attached_class(plain: Any, head: Head) -> type:
-    @wraps(plain.forward)
+    def build(self: Any, *arguments: Any, **options: Any) -> None:
+        self.__class__ = plain  # until the config's record, if any, has been read
+        plain.__init__(self, *arguments, **options)
+        if _recorded(self):
+            restore(self)
+
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
         return _forward(self, plain.forward, head, arguments, options)
+
+    def generate(self: Any, *arguments: Any, **options: Any) -> Any:
+        layer = getattr(self, LAYER_NAME)
+        layer.n_generating += 1
+        try:
+            outputs = plain.generate(self, *arguments, **options)
+        finally:
+            layer.n_generating -= 1
+        if not layer.has_generated:
+            refuse(self, "it generates with a part of itself, which does not have the layer")
+        return outputs
+
+    def save_pretrained(self: Any, *arguments: Any, **options: Any) -> Any:
+        with files.saving(getattr(self, LAYER_NAME).warmup.record, self):
+            return plain.save_pretrained(self, *arguments, **options)
+
+    def set_state(self: Any, state: dict[str, Any]) -> None:
+        plain.__setstate__(self, state)
+        if isinstance(old := getattr(self, LAYER_NAME), ConvFYLayer):  # a pickle without warm-up
+            delattr(self, LAYER_NAME)
+            _add_layer(self, AttachedLayer(Warmup(ConvFY(old.task, old.strength))))
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _blank, (plain, head), self.__getstate__()
 
+    methods = {"__init__": build, "forward": forward, "generate": generate}
+    methods |= {"save_pretrained": save_pretrained, "__setstate__": set_state}
+    members = {
+        name: wraps(getattr(plain, name))(method)
+        for name, method in methods.items()
+        if hasattr(plain, name)
+    }
     # transformers finds much by a class's name and module, and writes the name to the config.
-    members = {"forward": forward, "__reduce_ex__": reduce, "__module__": plain.__module__}
-    return type(plain.__name__, (plain,), members | {"__qualname__": plain.__qualname__})
+    names = {"__module__": plain.__module__, "__qualname__": plain.__qualname__}
+    return type(plain.__name__, (plain,), members | names | {"__reduce_ex__": reduce})
 
 
 def _blank(plain: type, head: Head) -> Any:
@@ -130,11 +229,11 @@ def _forward(
     else:
         outputs = plain(model, *arguments, **options)
     if any(outputs.get(name) is None for name in head.outputs):
-        refuse(model, f"it returned no {head.outputs[0]}, as happens with a fused loss")
+        refuse(model, f"it returned no {head.outputs[0]}, as with use_liger_kernel=True")
     if outputs.get("loss") is not None:
         _check_losses(model, head, losses.sizes, outputs[head.outputs[0]].shape[head.dim])
     for name in head.outputs:
-        outputs[name] = layer(outputs[name])
+        outputs[name] = layer(outputs[name], head.dim)
     return outputs if as_dict else outputs.to_tuple()
 
 
@@ -150,7 +249,7 @@ def _check_losses(model: Any, head: Head, sizes: list[int], size: int) -> None:
 class _LayerBeforeLosses(TorchFunctionMode):
     """Sends the input of each cross-entropy through the layer, and notes its number of classes."""
 
-    def __init__(self, layer: ConvFYLayer) -> None:
+    def __init__(self, layer: AttachedLayer) -> None:
         super().__init__()
         self.layer, self.is_multilabel = layer, isinstance(layer.task, LabelSetTask)
         self.sizes: list[int] = []
@@ -171,4 +270,5 @@ class _LayerBeforeLosses(TorchFunctionMode):
 
     def _logits(self, scores: Tensor, dim: int) -> Tensor:
         self.sizes.append(scores.shape[dim])
-        return self.layer.along(scores, dim)
+        logits: Tensor = self.layer(scores, dim)
+        return logits

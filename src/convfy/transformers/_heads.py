@@ -4,8 +4,9 @@ import inspect
 import re
 from typing import Any, NamedTuple, NoReturn
 
+import torch
+
 from convfy.tasks import LabelSetTask, Task
-from convfy.torch._model_code import names_in_forward
 
 
 class Head(NamedTuple):
@@ -19,6 +20,7 @@ class Head(NamedTuple):
     has_side_heads: bool = False
     """Whether the loss may score further predictions of the same labels."""
     may_be_causal: bool = False
+    has_vocabulary: bool = False
 
 
 # By the end of a class's name. For "QuestionAnswering" the classes are the places in the text.
@@ -29,12 +31,21 @@ _HEADS = {
     "For(Token|AudioFrame)Classification": Head(has_label_list=True),
     "ForSemanticSegmentation": Head(dim=1, has_label_list=True, has_side_heads=True),
     "ForQuestionAnswering(Simple)?": Head(("start_logits", "end_logits")),
-    "For(MaskedLM|MultipleChoice|NextSentencePrediction)": Head(),
+    "For(MultipleChoice|NextSentencePrediction)": Head(),
+    "ForMaskedLM": Head(has_vocabulary=True),
     "ForCausalLM|LMHead(Model)?|ForConditionalGeneration|EncoderDecoderModel|MarianMTModel": Head(
-        may_be_causal=True
+        may_be_causal=True, has_vocabulary=True
     ),
 }
-_CROSS_ENTROPIES = {"CrossEntropyLoss", "cross_entropy", "loss_function"}
+
+
+def unwrapped(model: Any) -> Any:
+    """Return the model inside any wrappers of PEFT, the compiler or data parallelism."""
+    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    if "_orig_mod" in getattr(model, "_modules", ()):
+        return unwrapped(model._modules["_orig_mod"])
+    return unwrapped(model.get_base_model()) if hasattr(model, "get_base_model") else model
 
 
 def refuse(model: Any, reason: str) -> NoReturn:
@@ -56,13 +67,11 @@ def head_of(model: Any) -> Head:
 
 
 def check_placement(model: Any, task: Task) -> None:
-    """Refuse a model unless its loss is a cross-entropy of the scores that it returns."""
+    """Refuse a model whose setup does not fit the task. Each call checks the loss itself."""
     head, config = head_of(model), model.config
     arguments = inspect.signature(model.forward).parameters
     if len(head.outputs) == 2 and ("start_positions" not in arguments or "cls_index" in arguments):
         refuse(model, "its answer is not one start and one end")
-    if not any(_CROSS_ENTROPIES & names_in_forward(it) for it in (model, *model.children())):
-        refuse(model, "its forward method computes no cross-entropy")
     problem = getattr(config, "problem_type", None) if head.has_problem_type else None
     if isinstance(task, LabelSetTask) and not head.has_problem_type:
         refuse(model, "it has one class in each place, so the task cannot be Hamming")

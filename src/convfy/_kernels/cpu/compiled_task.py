@@ -89,7 +89,8 @@ class CompiledTask:
         scale = 1 / (count_rows(labels, ignore_index, weights) or 1) if request.averages else 1.0
         tables, row_weights = (None, None) if costs is None else self._readable_costs(costs)
         ignored = np.nan if ignore_index is None else ignore_index
-        options = tables, row_weights, weights, scale, smoothing, ignored
+        score_scale = request.score_scale
+        options = tables, row_weights, weights, score_scale, scale * score_scale, smoothing, ignored
         values, gradient, status = program.run(
             scores, labels, options, request.with_gradient, request.threads, request.in_place
         )
@@ -107,7 +108,7 @@ class CompiledTask:
         if not (program := self._programs.get(call) or self._compile(call)):
             return None
         tables = None if costs is None else self._readable_costs(costs)[0]
-        options = tables, None, None, 1.0, 0.0, np.nan
+        options = tables, None, None, request.score_scale, 1.0, 0.0, np.nan
         values, result, status = program.run(scores, None, options, True, request.threads)
         if output == "decision":
             return [self._decisions(result)], status, 1.0

@@ -37,22 +37,23 @@ _plan_at = record_reader(PLAN)
 @cache
 def driver_for(dtype: np.dtype) -> RowKernel:
     """Return the compiled `run`, for tiles of this type."""
-    return RowKernel(run, dtype, *[ADDRESS] * 9, int64, *[float64] * 3)
+    return RowKernel(run, dtype, *[ADDRESS] * 9, int64, *[float64] * 4)
 
 
 @inlined
-def _centre(tile: Tile) -> None:
-    """Subtract the top score of each simplex, and zero the rows that have no solution."""
+def _centre(tile: Tile, scale: Vector) -> None:
+    """Scale the scores, subtract the top one of each simplex, and zero rows with no solution."""
     scores, wide, zero = tile.scores, tile.wide, full(tile.row, 0.0)
     length = tile.length if wide else tile.plan.width
     # This sum is NaN after a score of NaN or +inf, or in a simplex whose scores are all -inf.
     check = other = zero
     for start in range(0, tile.plan.simplices * length, max(length, 1)):
-        top = row_max(advance(scores, start), length, wide)
+        top = row_max(advance(scores, start), length, wide) * scale
         for index in range(start, start + length):
-            scores[index] -= top
+            scores[index] = scores[index] * scale - top
             check, other = other, check + scores[index]
     for index in range(tile.plan.simplices * length, tile.length):
+        scores[index] *= scale
         check = where(scores[index] < math.inf, check, math.nan)
     is_valid = row_sum(check + other, wide) <= 0.0
     tile.row.nan_if_invalid = where(is_valid, 0.0, math.nan)
@@ -79,7 +80,8 @@ def run(
     row_weights: int,
     class_weights: int,
     inner: int,
-    scale: float,
+    score_scale: float,
+    result_scale: float,
     smoothing: float,
     ignore_index: float,
     scratch: np.ndarray,
@@ -90,7 +92,7 @@ def run(
     """Take rows `first` to `last` through a plan, and return how many are not `SOLVED`.
 
     The arrays are addresses, or 0 for one that is left out. Only the plan's stages know the types
-    of the first three. `result` is multiplied by `scale`.
+    of the first three. `result` is multiplied by `result_scale`.
     """
     plan, row = _plan_at(plan_address), as_row_state(vectors(scratch[thread]))
     size, wide, room, height = plan.size, plan.wide != 0, plan.room, lanes(row)
@@ -120,7 +122,7 @@ def run(
             row.weight = _for_rows(tile, pointer_at(row_weights, scratch), first, count)
         if plan.screen:
             call(plan.screen, (tile,))
-        _centre(tile)
+        _centre(tile, zero + score_scale)
         for stage in (plan.prepare, plan.solve, plan.finish, plan.convert):
             if stage:
                 call(stage, (tile,))
@@ -130,7 +132,7 @@ def run(
             # An open row needs its scores again, and a tile is written whole or not at all.
             row.status = where(row.status > SOLVED, row.status, UNWRITTEN)
         elif result:
-            factor = row.factor * scale + row.nan_if_invalid
+            factor = row.factor * result_scale + row.nan_if_invalid
             call(plan.write, (result, tile.mean, plan.result_width, *place, factor))
         for index in range(count if any_lane(row.status > SOLVED) else 0):
             pointer_at(status, np.int8)[first + index] = lane(row.status, index)

@@ -55,7 +55,8 @@ class CpuKernel(Kernel):
             costs, weights = _on_host(backend, costs), _on_host(backend, weights)
         on_host = Target(backend.to_host(labels), costs, ignore_index, smoothing, weights, mixes)
         rows, averages = self._scores_on_host(backend, scores), reduction == "mean"
-        request = Request("loss", rows, on_host, backend.threads, with_grad, averages, in_place)
+        options = self.score_scale, with_grad, averages, in_place
+        request = Request("loss", rows, on_host, backend.threads, *options)
         solved = open_rows.solve(self.compiled, request)
         if solved is None:
             return super().forward(scores, target, reduction, with_grad)
@@ -90,7 +91,9 @@ class CpuKernel(Kernel):
         output: Output = "probabilities" if self.problem.strength else "mean"
         needs_gradient = backend.is_differentiated(scores)
         plain = backend.detach(scores) if needs_gradient else scores
-        found = not backend.is_differentiated(plain) and self._results(output, plain, costs)
+        found = not backend.is_differentiated(plain) and self._results(
+            output, plain, costs, self.score_scale
+        )
         if not found:
             return super().probabilities(scores, costs)
         if not needs_gradient:
@@ -99,8 +102,8 @@ class CpuKernel(Kernel):
         return with_value(laid_out_like(scores, self.mean(scores, costs)[1]), found[-1])
 
     def logits(self, scores: SameArray, costs: SameArray = None) -> SameArray:
-        backend = backend_of(scores)
-        found = not backend.is_differentiated(scores) and self._results("logits", scores, costs)
+        is_plain = not backend_of(scores).is_differentiated(scores)
+        found = is_plain and self._results("logits", scores, costs, self.score_scale)
         return found[-1] if found else super().logits(scores, costs)
 
     def decide(self, scores: SameArray, costs: SameArray = None) -> SameArray:
@@ -110,10 +113,10 @@ class CpuKernel(Kernel):
             return super().decide(scores, costs)
         if not (self.problem.strength or stages.decides_by_scores or stages.report_mixture):
             rows = self._rows(scores)
-            conjugate, mean = self.mean(rows)
+            conjugate, mean = self._mean(rows, None)
             decisions = self.problem.task._best_decision_by_scores(mean, rows)
             return fill_rows(backend.xp.isnan(conjugate), NO_DECISION, decisions)
-        found = self._results("decision", scores, costs)
+        found = self._results("decision", scores, costs, self.score_scale)
         return found[-1] if found else super().decide(scores, costs)
 
     def _exact_mean(self, scores: SameArray, table: SameArray) -> tuple[SameArray, ...]:
@@ -135,18 +138,22 @@ class CpuKernel(Kernel):
         return super()._search(scores, table)
 
     def _results(
-        self, output: Output, scores: SameArray, costs: SameArray
+        self, output: Output, scores: SameArray, costs: SameArray, scale: float = 1.0
     ) -> list[SameArray] | None:
         if scores.ndim == 3 and scores.shape[2] < _MIN_INNER:
-            found = self._results(output, to_rows(scores), costs)
+            found = self._results(output, to_rows(scores), costs, scale)
             return found and [laid_out_like(scores, result) for result in found]
-        solved = open_rows.solve(self.compiled, self._request(output, scores, costs))
+        solved = open_rows.solve(self.compiled, self._request(output, scores, costs, scale))
         return None if solved is None else list(map(backend_of(scores).from_host, solved[0]))
 
-    def _request(self, output: Output, scores: SameArray, costs: SameArray) -> Request:
+    def _request(
+        self, output: Output, scores: SameArray, costs: SameArray, scale: float = 1.0
+    ) -> Request:
         backend = backend_of(scores)
         target = Target(None, _on_host(backend, costs))
-        return Request(output, self._scores_on_host(backend, scores), target, backend.threads)
+        return Request(
+            output, self._scores_on_host(backend, scores), target, backend.threads, scale
+        )
 
     def _costs_in(self, table: SameArray) -> RowCosts | None:
         """Return the costs per row that have this table, each with the weight 1."""

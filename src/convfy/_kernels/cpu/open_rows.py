@@ -43,7 +43,7 @@ def solve(task: CompiledTask, request: Request) -> Attempt | None:
         rows = np.flatnonzero(statuses == status)
         parts = _next_stage(task, status, request.for_rows(rows, task.dtype))
         if request.with_gradient:
-            parts[1] = parts[1] * scale
+            parts[1] = parts[1] * (scale * request.score_scale)
         results = [put(result, rows, part) for result, part in zip(results, parts, strict=True)]
     return results, None, scale
 

@@ -86,9 +86,9 @@ class ProgramKey(NamedTuple):
     smooths: bool = False
 
 
-RunOptions: TypeAlias = tuple[Any, Any, Any, float, float, float]
+RunOptions: TypeAlias = tuple[Any, Any, Any, float, float, float, float]
 """A call's costs, row weights and class weights, each contiguous and of the tile's type or None;
-then the scale of the result, the smoothing, and the label to ignore or NaN."""
+then the scales of the scores and of the result, the smoothing, and the label to ignore or NaN."""
 
 
 class Program:

@@ -25,6 +25,7 @@ class Request(NamedTuple):
     """(N, C) or (N, C, L), of a float type or `BFLOAT16`."""
     target: Target
     threads: Threads
+    score_scale: float = 1.0
     with_gradient: bool = False
     averages: bool = False
     """Whether the gradient is that of the mean loss, and not of the sum."""
@@ -32,9 +33,9 @@ class Request(NamedTuple):
     """Whether the gradient of a solved row may overwrite its scores."""
 
     def for_rows(self, rows: np.ndarray, dtype: np.dtype) -> "Request":
-        """Return the request for some of the rows, with their scores in `dtype`.
+        """Return the request for some of the rows, with their scaled scores in `dtype`.
 
-        Its gradient is that of their sum, in an array of its own.
+        Its gradient is that of their sum, in those scores and in an array of its own.
         """
         labels, costs = self.target.labels, self.target.costs
         if isinstance(costs, RowCosts):
@@ -44,8 +45,10 @@ class Request(NamedTuple):
         if labels is not None:
             labels = labels[_places(labels, rows)]
         scores = as_floats(self.scores[_places(self.scores, rows)], dtype)
+        with np.errstate(over="ignore"):  # a type's lowest number is a mask, as -inf is
+            scores = scores * self.score_scale
         target = self.target._replace(labels=labels, costs=costs)
-        return Request(self.output, scores, target, self.threads, self.with_gradient)
+        return Request(self.output, scores, target, self.threads, 1.0, self.with_gradient)
 
 
 def as_floats(array: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,8 @@ class CompiledTask(NamedTuple):
     strength: float
     schedule: Tensor | None = None
     """A strength on the device, which takes the place of the number."""
+    score_scale: Tensor | np.ndarray | None = None
+    """One number, or None for programs that leave the scores as they are."""
 
     def saved_shape(self, scores: Tensor) -> tuple[int, int]:
         """Return the shape of the records. One more row holds the factor of a mean."""
@@ -140,6 +143,9 @@ class CompiledTask(NamedTuple):
         """Launch a program whose last arguments are those of `tile.locate`."""
         (rows, record), (height, block, warps) = saved.shape, shape
         inner = scores.shape[2] if scores.ndim == 3 else None
-        place = rows - 1, inner, table, saved, self.strength, self.schedule
+        scale = self.score_scale
+        if isinstance(scale, np.ndarray):
+            scale = TORCH.constant(scale, scores, working_dtype(scores))
+        place = rows - 1, inner, table, saved, self.strength, self.schedule, scale
         sizes = scores.shape[1], height, block, record
         launch(program, count_programs(scores, height), warps, scores, *own, *place, *sizes)

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,7 +52,7 @@ class TritonKernel(Kernel):
         if not self._trains_on(scores, target):
             return super().forward(scores, target, reduction, with_grad)
         rows, readable = _readable(scores), _readable_target(target)
-        loss, saved = self.compiled.forward_pass(rows, readable, reduction)
+        loss, saved = self._programs.forward_pass(rows, readable, reduction)
         return loss, saved
 
     def backward(
@@ -73,11 +75,11 @@ class TritonKernel(Kernel):
         if not self._trains_on(scores, target):
             return super().losses_and_gradients(scores, target, may_overwrite)
         rows, target = _readable(scores), _readable_target(target)
-        values, saved = self.compiled.forward_pass(rows, target, "none")
+        values, saved = self._programs.forward_pass(rows, target, "none")
         ones = values.new_ones(1).expand(len(values))
         out = rows if may_overwrite else torch.empty_like(rows)
         return values, laid_out_like(
-            scores, self.compiled.backward_pass(rows, target, saved, ones, out)
+            scores, self._programs.backward_pass(rows, target, saved, ones, out)
         )
 
     def on_device(self, scores: Tensor, target: Target, strength: Tensor) -> Self | None:
@@ -92,7 +94,7 @@ class TritonKernel(Kernel):
     def logits(self, scores: Tensor, costs: Tensor | None = None) -> Tensor:
         is_direct = self.compiled.stages.priority and not TORCH.is_differentiated(scores)
         if is_direct and self._serves("logits", scores):
-            logits: Tensor = laid_out_like(scores, self.compiled.logits(_readable(scores)))
+            logits: Tensor = laid_out_like(scores, self._programs.logits(_readable(scores)))
         else:
             logits = Kernel.logits(replace(self, takes_any_mixture=True), scores, costs)
         return logits
@@ -101,7 +103,7 @@ class TritonKernel(Kernel):
         scores = scores.detach()
         is_direct = self.compiled.stages.decide and self.problem.strength
         if is_direct and not TORCH.is_differentiated() and self._serves("decision", scores):
-            decisions = laid_out_like(scores, self.compiled.decide(_readable(scores)))
+            decisions = laid_out_like(scores, self._programs.decide(_readable(scores)))
         else:
             decisions = Kernel.decide(replace(self, takes_any_mixture=True), scores, costs)
         return torch.as_tensor(decisions)
@@ -136,12 +138,21 @@ class TritonKernel(Kernel):
             return tuple(TORCH.without_autodiff(search, table, scores))
         return super()._search(scores, table)
 
+    @cached_property
+    def _programs(self) -> CompiledTask:
+        """The programs for the caller's own scores, which they scale."""
+        if not self.is_scaled:
+            return self.compiled
+        scale = self.score_scale
+        scale = np.array([scale]) if isinstance(scale, float) else scale
+        return self.compiled._replace(score_scale=scale)
+
     def _gradient(
         self, scores: Tensor, target: Target, saved: Tensor, upstream: Tensor, dtype: torch.dtype
     ) -> Tensor:
         rows = _readable(scores)
         out = torch.empty_like(rows, dtype=dtype)
-        self.compiled.backward_pass(rows, _readable_target(target), saved, upstream, out)
+        self._programs.backward_pass(rows, _readable_target(target), saved, upstream, out)
         grads: Tensor = laid_out_like(scores, out)
         return grads
 
@@ -165,7 +176,7 @@ class TritonKernel(Kernel):
             return True
         inner = scores.shape[2] if _keeps_layout(scores) else None
         return self.probe.passes(
-            ProbedCall.of(output, scores, inner, target, self.compiled.schedule)
+            ProbedCall.of(output, scores, inner, target, self.compiled.schedule, self.is_scaled)
         )
 
 

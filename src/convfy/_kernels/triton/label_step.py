@@ -6,7 +6,16 @@ import triton
 import triton.language as tl
 
 from convfy._arrays.scores import MASKED_BELOW
-from convfy._kernels.triton.tile import Rows, Tile, by_class, fetch, or_nan, read, row_sum
+from convfy._kernels.triton.tile import (
+    Rows,
+    Tile,
+    by_class,
+    fetch,
+    fetch_scores,
+    or_nan,
+    read,
+    row_sum,
+)
 from convfy.domains import EDGE_TOLERANCE
 
 INDICES, PROBABILITIES, LABEL_SETS = map(tl.constexpr, range(3))
@@ -81,7 +90,9 @@ def label_terms(
         is_good, is_ignored = _check_rows(tile, labels, ignore_index, form)
     if form == INDICES and not mixes:
         weight = count
-        rest = constant(rows, total, label) - (fetch(rows, tile.scores, label, 0) - tile.top)
+        rest = constant(rows, total, label) - (
+            fetch_scores(rows, tile.scores, (), label) - tile.top
+        )
     else:
         if mixes:
             equal = _equal_share(tile, tl.full((), smoothing, zeros.dtype))

@@ -22,7 +22,7 @@ from convfy._kernels.triton.tile import (
     UNSPECIALIZED,
     Rows,
     any_row,
-    fetch,
+    fetch_scores,
     locate,
     open_tile,
     row_max,
@@ -72,6 +72,7 @@ def solve(
     saved: tl.tensor,
     strength: tl.float64,
     schedule: tl.tensor,
+    score_scale: tl.tensor,
     size: tl.constexpr,
     height: tl.constexpr,
     block: tl.constexpr,
@@ -82,7 +83,9 @@ def solve(
     Both are NaN for a row whose gap stays open. `table` holds `Regrets.least`. A row of `scratch`
     has room for two numbers for each decision and one for each class.
     """
-    rows = locate(count, inner, table, saved, strength, schedule, size, height, block, record)
+    rows = locate(
+        count, inner, table, saved, strength, schedule, score_scale, size, height, block, record
+    )
     top = open_tile(rows, scores, (), False).top
     # Through memory, since Triton 3.6 fails to move its layout into the nested loops.
     tl.store(rows.record + TOP, top, rows.live)
@@ -179,7 +182,7 @@ def _rebuild(at: Listed, scores: tl.tensor, least: tl.tensor) -> tl.tensor:
             if any_row(weights > 0):
                 regrets = _regrets(at, decisions, columns, weights > 0)
                 shift += tl.sum(weights[:, :, None] * regrets, 1)
-        shifted = fetch(rows, scores, columns, -INF) - top + rows.strength * shift
+        shifted = fetch_scores(rows, scores, (), columns) - top + rows.strength * shift
         tl.store(at.shifted + columns, shifted, rows.live & (columns < rows.size))
         peak = tl.maximum(peak, row_max(shifted))
     tl.debug_barrier()

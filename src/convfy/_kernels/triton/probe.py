@@ -4,7 +4,7 @@ Triton compiles a program for each kind of call, so each kind is checked when it
 The array code runs on the CPU in float64.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
@@ -23,6 +23,7 @@ Output: TypeAlias = Literal["loss", "mean", "search", "logits", "decision"]
 
 PROBE_STRENGTH = 2.0
 """The programs take the strength as an argument, so one check holds for a whole schedule."""
+_PROBE_SCALE = 1.1  # no power of 2, so that products are rounded
 
 _verdicts: dict[tuple[Any, ...], bool] = {}
 
@@ -42,6 +43,7 @@ class ProbedCall(NamedTuple):
     has_indices: bool
     ignores: bool
     smooths: bool
+    scales: bool
 
     @classmethod
     def of(
@@ -51,13 +53,14 @@ class ProbedCall(NamedTuple):
         inner: int | None,
         target: Target,
         schedule: Tensor | None,
+        scales: bool,
     ) -> Self:
         labels, costs, ignore_index, smoothing, class_weight, _ = target
         types = [None if it is None else it.dtype for it in (labels, costs, class_weight, schedule)]
         options = labels is not None and labels.ndim == 1, ignore_index is not None, smoothing > 0
         if inner is not None:
             inner = ALIGNMENT if inner % ALIGNMENT == 0 else ALIGNMENT + 1
-        return cls._make((output, scores.device, scores.dtype, inner, *types, *options))
+        return cls._make((output, scores.device, scores.dtype, inner, *types, *options, scales))
 
 
 @dataclass(frozen=True)
@@ -76,9 +79,10 @@ class Probe:
 
     def _compare(self, call: ProbedCall) -> bool:
         scores, target = self._example(call)
-        expected = _results(Kernel(self.tried.solver), call.output, scores.double(), target)
+        kernel = replace(self.tried, score_scale=_PROBE_SCALE if call.scales else 1.0)
+        reference = Kernel(kernel.solver, score_scale=kernel.score_scale)
+        expected = _results(reference, call.output, scores.double(), target)
         scores = scores.to(call.device)
-        kernel: Kernel = self.tried
         target = Target._make(it.to(call.device) if isinstance(it, Tensor) else it for it in target)
         if call.schedule:
             strength = torch.tensor(PROBE_STRENGTH, dtype=call.schedule, device=call.device)

@@ -14,12 +14,12 @@ from convfy._kernels.triton.tile import (
     FACTOR,
     FOUND,
     IGNORED,
-    INF,
     TOP,
     UNSPECIALIZED,
     WEIGHT,
     Tile,
     fetch,
+    fetch_scores,
     locate,
     open_tile,
     or_nan,
@@ -53,6 +53,7 @@ def forward_pass(
     saved: tl.tensor,
     strength: tl.float64,
     schedule: tl.tensor,
+    score_scale: tl.tensor,
     size: tl.constexpr,
     height: tl.constexpr,
     block: tl.constexpr,
@@ -62,7 +63,9 @@ def forward_pass(
 
     With `reduces`, write this program's sums of the losses and of what they count for.
     """
-    rows = locate(count, inner, table, saved, strength, schedule, size, height, block, record)
+    rows = locate(
+        count, inner, table, saved, strength, schedule, score_scale, size, height, block, record
+    )
     if form == LABEL_SETS and ignore_index is not None:
         tile = open_tile(rows, scores, (labels, ignore_index), True)
     else:
@@ -184,13 +187,16 @@ def backward_pass(
     saved: tl.tensor,
     strength: tl.float64,
     schedule: tl.tensor,
+    score_scale: tl.tensor,
     size: tl.constexpr,
     height: tl.constexpr,
     block: tl.constexpr,
     record: tl.constexpr,
 ) -> None:
     """Write the gradient or, without labels, the mean. `out` may be the scores."""
-    rows = locate(count, inner, table, saved, strength, schedule, size, height, block, record)
+    rows = locate(
+        count, inner, table, saved, strength, schedule, score_scale, size, height, block, record
+    )
     at, live = rows.record, rows.live
     top, factor = tl.load(at + TOP, live, 0), tl.load(at + FACTOR, live, 0)
     first, second = tl.load(at + FOUND, live, 0), tl.load(at + FOUND + 1, live, 0)
@@ -199,11 +205,13 @@ def backward_pass(
         equal, is_ignored = tl.load(at + EQUAL, live, 0), tl.load(at + IGNORED, live, 0) > 0
     if upstream is not None:
         weight *= tl.load(upstream + rows.indices * upstream_step, live, 0).to(weight.dtype)
+    if score_scale is not None:
+        weight *= rows.score_scale[0]
     if is_reduced == 1:
         weight *= tl.load(saved + count * record)
     for start in range(0, size, block):
         columns = start + rows.lanes
-        centred = fetch(rows, scores, columns, -INF) - top
+        centred = fetch_scores(rows, scores, (), columns) - top
         result = factor * _odds(shifted(rows, centred, columns, found), form == LABEL_SETS)
         if labels is None:
             result *= weight
@@ -232,13 +240,16 @@ def write_logits(
     saved: tl.tensor,
     strength: tl.float64,
     schedule: tl.tensor,
+    score_scale: tl.tensor,
     size: tl.constexpr,
     height: tl.constexpr,
     block: tl.constexpr,
     record: tl.constexpr,
 ) -> None:
     """Write the logarithm of the mean, tilted by the task's priorities."""
-    rows = locate(count, inner, table, saved, strength, schedule, size, height, block, record)
+    rows = locate(
+        count, inner, table, saved, strength, schedule, score_scale, size, height, block, record
+    )
     tile = open_tile(rows, scores, (), False)
     found, _ = search(tile)
     conjugate, top_probability = _conjugate(tile, found, shifted, has_level, False)
@@ -261,11 +272,14 @@ def write_decisions(
     saved: tl.tensor,
     strength: tl.float64,
     schedule: tl.tensor,
+    score_scale: tl.tensor,
     size: tl.constexpr,
     height: tl.constexpr,
     block: tl.constexpr,
     record: tl.constexpr,
 ) -> None:
     """Write each row's heaviest decision."""
-    rows = locate(count, inner, table, saved, strength, schedule, size, height, block, record)
+    rows = locate(
+        count, inner, table, saved, strength, schedule, score_scale, size, height, block, record
+    )
     decide(open_tile(rows, scores, (), form == LABEL_SETS), decisions)

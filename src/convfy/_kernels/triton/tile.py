@@ -39,6 +39,8 @@ class Rows(NamedTuple):
     """A pointer to each row's record."""
     strength: tl.tensor
     """A scalar of the type in which the kernel computes."""
+    score_scale: tl.tuple
+    """Empty, or the scalar by which scores are multiplied as they are read."""
 
 
 class Tile(NamedTuple):
@@ -66,6 +68,7 @@ def locate(
     saved: tl.tensor,
     strength: tl.tensor,
     schedule: tl.tensor,
+    score_scale: tl.tensor,
     size: tl.constexpr,
     height: tl.constexpr,
     block: tl.constexpr,
@@ -86,8 +89,9 @@ def locate(
         value = tl.full((), strength, saved.dtype.element_ty)
     else:
         value = tl.load(schedule).to(saved.dtype.element_ty)
-    lanes = tl.arange(0, block)[None, :]
-    return Rows(indices, live, starts, step, size, lanes, table, saved + indices * record, value)
+    scale = () if score_scale is None else (tl.load(score_scale).to(saved.dtype.element_ty),)
+    lanes, records = tl.arange(0, block)[None, :], saved + indices * record
+    return Rows(indices, live, starts, step, size, lanes, table, records, value, scale)
 
 
 @triton.jit
@@ -113,8 +117,12 @@ def by_class(rows: Rows, numbers: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fetch_scores(rows: Rows, scores: tl.tensor, missing: tl.tuple, columns: tl.tensor) -> tl.tensor:
-    """Read scores as they are stored; see `Tile.missing`."""
+    """Read scores, scaled but not centred; see `Tile.missing`."""
     block = fetch(rows, scores, columns, -INF)
+    if len(rows.score_scale) > 0:
+        # The selection keeps the product from being fused with the subtraction of the top score,
+        # which would then not come out as exactly 0.
+        block = tl.where(rows.live, block * rows.score_scale[0], -INF)
     if len(missing) > 0:
         block = tl.where(fetch(rows, missing[0], columns, 0) == missing[1], -INF, block)
     return block

@@ -15,6 +15,7 @@ from convfy._arrays.torch import is_exporting_to_onnx, working_dtype
 from convfy._arrays.torch_private import is_transformed
 from convfy._kernels.table import implementation_of
 from convfy._kernels.target import laid_out_like, to_rows
+from convfy._problem import scale_at
 from convfy.loss import ConvFY
 from convfy.tasks import SingleLabelTask
 from convfy.torch._ops.layout import Layout, RowShards, is_sharded
@@ -92,13 +93,13 @@ def _multiplied(key: str, strength: Tensor, scores: Tensor, costs: Any, vector: 
 
 def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
     ctx.output, ctx.key = inputs[:2]
-    if ctx.output == "probabilities":
-        ctx.save_for_backward(*inputs[2:])
+    ctx.save_for_backward(*(inputs[2:] if ctx.output == "probabilities" else inputs[2:3]))
 
 
 def _differentiate(ctx: Any, upstream: Tensor) -> Any:
     if ctx.output == "logits":
-        return None, None, None, passed_through(upstream), None
+        scale = scale_at(ctx.saved_tensors[0], settings_for(ctx.key, 1.0).score_scale)
+        return None, None, None, passed_through(upstream) * scale, None
     multiply = _multiplied if backward_is_differentiated(upstream) else _hessian_product
     strength, scores, costs = ctx.saved_tensors
     return None, None, None, multiply(ctx.key, strength, scores, costs, upstream), None

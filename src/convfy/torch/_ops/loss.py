@@ -58,7 +58,7 @@ def is_learned(target: Target) -> bool:
 _uncompiled = torch.compiler.disable(loss_of)
 
 
-# A custom operator would give zeros under `jvp`, so the compiler must step run_outside_tracing.
+# A custom operator would give zeros under `jvp`, so the compiler must step aside.
 @torch.compiler.disable
 def _differentiable(
     settings: Settings, scores: Tensor, target: Target, reduction: Reduction

@@ -1,6 +1,7 @@
 """A call's settings, their kernel, and the key under which they pass through a custom operator."""
 
 import json
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from convfy._arrays.torch import TORCH
 from convfy._checks import finite_number
 from convfy._kernels.base import Kernel
 from convfy._kernels.target import Target
+from convfy._problem import ScoreScale, scale_at
 from convfy._serialization import count_registered, deserialize, is_built_in, serialize
 from convfy.entropies import Entropy
 from convfy.loss import ConvFY, check_row_costs
@@ -28,6 +30,7 @@ class Settings(NamedTuple):
     strength: float | Tensor
     entropy: str | Entropy
     kernel: str
+    score_scale: ScoreScale = 1.0
 
     def loss(self) -> ConvFY:
         """Return the loss, or raise for a bad argument."""
@@ -35,7 +38,8 @@ class Settings(NamedTuple):
             raise TypeError("task must be a Task, got a tensor: pass class weights as weight=...")
         if self.kernel not in KERNELS:
             raise ValueError(f"kernel must be one of {KERNELS}, got {self.kernel!r}")
-        return ConvFY(self.task, finite_number("strength", self.strength), self.entropy)
+        strength = finite_number("strength", self.strength)
+        return ConvFY(self.task, strength, self.entropy, score_scale=self.score_scale)
 
 
 def kernel_for_tensor(settings: Settings, scores: Tensor, costs: Tensor | None) -> Kernel:
@@ -55,6 +59,8 @@ def kernel_on_device(settings: Settings, scores: Tensor, target: Target) -> Kern
     if strength.ndim or strength.requires_grad:  # `kernel_for_tensor` says what is wrong
         return None
     template = kernel_for_tensor(settings._replace(strength=1.0), scores, target.costs)
+    if settings.score_scale == "auto":
+        template = replace(template, score_scale=scale_at(strength, "auto"))
     return template.on_device(scores, target, strength)
 
 
@@ -85,25 +91,27 @@ def has_key(settings: Settings) -> bool:
 
 def key_for(settings: Settings) -> str:
     """Return the key of all settings but the strength. The compiler takes it for a constant."""
-    task, _, entropy, kernel = settings
+    task, _, entropy, kernel, scale = settings
+    scale = scale if isinstance(scale, str) else guard_scalar(scale)
     if (fields := _plain_fields(task)) is not None:
         # By value, since a task made inside the compiled function does not exist yet.
         fields = [f if f is None or isinstance(f, str) else guard_scalar(f) for f in fields]
-        return _key(entropy, kernel, type(task), *fields)
-    return _key(entropy, kernel, None, task)
+        return _key(entropy, kernel, scale, type(task), *fields)
+    return _key(entropy, kernel, scale, None, task)
 
 
 def settings_for(key: str, strength: float | Tensor) -> Settings:
     """Return the settings that have this key, at this strength."""
-    task, entropy, kernel = _SETTINGS[key]
-    return Settings(task, strength, entropy, kernel)
+    task, *others = _SETTINGS[key]
+    return Settings(task, strength, *others)
 
 
 def portable_key(settings: Settings) -> str:
     """Return a key that holds all the settings, so that another process can read it."""
     loss = settings.loss()
+    values = [loss.task, loss.strength, loss.entropy, settings.kernel, loss.score_scale]
     try:
-        return json.dumps(serialize([loss.task, loss.strength, loss.entropy, settings.kernel]))
+        return json.dumps(serialize(values))
     except TypeError as error:
         raise TypeError(f"an exported program must hold its task, but {error}") from error
 
@@ -127,9 +135,11 @@ def _plain_fields(task: Any) -> list[Any] | None:
 
 
 @torch.compiler.assume_constant_result
-def _key(entropy: str | Entropy, kernel: str, task_type: Any, *fields: Any) -> str:
-    described = fields[0] if task_type is None else task_type(*fields), entropy, kernel
+def _key(
+    entropy: str | Entropy, kernel: str, scale: ScoreScale, task_type: Any, *fields: Any
+) -> str:
+    described = fields[0] if task_type is None else task_type(*fields), entropy, kernel, scale
     # The text keeps the compiler's cache on disk from confusing the losses of two processes.
-    key = _KEYS.setdefault(described, f"{len(_KEYS)}: {described!r:.300}")
+    key = _KEYS.setdefault(described, f"{len(_KEYS)}: {scale} {described!r:.300}")
     _SETTINGS[key] = described
     return key

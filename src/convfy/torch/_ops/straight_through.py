@@ -1,4 +1,4 @@
-"""The layer's gradient rule: the identity, and no derivative beyond it.
+"""The layer's gradient rule: the identity in the scaled scores, and no derivative beyond it.
 
 Cross-entropy's Hessian at the logits is not the loss's Hessian, so a second derivative would be
 wrong. Forward mode is refused with it, since a derivative taken around it could not be seen.
@@ -18,20 +18,22 @@ def logits_of(kernel: Kernel, scores: Tensor, costs: Tensor | None) -> Tensor:
     """Return the layer's result, as a constant."""
     if kernel.problem.strength:
         return kernel.logits(scores, costs)
-    return scores.to(working_dtype(scores), copy=True)
+    logits: Tensor = kernel.scaled(scores.to(working_dtype(scores), copy=not kernel.is_scaled))
+    return logits
 
 
 def connected_logits(kernel: Kernel, scores: Tensor, costs: Tensor | None) -> Tensor:
     """Return the layer's result, connected to whatever is differentiating."""
     if is_transformed():
-        return _TransformedLayer.apply(scores, logits_of(kernel, scores.detach(), costs))
+        logits = logits_of(kernel, scores.detach(), costs)
+        return _TransformedLayer.apply(kernel.scaled(scores), logits)
     if scores.requires_grad and torch.is_grad_enabled():
         return _ConvFYLayer.apply(scores, (kernel, costs))
     return logits_of(kernel, scores, costs)
 
 
 def passed_through(upstream: Tensor) -> Tensor:
-    """Return the gradient of the scores, given that of the logits."""
+    """Return the gradient of the scaled scores, given that of the logits."""
     return _Last.apply(upstream) if torch.is_grad_enabled() else upstream
 
 
@@ -47,11 +49,12 @@ class _ConvFYLayer(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, scores: Tensor, call: tuple[Kernel, Tensor | None]) -> Tensor:
-        return logits_of(call[0], scores, call[1])
+        ctx.kernel, costs = call
+        return logits_of(ctx.kernel, scores, costs)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        return passed_through(upstream), None
+        return ctx.kernel.scaled(passed_through(upstream)), None
 
 
 class _Stateless(torch.autograd.Function):
@@ -64,7 +67,9 @@ class _Stateless(torch.autograd.Function):
 
 
 class _TransformedLayer(_Stateless):
-    backward = staticmethod(_ConvFYLayer.backward)
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        return passed_through(upstream), None
 
     @staticmethod
     def forward(scores: Tensor, logits: Tensor) -> Tensor:
