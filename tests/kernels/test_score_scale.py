@@ -156,3 +156,15 @@ def test_a_checkpoint_and_a_pickle_hold_the_scale(stored):
 def test_a_bad_scale_is_named(scale):
     with pytest.raises((TypeError, ValueError), match="score_scale"):
         ConvFYLoss(score_scale=scale)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.full(when=lambda case: "reject" not in case.name)
+def test_a_product_inside_jit_is_rounded_before_it_is_centred(name):
+    task, size = CASES[name].task, CASES[name].size
+    scores = rng_for(name).normal(size=(200, size)).astype(np.float32)
+    loss = ConvFY(task, 4, score_scale=5)
+    found = jax.jit(lambda it: (loss.predict_proba(it), ConvFY(task, 4).predict_proba(5 * it)))(
+        scores
+    )
+    assert_allclose(found, [loss.predict_proba(scores.astype(float))] * 2, atol=2e-3)

@@ -84,6 +84,8 @@ def test_another_head_starts_without_the_layer(tmp_path):
     backbone.save_pretrained(tmp_path / "backbone")
     assert not hasattr(backbone, LAYER_NAME)
     assert not hasattr(Auto.from_pretrained(tmp_path / "backbone"), LAYER_NAME)
+    options = {"num_labels": 5, "ignore_mismatched_sizes": True}
+    assert not hasattr(Auto.from_pretrained(tmp_path / "classifier", **options), LAYER_NAME)
 
 
 def adapted(folder):
@@ -162,3 +164,48 @@ def test_format_1_restores_as_it_was(tmp_path):
     resumed = attach(tiny(NAME), tasks.Reject(0.2))
     resumed.load_state_dict(plain.state_dict())
     assert_close(probabilities(resumed), expected)
+
+
+@pytest.mark.parametrize("order", ["attach first", "adapter first", "loaded", "trained base"])
+def test_without_its_adapter_a_model_is_as_it_was(order, tmp_path):
+    base = half_warm(tiny(NAME)) if order == "trained base" else tiny(NAME)
+    expected = probabilities(base)
+    if order == "attach first":
+        attach(base, TASK, strength=4, warmup_steps=4)
+    model = half_warm(peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS")))
+    if order == "loaded":
+        model.save_pretrained(tmp_path)
+        model = peft.PeftModel.from_pretrained(tiny(NAME), tmp_path)
+    tuned = probabilities(model)
+    with model.disable_adapter():
+        assert_close(probabilities(model), expected)
+    assert_close(probabilities(model), tuned)
+    assert getattr(model.unload(), LAYER_NAME).strength == (2 if order == "trained base" else 0)
+
+
+def test_adapters_with_different_losses_are_not_mixed(tmp_path):
+    adapted(tmp_path).save_pretrained(tmp_path / "plain")
+    half_warm(adapted(tmp_path)).save_pretrained(tmp_path / "half")
+    take_steps(half_warm(adapted(tmp_path)), BATCH, 2).save_pretrained(tmp_path / "whole")
+    for first, second in [("plain", "half"), ("half", "plain"), ("half", "whole")]:
+        model = peft.PeftModel.from_pretrained(tiny(NAME), tmp_path / first)
+        expected = probabilities(model)
+        with pytest.raises(ValueError, match="this adapter"):
+            model.load_adapter(tmp_path / second, "other")
+        model.load_adapter(tmp_path / first, "same")
+        assert_close(probabilities(model), expected)
+
+
+def test_a_config_that_is_saved_alone_keeps_the_mark(tmp_path):
+    model = half_warm(tiny(NAME))
+    model.save_pretrained(tmp_path)
+    for config in (model.config, hf.AutoConfig.from_pretrained(tmp_path)):
+        config.save_pretrained(tmp_path)
+        assert_close(probabilities(Auto.from_pretrained(tmp_path)), probabilities(model))
+
+
+def test_a_shared_config_passes_nothing_on(tmp_path):
+    config = half_warm(tiny(NAME)).config
+    Auto.from_config(config).save_pretrained(tmp_path)
+    assert "convfy" not in (tmp_path / "config.json").read_text()
+    assert attach(Auto.from_config(config), TASK, strength=16).config.convfy["step"] == 0

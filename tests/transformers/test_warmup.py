@@ -221,7 +221,30 @@ def test_every_model_warms_up(name):
     assert model.config.convfy["step"] == 2
 
 
-@pytest.mark.parametrize(("name", "scale"), [("GPT2LMHeadModel", 1), (NAME, "auto")])
-def test_a_pretrained_language_model_keeps_its_scale(name, scale, tmp_path):
-    tiny(name).save_pretrained(tmp_path)
-    assert attach(getattr(hf, name).from_pretrained(tmp_path)).config.convfy["score_scale"] == scale
+@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "BertForSequenceClassification"])
+def test_a_head_that_is_loaded_trained_keeps_its_scale(name, tmp_path):
+    def default_scale(**options):
+        return attach(getattr(hf, name).from_pretrained(tmp_path, **options)).config.convfy[
+            "score_scale"
+        ]
+
+    take_steps(tiny(name), batch_for(name)).save_pretrained(tmp_path)
+    assert default_scale() == 1
+    if "Bert" in name:
+        assert default_scale(num_labels=5, ignore_mismatched_sizes=True) == "auto"
+        tiny(name).bert.save_pretrained(tmp_path)
+        assert default_scale() == "auto"
+
+
+@pytest.mark.parametrize("name", ["BertForSequenceClassification", "BertForQuestionAnswering"])
+@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.each_value
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler hides its own from users
+def test_a_compiled_classifier_trains_alike(name, whole):
+    eager, model = (attach(tiny(name), TASK, strength=4, warmup_steps=2) for _ in range(2))
+    take_steps(eager, batch_for(name), 3, 0.01)
+    compiled = torch.compile(model, backend="aot_eager") if whole else model
+    if not whole:
+        model.base_model.compile(backend="aot_eager")
+    take_steps(compiled, batch_for(name), 3, 0.01)
+    assert_close(list(model.parameters()), list(eager.parameters()))

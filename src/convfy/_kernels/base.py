@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from convfy._arrays import at_least, backend_of, cast, fill_rows
+from convfy._arrays import at_least, backend_of, cast, fill_rows, namespace
 from convfy._arrays.backend import HessianProduct
 from convfy._arrays.scores import read_scores
 from convfy._arrays.types import Array, SameArray
@@ -212,6 +212,10 @@ def centre(solver: Solver, scores: SameArray) -> tuple[SameArray, SameArray]:
     domain = solver.problem.domain
     origin = domain.origin(scores)
     invalid = ~domain.has_loss(scores, origin)
+    if backend_of(scores).static_shapes:
+        # XLA would fuse a product that made the scores with this subtraction. The top score would
+        # then not come out as exactly 0, which solvers rely on.
+        scores = namespace(scores).where(scores == origin, origin, scores)
     return fill_rows(invalid, 0.0, scores - origin), invalid
 
 

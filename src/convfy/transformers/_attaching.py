@@ -64,29 +64,29 @@ def attach(
             your own must be registered.
         strength: how far the task shapes the loss.
         score_scale: what the scores are multiplied by: a number, or "auto" to follow the strength.
-            The default is "auto", but 1 for a pretrained language model, whose scores have their
-            full size already.
+            The default is "auto", but 1 for a head that was loaded already trained, such as a
+            language model's, whose scores have their full size.
         warmup_steps: the optimizer's steps over which the strength rises from 0, and the scale
             from 1. The default is 50.
     """
     inner = _pretrained(model)
     task = ConvFYLayer(task).task  # this refuses a task that has no logits
-    earlier = _recorded(inner)
-    is_trained = earlier is not None and not earlier.changes_nothing
+    earlier = _trained_with(inner)
     if score_scale is None:
-        score_scale = earlier.loss.score_scale if earlier and is_trained else _default_scale(inner)
+        score_scale = earlier.loss.score_scale if earlier else _default_scale(inner)
     loss = ConvFY(task, float(strength), score_scale=score_scale)
     warmup = Warmup(loss, WARMUP_STEPS if warmup_steps is None else warmup_steps)
-    if earlier and is_trained and loss == earlier.loss and warmup_steps in (None, earlier.length):
+    if earlier and loss == earlier.loss and warmup_steps in (None, earlier.length):
         warmup = earlier
-    elif earlier and is_trained and warmup_steps is None:
+    elif earlier and warmup_steps is None:
         raise ValueError(
             f"the model was trained for {earlier.loss!r:.300}, and other settings change its "
             "outputs. Call restore(model) to keep them, or pass warmup_steps to train on"
         )
-    elif earlier is None and warmup_steps is None and _has_trained_adapter(inner):
+    elif warmup_steps is None and not hasattr(inner, LAYER_NAME) and _has_trained_adapter(inner):
         raise ValueError(NO_RECORD)
-    install(inner, warmup, has_default_warmup=warmup_steps is None and warmup is not earlier)
+    layer = install(inner, warmup)
+    layer.takes_unrecorded_adapter = warmup_steps is not None or warmup is earlier
     return model
 
 
@@ -98,25 +98,26 @@ def restore(model: Model) -> Model:
     inner = _pretrained(model)
     if hasattr(inner, LAYER_NAME):
         return model
-    if (warmup := _recorded(inner)) is None:
+    if (record := getattr(inner.config, files.KEY, None)) is None:
         remark = f": {NO_RECORD}" if _has_trained_adapter(inner) else ""
         raise ValueError(f"the config of this {type(inner).__name__} records no layer{remark}")
-    install(inner, warmup)
+    install(inner, Warmup.from_record(record)).without_adapter = Warmup.from_record(record)
     return model
 
 
-def install(model: Any, warmup: Warmup, has_default_warmup: bool = False) -> None:
+def install(model: Any, warmup: Warmup) -> AttachedLayer:
     """Give the model a layer with these settings, or give them to the layer that it has."""
     head, task = head_of(model), warmup.loss.task
     check_placement(model, task)
     if not hasattr(model, LAYER_NAME):
         _route_forward_through_layer(model, head)
         _add_layer(model, AttachedLayer(warmup))
-    layer = getattr(model, LAYER_NAME)
-    layer.warmup, layer.has_default_warmup = warmup, has_default_warmup
+    layer: AttachedLayer = getattr(model, LAYER_NAME)
+    layer.warmup, warmup.record["class"] = warmup, type(model).__name__
     model.config.convfy = warmup.record
     if head.has_problem_type:
         model.config.problem_type = problem_type(task)
+    return layer
 
 
 def _pretrained(model: Any) -> Any:
@@ -125,18 +126,25 @@ def _pretrained(model: Any) -> Any:
     return inner
 
 
-def _recorded(model: Any) -> Warmup | None:
-    """Return the settings of the model's layer, or else those in its config."""
+def _trained_with(model: Any) -> Warmup | None:
+    """Return the settings on which the model's outputs depend, if there are any."""
     if hasattr(model, LAYER_NAME):
-        return getattr(model, LAYER_NAME).warmup  # type: ignore[no-any-return]
-    record = getattr(model.config, files.KEY, None)
-    is_of_another_head = files.is_saved(record) and not files.was_saved_by(model)
-    return None if record is None or is_of_another_head else Warmup.from_record(record)
+        warmup: Warmup = getattr(model, LAYER_NAME).warmup
+    elif files.has_format_1(record := getattr(model.config, files.KEY, None)):
+        warmup = Warmup.from_record(record)
+    else:  # any other record is that of another model with the same config
+        return None
+    return None if warmup.changes_nothing else warmup
 
 
 def _default_scale(model: Any) -> ScoreScale:
-    is_pretrained = bool(model.config.architectures)
-    return 1.0 if is_pretrained and head_of(model).has_vocabulary else "auto"
+    """A head is trained if its checkpoint had one, unless that was replaced, with a bias of 0."""
+    saved_by = model.config.architectures or ()
+    if head_of(model).has_vocabulary:
+        return 1.0 if saved_by else "auto"
+    biases = [it for it in model.parameters() if it.shape == (model.config.num_labels,)]
+    is_new = any(not (it.is_meta or it.any()) for it in biases[-1:])
+    return 1.0 if type(model).__name__ in saved_by and not is_new else "auto"
 
 
 def _has_trained_adapter(model: Any) -> bool:
@@ -168,7 +176,7 @@ def _attached_class(plain: Any, head: Head) -> type:
     def build(self: Any, *arguments: Any, **options: Any) -> None:
         self.__class__ = plain  # until the config's record, if any, has been read
         plain.__init__(self, *arguments, **options)
-        if _recorded(self):
+        if hasattr(self.config, files.KEY):
             restore(self)
 
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
@@ -185,21 +193,23 @@ def _attached_class(plain: Any, head: Head) -> type:
             refuse(self, "it generates with a part of itself, which does not have the layer")
         return outputs
 
-    def save_pretrained(self: Any, *arguments: Any, **options: Any) -> Any:
-        with files.saving(getattr(self, LAYER_NAME).warmup.record, self):
-            return plain.save_pretrained(self, *arguments, **options)
-
     def set_state(self: Any, state: dict[str, Any]) -> None:
         plain.__setstate__(self, state)
         if isinstance(old := getattr(self, LAYER_NAME), ConvFYLayer):  # a pickle without warm-up
             delattr(self, LAYER_NAME)
-            _add_layer(self, AttachedLayer(Warmup(ConvFY(old.task, old.strength))))
+            warmup = Warmup(ConvFY(old.task, old.strength))
+            _add_layer(self, AttachedLayer(warmup))
+            install(self, warmup)
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _blank, (plain, head), self.__getstate__()
 
-    methods = {"__init__": build, "forward": forward, "generate": generate}
-    methods |= {"save_pretrained": save_pretrained, "__setstate__": set_state}
+    methods = {
+        "__init__": build,
+        "forward": forward,
+        "generate": generate,
+        "__setstate__": set_state,
+    }
     members = {
         name: wraps(getattr(plain, name))(method)
         for name, method in methods.items()
@@ -219,9 +229,10 @@ def _forward(
     model: Any, plain: Callable[..., Any], head: Head, arguments: Any, options: dict[str, Any]
 ) -> Any:
     layer, as_dict = getattr(model, LAYER_NAME), options.get("return_dict")
+    is_adapter_off = _is_adapter_off(model)
     as_dict = model.config.return_dict if as_dict is None else as_dict
     options = options if as_dict else options | {"return_dict": True}
-    losses = _LayerBeforeLosses(layer)
+    losses = _LayerBeforeLosses(layer, is_adapter_off)
     # Labels come by name, or after at least one input. Without any, spare every call the detour.
     if len(arguments) > 1 or any(options.get(name) is not None for name in _LABELS):
         with losses:
@@ -230,14 +241,29 @@ def _forward(
         outputs = plain(model, *arguments, **options)
     if any(outputs.get(name) is None for name in head.outputs):
         refuse(model, f"it returned no {head.outputs[0]}, as with use_liger_kernel=True")
+    if outputs.get("loss") is not None and torch.compiler.is_compiling() and not losses.sizes:
+        # The compiler hides `CrossEntropyLoss` from a mode. It drops what it has traced so far.
+        del outputs
+        return _uncompiled_forward(
+            model, plain, head, arguments, options | {"return_dict": as_dict}
+        )
     if outputs.get("loss") is not None:
         _check_losses(model, head, losses.sizes, outputs[head.outputs[0]].shape[head.dim])
     for name in head.outputs:
-        outputs[name] = layer(outputs[name], head.dim)
+        outputs[name] = layer(outputs[name], head.dim, is_adapter_off)
     return outputs if as_dict else outputs.to_tuple()
 
 
+_uncompiled_forward = torch.compiler.disable(_forward)
 _LABELS = "labels", "start_positions", "next_sentence_label"
+
+
+def _is_adapter_off(model: Any) -> bool:
+    """Tell whether PEFT has disabled the model's adapters, which each of its layers then shows."""
+    for part in model.modules() if hasattr(model, "peft_config") else ():
+        if isinstance(is_off := getattr(part, "disable_adapters", None), bool):
+            return is_off
+    return False
 
 
 def _check_losses(model: Any, head: Head, sizes: list[int], size: int) -> None:
@@ -249,9 +275,10 @@ def _check_losses(model: Any, head: Head, sizes: list[int], size: int) -> None:
 class _LayerBeforeLosses(TorchFunctionMode):
     """Sends the input of each cross-entropy through the layer, and notes its number of classes."""
 
-    def __init__(self, layer: AttachedLayer) -> None:
+    def __init__(self, layer: AttachedLayer, is_adapter_off: bool) -> None:
         super().__init__()
         self.layer, self.is_multilabel = layer, isinstance(layer.task, LabelSetTask)
+        self.is_adapter_off = is_adapter_off
         self.sizes: list[int] = []
 
     def __torch_function__(
@@ -270,5 +297,5 @@ class _LayerBeforeLosses(TorchFunctionMode):
 
     def _logits(self, scores: Tensor, dim: int) -> Tensor:
         self.sizes.append(scores.shape[dim])
-        logits: Tensor = self.layer(scores, dim)
+        logits: Tensor = self.layer(scores, dim, self.is_adapter_off)
         return logits

@@ -21,9 +21,10 @@ from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME, find_adapter_conf
 KEY = "convfy"
 """The record's key in a config, and the type that marks a file."""
 _SAVED_AS = "saved_as"
-"""A saved record's key for the real type and the model's class."""
+"""A saved record's key for the real type, and for the number of labels."""
 
-_saving: ContextVar[tuple[dict[str, Any], str] | None] = ContextVar("saving", default=None)
+_NO_MODEL: dict[str, Any] = {}
+_saving: ContextVar[dict[str, Any] | None] = ContextVar("saving", default=_NO_MODEL)
 
 
 def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
@@ -39,9 +40,9 @@ def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 @contextmanager
-def saving(record: dict[str, Any], model: object) -> Iterator[None]:
-    """Mark the configs that are written meanwhile, and put `record` into them."""
-    token = _saving.set((record, type(model).__name__))
+def saving(record: dict[str, Any] | None) -> Iterator[None]:
+    """Give the configs that are written meanwhile the record of the model that is being saved."""
+    token = _saving.set(record)
     try:
         yield
     finally:
@@ -61,16 +62,18 @@ def mark_saved_configs() -> None:
         wrap(PeftConfigMixin, "from_json_file", _read_adapter_config)
 
 
-def is_saved(record: Any) -> bool:
-    """Tell whether a record comes from a marked file."""
-    return isinstance(record, dict) and _SAVED_AS in record
+def has_format_1(record: Any) -> bool:
+    """Tell whether a record is of the format whose files are not marked."""
+    return isinstance(record, dict) and record.get("format") == 1
 
 
 def was_saved_by(model: Any) -> bool:
-    """Tell whether a model of this class saved its config, which a backbone or new head shares."""
-    record: Any = getattr(model.config, KEY, None)
-    names = [kind.__name__ for kind in type(model).__mro__]
-    return is_saved(record) and record[_SAVED_AS].get("class") in names
+    """Tell whether the model's config comes from a marked file of a model with this very head."""
+    record = getattr(model.config, KEY, None)
+    if not (isinstance(record, dict) and _SAVED_AS in record):
+        return False
+    is_same_class = record.get("class") in [kind.__name__ for kind in type(model).__mro__]
+    return is_same_class and record[_SAVED_AS].get("num_labels") == model.config.num_labels
 
 
 def record_of_adapter(path: Any, options: dict[str, Any]) -> dict[str, Any] | None:
@@ -91,19 +94,23 @@ def _write(
     **options: Any,
 ) -> None:
     save(config, save_directory, *rest, **options)
-    if (saved := _saving.get()) is None:
+    record, own = _saving.get(), getattr(config, KEY, None)
+    if record is _NO_MODEL:  # a config that is saved alone
+        record = own
+    if (record is None and own is None) or has_format_1(record or own):
         return
-    path, (record, model_class) = Path(save_directory, name), saved
+    path = Path(save_directory, name)
     content = json.loads(path.read_bytes())
-    saved_as = {"type": content[type_key], "class": model_class}
-    content |= {type_key: KEY, KEY: record | {_SAVED_AS: saved_as}}
+    content.pop(KEY, None)  # a model without the layer can share an attached one's config
+    if record is not None:
+        saved_as = {"type": content[type_key], "num_labels": getattr(config, "num_labels", None)}
+        content |= {type_key: KEY, KEY: record | {_SAVED_AS: saved_as}}
     path.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def _unmarked(content: dict[str, Any], type_key: str) -> dict[str, Any]:
     if content.get(type_key) != KEY:
-        # A model that was given a new head passes on the old one's record.
-        return {key: it for key, it in content.items() if key != KEY or not is_saved(it)}
+        return content
     try:
         return content | {type_key: content[KEY][_SAVED_AS]["type"]}
     except (LookupError, TypeError) as error:

@@ -47,8 +47,8 @@ class Warmup:
         self.record: dict[str, Any] = {}
         self.has_gradient = False
         """Whether a gradient has passed the layer since the last step."""
-        self.needs_gradient = False
-        """Whether a compiled graph has trained the backbone since then."""
+        self.is_bypassed = False
+        """Whether a compiled graph has run the backbone for training, and no layer after it."""
         self.reset(loss, length, step)
 
     @classmethod
@@ -88,10 +88,15 @@ class Warmup:
     def changes_nothing(self) -> bool:
         return self.strength == 0 and self.score_scale in (1, "auto")
 
+    def is_at(self, other: "Warmup") -> bool:
+        """Tell whether both have reached the same loss."""
+        is_equal = (self.strength, self.score_scale) == (other.strength, other.score_scale)
+        return is_equal and self.loss.task == other.loss.task
+
     def advance(self) -> None:
         """Follow an optimizer's step, which may have been for another model."""
-        needs_gradient, self.needs_gradient = self.needs_gradient, False
-        if needs_gradient:
+        is_bypassed, self.is_bypassed = self.is_bypassed, False
+        if is_bypassed:
             self.check_gradient()
         if self.has_gradient:
             self.has_gradient = False
@@ -104,15 +109,20 @@ class Warmup:
         if not self.has_gradient:
             raise RuntimeError(
                 "this model has convfy's layer, but the loss did not go through it. That happens "
-                "with a fused loss, as in TRL or with use_liger_kernel=True, and with prefix "
-                "tuning of an encoder. Compute the loss from the model's logits: for TRL's "
-                "SFTTrainer, pass compute_loss_func=convfy.torch.trainer_loss(strength=0, "
-                "shift_labels=True)"
+                "with a fused loss, as in TRL or with use_liger_kernel=True, with prefix tuning of "
+                "an encoder, and with a loss of hidden states alone. Compute the loss from the "
+                "model's logits: for TRL's SFTTrainer, pass compute_loss_func="
+                "convfy.torch.trainer_loss(strength=0, shift_labels=True)"
             )
 
 
 @cache
 def _count_optimizer_steps() -> None:
+    def is_at(self, other: "Warmup") -> bool:
+        """Tell whether both have reached the same loss."""
+        is_equal = (self.strength, self.score_scale) == (other.strength, other.score_scale)
+        return is_equal and self.loss.task == other.loss.task
+
     def advance(*_: object) -> None:
         for warmup in _warmups:
             warmup.advance()
@@ -136,7 +146,10 @@ class AttachedLayer(torch.nn.Module):
     def __init__(self, warmup: Warmup) -> None:
         super().__init__()
         self._buffers = BuffersAndExtraState(self)
-        self.warmup, self.has_default_warmup = warmup, False
+        self.warmup = warmup
+        self.without_adapter = Warmup(ConvFY(warmup.loss.task, 0))
+        """The settings that the model had before it got a PEFT adapter."""
+        self.takes_unrecorded_adapter = True
         self.n_generating, self.has_generated = 0, False
 
     @property
@@ -154,18 +167,21 @@ class AttachedLayer(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{self.task!r}, strength={self.strength}, score_scale={self.score_scale!r}"
 
-    def forward(self, scores: Tensor, dim: int) -> Tensor:
+    def forward(self, scores: Tensor, dim: int, is_adapter_off: bool = False) -> Tensor:
         """Return the logits for scores with their classes on the axis `dim`."""
+        warmup = self.without_adapter if is_adapter_off else self.warmup
+        strength, scale = warmup.strength, warmup.score_scale
+        self.warmup.is_bypassed = False
         if self.n_generating and not self.has_generated:
             self.has_generated = True
-        if self.warmup.changes_nothing:
+        if warmup.changes_nothing:
             logits = scores.view_as(scores)
         else:
-            settings = Settings(self.task, self.strength, "shannon", "auto", self.score_scale)
+            settings = Settings(warmup.loss.task, strength, "shannon", "auto", scale)
             logits = infer("logits", settings, scores, dim, None)
             if self.n_generating:
                 top_scores = scores.amax(-1, keepdim=True).to(logits.dtype)
-                logits = _at_level(logits, top_scores * scale_at(self.strength, self.score_scale))
+                logits = _at_level(logits, top_scores * scale_at(strength, scale))
         if not torch.compiler.is_compiling():
             mark_as_logits(logits)
             if logits.requires_grad:
@@ -184,7 +200,7 @@ class AttachedLayer(torch.nn.Module):
         outputs = call[-1]
         states = outputs if isinstance(outputs, Tensor) else outputs[0]
         if torch.compiler.is_compiling():
-            self.warmup.needs_gradient = states.requires_grad
+            self.warmup.is_bypassed = states.requires_grad
         elif states.requires_grad:
             _on_gradient(states, self.warmup.check_gradient)
         elif trained := [it for head in heads for it in head.parameters() if it.requires_grad]:
