@@ -44,13 +44,15 @@ nav:
       - scikit-learn: sklearn.md
       - Boosting: boosting.md
       - PyTorch: torch.md
-      - The layer, Hugging Face, export: layer.md
+      - The layer and export: layer.md
+      - Hugging Face: hugging-face.md
       - GPU: gpu.md
       - JAX: jax.md
       - Compare: compare.md
       - Your own task: extending.md
   - Evidence:
       - Wrong labels: noisy-labels.md
+      - Fine-tuning: fine-tuning.md
       - Tables: results.md
       - Speed: speed.md
       - Data: data.md

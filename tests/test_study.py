@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import transformers
 from sklearn.datasets import make_classification
 from sklearn.metrics import log_loss
 
 from benchmarks.study import __main__ as command
+from benchmarks.study import encoders, network, report, scale
 from benchmarks.study import metrics as metric_study
-from benchmarks.study import network, report
 from benchmarks.study.cells import BLEND_AT_0, CELLS, CONVFY, MODELS, Cell
 from benchmarks.study.data import load
 from benchmarks.study.heads import cells as head_cells
@@ -83,6 +84,7 @@ def test_the_other_pages_show_their_stored_results():
     records = read_records(head_cells.PUBLISHED_RESULTS)
     assert sorted(records) == sorted(head_cells.CELLS)
     assert tables_in("noisy-labels.md") == head_report.tables(records)
+    assert tables_in("fine-tuning.md") == head_report.fine_tuning_tables(records) | scale.tables()
     noisy = head_report.ratio(head_report.groups(records)["noisy"])
     assert f"{noisy:.2f}" in (ROOT / "README.md").read_text()
     results = json.loads(metric_study.PUBLISHED.read_text())
@@ -126,3 +128,28 @@ def test_simulated_regrets_fall_with_the_rows():
     assert (regrets[:, 1] < regrets[:, 0] / 5).all()
     target, surrogate = regrets[1].T
     assert (target <= 3 * surrogate).all()
+
+
+@pytest.mark.parametrize("n_trained", [1, 2])
+def test_the_top_of_an_encoder_on_stored_states_is_the_whole_model(
+    n_trained, tmp_path, monkeypatch
+):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.BertConfig(
+        vocab_size=7, num_hidden_layers=3, initializer_range=0.5, **sizes
+    )
+    whole = transformers.BertForSequenceClassification(config).eval()
+    for weight in whole.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)  # biases start at 0
+    words = {
+        word: index for index, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "a", "b"])
+    }
+    tokenizer, texts = transformers.BertTokenizer(words), ["a b a", "b", "b b a a"]
+    for part in (whole, tokenizer):
+        part.save_pretrained(tmp_path)
+    monkeypatch.setattr(encoders, "CACHE", tmp_path)
+    states = encoders.token_states(str(tmp_path), n_trained, texts)
+    found = encoders.top_of(str(tmp_path), n_trained, 2)(**states.batch(torch.arange(3))).logits
+    expected = whole(**tokenizer(texts, padding=True, return_tensors="pt")).logits
+    torch.testing.assert_close(found, expected, rtol=0, atol=5e-3)  # the states are float16

@@ -40,7 +40,11 @@ def main(arguments=None):
                 "{}/{}: {task}, {data}, {model}".format(count, len(pending), **record),
                 file=sys.stderr,
             )
-    for name, table in reporting.tables(read_records(options.results)).items():
+    done = read_records(options.results)
+    tables = reporting.tables(done)
+    if options.heads:
+        tables |= head_report.fine_tuning_tables(done)
+    for name, table in tables.items():
         print(f"<!-- {name} -->\n{table}\n")
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 from sklearn.datasets import load_svmlight_file
 
 from benchmarks.study.embeddings import embedded
-from benchmarks.study.heads.cells import noise_of
+from benchmarks.study.heads.cells import FINE_TUNINGS, noise_of
 from convfy import tasks
 from convfy._estimators.tuning import make_folds
 
@@ -22,7 +22,7 @@ class Split(NamedTuple):
     task: tasks.Task
     size: int
     X: np.ndarray
-    """Embeddings or texts; for ranking, (queries, items, features) with NaN for padding."""
+    """Embeddings, or row numbers to fine-tune; to rank, NaN-padded (queries, items, features)."""
     y: np.ndarray
     fold: tuple[np.ndarray, np.ndarray]
     """The rows of `X` that train, and those that validate."""
@@ -34,11 +34,15 @@ class Split(NamedTuple):
         return np.asarray(self.task.loss(decisions, labels, *sizes))
 
 
+def read_table(folder, cell):
+    return pd.read_csv(folder / f"{cell.data}.csv.gz", keep_default_na=False)
+
+
 def load(folder, cell, seed):
     if cell.task.startswith("NDCG"):
         return _ranking(folder / f"{cell.data}.svm.gz", seed)
-    table = pd.read_csv(folder / f"{cell.data}.csv.gz", keep_default_na=False)
-    X = table.text.to_numpy() if cell.model == "fine-tuned" else embedded(table.text.tolist())
+    table = read_table(folder, cell)
+    X = np.arange(len(table)) if cell.model in FINE_TUNINGS else embedded(table.text.tolist())
     clean, people = _labels(table, cell)
     rng, is_usable = np.random.default_rng(seed), clean.reshape(len(X), -1)[:, 0] >= 0
     train = rng.permutation(np.flatnonzero(is_usable & (table.split == "train")))[:ROWS]

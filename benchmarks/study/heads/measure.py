@@ -9,9 +9,9 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 from threadpoolctl import threadpool_limits
 
-from benchmarks.study.heads.cells import AT_0, SEEDS
-from benchmarks.study.heads.data import load
-from benchmarks.study.heads.fine_tuning import fit_encoder
+from benchmarks.study.heads.cells import AT_0, FINE_TUNINGS, SEEDS
+from benchmarks.study.heads.data import load, read_table
+from benchmarks.study.heads.fine_tuning import fit_encoder, steps_for
 from benchmarks.study.heads.linear import fit_linear
 from benchmarks.study.heads.network import fit_heads
 from convfy.tasks import SingleLabelTask
@@ -25,7 +25,7 @@ def measure(folder, cell):
         split, start = load(folder, cell, seed), time.process_time()
         with threadpool_limits(1), warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
-            for name, decisions, strength in _methods(cell, split, seed):
+            for name, decisions, strength in _methods(folder, cell, split, seed):
                 losses[name].append(split.losses(decisions, split.y_test))
                 strengths[name].append(strength)
                 seconds[name].append(-start + (start := time.process_time()))
@@ -40,9 +40,9 @@ def measure(folder, cell):
     return cell._asdict() | {"rows": len(split.y_test), "methods": methods}
 
 
-def _methods(cell, split, seed):
-    if cell.model == "fine-tuned":
-        return fit_encoder(split, seed)
+def _methods(folder, cell, split, seed):
+    if cell.model in FINE_TUNINGS:
+        return fit_encoder(read_table(folder, cell).text.tolist(), steps_for(cell), split, seed)
     if cell.model == "linear" and isinstance(split.task, SingleLabelTask):
         return fit_linear(split, seed)
     return fit_heads(split, seed, cell.model == "linear")

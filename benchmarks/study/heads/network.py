@@ -11,6 +11,7 @@ import torch
 from benchmarks.study.heads import rivals
 from benchmarks.study.heads.cells import AT_0, CONVFY, SMOOTHED
 from convfy import ConvFY, tasks
+from convfy._problem import scale_at
 from convfy.blending import blend_weights
 from convfy.torch import ConvFYLoss
 
@@ -20,11 +21,6 @@ LADDER = 0, 4, 16, 64
 # A method with settings tries each at the first rates. One without gets the finer grid.
 RATES, MANY_RATES = np.array([0.003, 0.007, 0.016]), np.geomspace(0.001, 0.05, 9)
 _LINEAR_RATE = 5  # a linear head has no second layer to multiply its steps
-
-
-def rate_factor(strength):
-    """The best scores grow with the strength, so the steps must too."""
-    return (1 + strength) ** 0.4
 
 
 class Head(torch.nn.Module):
@@ -51,6 +47,7 @@ class Run(NamedTuple):
     losses: np.ndarray
     """The task's, on the validation rows."""
     test_scores: np.ndarray
+    """After any scale."""
     strength: float
 
 
@@ -79,20 +76,18 @@ class Trainer(NamedTuple):
             if step + 1 in CHECKPOINTS:
                 losses = split.losses(decide(head(X[held_out]).detach().numpy()), split.y[held_out])
                 best = (losses, copy.deepcopy(head)) if losses.mean() <= best[0].mean() else best
-        return Run(best[0], best[1](torch.tensor(split.X_test)).detach().numpy(), strength)
+        scores = best[1](torch.tensor(split.X_test)).detach().numpy()
+        return Run(best[0], scale_at(strength, "auto") * scores, strength)
 
     def ladder(self, **options):
         """Climb the strengths while validation improves."""
         runs = []
         for strength in LADDER:
             criterion, loss = (
-                it(self.split.task, strength=strength)
+                it(self.split.task, strength=strength, score_scale="auto")
                 for it in (partial(ConvFYLoss, **options), ConvFY)
             )
-            rung = [
-                self.run(criterion, loss.predict, it, strength)
-                for it in RATES * rate_factor(strength)
-            ]
+            rung = [self.run(criterion, loss.predict, it, strength) for it in RATES]
             improves = not runs or _least(rung) < _least(runs)
             runs += rung
             if not improves:

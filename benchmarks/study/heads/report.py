@@ -1,9 +1,18 @@
-"""The tables of docs/noisy-labels.md."""
+"""The tables of docs/noisy-labels.md and docs/fine-tuning.md."""
 
 import numpy as np
 
 from benchmarks.study.heads import rivals
-from benchmarks.study.heads.cells import AT_0, CELLS, CONVFY, SMOOTHED, noise_of
+from benchmarks.study.heads.cells import (
+    AT_0,
+    ATTACHED,
+    CELLS,
+    CONVFY,
+    FINE_TUNINGS,
+    SCALED,
+    SMOOTHED,
+    noise_of,
+)
 from benchmarks.study.report import markdown_table
 
 CLASS_METHODS = CONVFY, SMOOTHED, rivals.SMOOTHING, rivals.GENERALISED, rivals.SPARSEMAX
@@ -35,6 +44,7 @@ def groups(records):
 def tables(records):
     """Return each table by its name, as Markdown."""
     records = {cell: records[cell] for cell in CELLS if cell in records}
+    records = {cell: it for cell, it in records.items() if cell.model not in FINE_TUNINGS}
     summary = [
         [name, len(group), *(f"{ratio(group, it):.3f}".replace("nan", "") for it in CLASS_METHODS)]
         for name, group in groups(records).items()
@@ -46,6 +56,28 @@ def tables(records):
         "classes": _cells(classes, CLASS_METHODS[1:]),
         "others": _cells(others, _OTHER_RIVALS),
     }
+
+
+def fine_tuning_tables(records):
+    return {
+        name: _fine_tuned(
+            {cell: records[cell] for cell in CELLS if cell in records and cell.model == model}
+        )
+        for name, model in zip(("long", "short"), FINE_TUNINGS, strict=True)
+    }
+
+
+def _fine_tuned(records):
+    methods, rows = (SCALED, rivals.SMOOTHING, rivals.GENERALISED, *ATTACHED), []
+    for cell, it in records.items():
+        figures = (f"{it[name]['loss']:.4f} ± {it[name]['error']:.4f}" for name in methods)
+        rows.append([cell.task, cell.data, f"{it[AT_0]['loss']:.4f}", *figures])
+    for noise in ("clean", "by class", ""):
+        group = {cell: it for cell, it in records.items() if cell.task.endswith(noise)}
+        if group:
+            ratios = (f"{ratio(group, name):.2f}" for name in methods)
+            rows.append([f"**ratio, {noise or 'all'}**", "", "1", *ratios])
+    return markdown_table(["task, labels", "data", "plain", *methods], rows)
 
 
 def _cells(records, others):

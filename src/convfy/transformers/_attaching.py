@@ -254,7 +254,7 @@ def _forward(
     return outputs if as_dict else outputs.to_tuple()
 
 
-_uncompiled_forward = torch.compiler.disable(_forward)
+_uncompiled_forward = torch.compiler.disable(_forward)  # type: ignore[no-untyped-call]
 _LABELS = "labels", "start_positions", "next_sentence_label"
 
 

@@ -118,11 +118,6 @@ class Warmup:
 
 @cache
 def _count_optimizer_steps() -> None:
-    def is_at(self, other: "Warmup") -> bool:
-        """Tell whether both have reached the same loss."""
-        is_equal = (self.strength, self.score_scale) == (other.strength, other.score_scale)
-        return is_equal and self.loss.task == other.loss.task
-
     def advance(*_: object) -> None:
         for warmup in _warmups:
             warmup.advance()
