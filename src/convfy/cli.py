@@ -170,6 +170,10 @@ def _goal(options: argparse.Namespace, labels: Any, costs: list[Any]) -> Any:
         raise ValueError("costs are a task of their own: give one kind, without --task or --levels")
     if options.costs:
         return read_costs(options.costs, labels, decimal=options.decimal, encoding=options.encoding)
+    if costs and not options.positive and labels.dtype == object:
+        raise ValueError(
+            f"column {options.label!r} is text: name its positive class with --positive"
+        )
     if costs:
         positive = cells.as_names([options.positive], labels)[0] if options.positive else None
         return replace(CostColumns(*costs), pos_label=positive)

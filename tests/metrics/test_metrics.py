@@ -20,7 +20,7 @@ from convfy.metrics import (
     QuadraticKappa,
     SelectiveError,
 )
-from convfy.metrics._base import confusion_of
+from convfy.metrics._search import confusion_of
 
 PEERS = {
     MacroF1(): partial(sk.f1_score, average="macro", zero_division=0),
@@ -121,7 +121,7 @@ def test_many_classes_weights_and_names():
     assert named.classes == ("c", "a", "b")
     assert_allclose(named.costs, task.costs, rtol=1e-5)
     weighted = BalancedAccuracy().fit_task(probabilities, labels, np.where(labels == 2, 0, 1))
-    assert 2 not in weighted.decide(probabilities)
+    assert 2 in weighted.decide(probabilities)  # its probabilities stand in for its rows
 
 
 def test_useless_probabilities_still_give_a_task():

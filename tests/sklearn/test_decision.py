@@ -75,7 +75,8 @@ def test_classes_are_matched_by_name_whatever_their_order():
     for rows, columns in itertools.product([[0, 1, 2], [2, 0, 1]], [[0, 1, 2], [1, 0, 2]]):
         task = CostMatrix(COSTS.iloc[rows, columns])
         # These rows lack a class, which a frozen model still knows.
-        model = DecisionClassifier(FrozenEstimator(forest), task).fit(X[Y < 2], NAMES[Y[Y < 2]])
+        model = DecisionClassifier(FrozenEstimator(forest), task, calibrate=False)
+        model.fit(X[Y < 2], NAMES[Y[Y < 2]])
         found.append(model.predict(X))
         assert_array_equal(found[-1], found[0])
     chosen = risks[np.arange(900), np.searchsorted(forest.classes_, found[0])]
@@ -196,7 +197,7 @@ def test_a_model_file_keeps_the_cost_columns(tmp_path):
 
 def test_missing_and_lone_classes_and_a_grouped_search():
     frozen = FrozenEstimator(GaussianNB().fit(X, Y))
-    assert set(DecisionClassifier(frozen, MacroF1()).fit(X[Y > 0], Y[Y > 0]).predict(X)) == {1, 2}
+    assert 2 in DecisionClassifier(frozen, MacroF1()).fit(X[Y < 2], Y[Y < 2]).predict(X)
     labels = np.append(1, 2 * (Y[1:] > 0))
     assert (
         DecisionClassifier(XGBClassifier(**TREES), MacroF1(), cv=2).fit(X, labels).score(X, labels)

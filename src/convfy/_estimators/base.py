@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
 from convfy._estimators.training import TrainingLabels, scores_from_outputs
 from convfy._labels import Coding, bind
-from convfy._labels.cost_columns import costs_from, is_cost_function
+from convfy._labels.cost_columns import CostColumns, cost_function_of, costs_from, is_cost_function
 from convfy._labels.names import read_column
 from convfy.loss import ConvFY
 from convfy.metrics import Metric
@@ -43,6 +43,7 @@ class DecidingClassifier(ClassifierMixin, BaseEstimator, ABC):
 
     task: Any
     reject_label: Any
+    class_prior: Any = None  # older pickles lack it
     has_row_costs_: bool
     _coding: Coding
     _cost_function: Any = None
@@ -97,21 +98,27 @@ class DecidingClassifier(ClassifierMixin, BaseEstimator, ABC):
         """Return the costs per row of a fit, for X as the user gave it."""
         if callable(costs):
             raise TypeError("costs= takes an array. Give a function of X as the estimator's task")
-        if not is_cost_function(self.task):
+        if (function := cost_function_of(self.task)) is None:
             return costs
         if costs is not None:
             raise ValueError("the task is a function that gives the costs, so fit takes no costs=")
         labels = read_column(self._checked_targets(X, y))
-        return costs_from(self.task, X, np.unique(labels) if classes is None else classes)
+        return costs_from(function, X, np.unique(labels) if classes is None else classes)
 
     def _set_coding(self, coding: Coding, has_row_costs: bool) -> None:
         self._coding, self.has_row_costs_ = coding, has_row_costs
-        self._cost_function = self.task if is_cost_function(self.task) else None
+        self._cost_function = cost_function_of(self.task)
 
     def _costs_for(self, X: Any, costs: Any) -> Any:
         if costs is None and self._cost_function is not None:
-            return costs_from(self._cost_function, X, self.classes_)
+            return costs_from(self._cost_function, X, self.classes_, is_fitted=True)
         return costs
+
+    def _features(self, X: Any) -> Any:
+        """Return X without any columns that hold only costs."""
+        costs = cost_function_of(self.task)
+        is_dropped = isinstance(costs, CostColumns) and not costs.are_features
+        return costs.dropped_from(X) if is_dropped else X
 
     def _arranged(self, X: Any, costs: Any) -> np.ndarray | None:
         costs = self._costs_for(X, costs)
@@ -130,11 +137,15 @@ class DecidingClassifier(ClassifierMixin, BaseEstimator, ABC):
             return np.asarray(np.log(self.predict_proba(X, costs)))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, costs: Any = None) -> float:
-        """Return the accuracy for 0-1 loss, and minus the mean loss for any other task."""
+        """Return the accuracy for 0-1 loss, and minus the mean loss for any other task.
+
+        With `class_prior`, the rows are weighed so that the classes have those shares.
+        """
         check_is_fitted(self)
         costs = self._costs_for(X, costs)
         predicted = self.predict(X, costs)
-        loss, task = self._coding.mean_loss(predicted, y, sample_weight, costs), self.task_
+        weights = self._coding.weights(y, sample_weight, self.class_prior)
+        loss, task = self._coding.mean_loss(predicted, y, weights, costs), self.task_
         is_accuracy = isinstance(task, SingleLabelTask) and task._is_error_rate and costs is None
         return 1 - loss if is_accuracy else -loss
 
@@ -158,7 +169,7 @@ class TaskClassifier(DecidingClassifier):
             )
         y, width = self._checked_targets(X, y), None if costs is None else np.shape(costs)[-1]
         coding = bind(self._fixed_task, y, self.reject_label, width)
-        return TrainingLabels.read(coding, y, sample_weight, costs)
+        return TrainingLabels.read(coding, y, sample_weight, costs, self.class_prior)
 
     def _set_fitted(self, targets: TrainingLabels, loss: ConvFY) -> None:
         self.loss_ = loss

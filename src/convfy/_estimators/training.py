@@ -1,13 +1,11 @@
 """A training set in the task's terms, and the scores that every model starts from."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from sklearn.utils.validation import check_consistent_length
 
-from convfy._checks import read_weights
 from convfy._labels import Coding
 from convfy.loss import ConvFY
 from convfy.tasks import SingleLabelTask
@@ -30,10 +28,12 @@ class TrainingLabels:
     """With `costs`, what each decision costs for the row's label."""
 
     @classmethod
-    def read(cls, coding: Coding, y: Any, sample_weight: Any, costs: Any) -> Self:
+    def read(
+        cls, coding: Coding, y: Any, sample_weight: Any, costs: Any, class_prior: Any = None
+    ) -> Self:
         """Check and encode the arguments of a fit."""
         labels = coding.encode(y)
-        weights = read_weights(sample_weight, len(labels))
+        weights = coding.weights(y, sample_weight, class_prior)
         if costs is None:
             return cls(coding, labels, weights)
         check_consistent_length(labels, costs)
@@ -57,27 +57,38 @@ class TrainingLabels:
         is_binary = isinstance(self.coding.task, SingleLabelTask) and self.coding.size == 2
         return 1 if is_binary else self.coding.size
 
-    @cached_property
-    def _weights_with_costs(self) -> np.ndarray:
-        weights = self.weights if self.costs is None else self.weights * self.costs.spread
-        return weights if weights.any() else np.ones_like(weights)
+    def costs_for(self, loss: ConvFY) -> RowCosts | None:
+        """Return the costs that shape `loss`, and weigh its rows.
 
-    @cached_property
-    def prior(self) -> np.ndarray:
-        """The average label encoding, moved just inside the domain."""
+        At strength 0 there are none. The model then estimates plain probabilities, and the stakes
+        count once, in the decision.
+        """
+        return self.costs if loss.strength else None
+
+    def weights_for(self, loss: ConvFY) -> np.ndarray:
+        """Return the weights times any stakes that count under `loss`."""
+        costs = self.costs_for(loss)
+        return self.weights if costs is None else self.weights * costs.spread
+
+    def prior(self, loss: ConvFY) -> np.ndarray:
+        """Return the average label encoding, moved just inside the domain."""
         middle = ConvFY(self.coding.task, 0, kernels=False).predict_proba(
             np.zeros(self.coding.size)
         )
-        prior = self.coding.mean_label(self.labels, self._weights_with_costs)
+        prior = self.coding.mean_label(self.labels, self._weights_or_ones(loss))
         return np.asarray(prior + _PRIOR_OF_ABSENT_LABEL * (middle - prior))
+
+    def _weights_or_ones(self, loss: ConvFY) -> np.ndarray:
+        weights = self.weights_for(loss)
+        return weights if weights.any() else np.ones_like(weights)
 
     def start(self, loss: ConvFY) -> np.ndarray:
         """Return the outputs of the constant model whose mean is `prior`."""
-        size, weights, prior = self.coding.size, self._weights_with_costs, self.prior
-        if self.costs is None:
+        size, weights, prior = self.coding.size, self._weights_or_ones(loss), self.prior(loss)
+        if (costs := self.costs_for(loss)) is None:
             scores = loss.scores_for(prior)
         else:
-            by_row = loss.scores_for(np.broadcast_to(prior, (len(weights), size)), costs=self.costs)
+            by_row = loss.scores_for(np.broadcast_to(prior, (len(weights), size)), costs=costs)
             scores = np.average(by_row, axis=0, weights=weights)
         if self.n_outputs < size:
             return np.asarray(np.diff(scores))
@@ -88,7 +99,7 @@ class TrainingLabels:
     def value_and_grad(self, loss: ConvFY, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's loss, and its gradient in the outputs, before `weights`."""
         scores = scores_from_outputs(outputs, self.coding.size)
-        values, grads = loss.value_and_grad(scores, self.labels, costs=self.costs)
+        values, grads = loss.value_and_grad(scores, self.labels, costs=self.costs_for(loss))
         return values, grads[:, -outputs.shape[1] :]
 
     def task_loss(self, loss: ConvFY, outputs: np.ndarray) -> np.ndarray:

@@ -23,6 +23,7 @@ def make_folds(
     Shuffled folds keep groups together. Without groups they are stratified by `labels`, and a
     class with fewer rows than folds is simply absent from some.
     """
+    cv = 5 if cv is None else cv
     if not isinstance(cv, Integral):
         return list(check_cv(cv).split(X, y, groups))
     whole_number("cv", cv, 2)

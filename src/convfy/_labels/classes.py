@@ -15,6 +15,7 @@ from convfy._labels.names import (
     classes_by_place,
     distinct_classes,
     indices,
+    level_order,
     name_array,
     ordered_categories,
     places,
@@ -22,6 +23,7 @@ from convfy._labels.names import (
     shown,
     with_markers,
 )
+from convfy._labels.priors import read_prior, weights_for_prior
 from convfy._serialization import register
 from convfy.loss import check_row_costs
 from convfy.tasks import SingleLabelTask
@@ -59,6 +61,13 @@ class ClassCoding(Coding):
 
     def mean_label(self, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return np.asarray(np.bincount(labels, weights, self.size) / weights.sum())
+
+    def weights(self, y: Any, sample_weight: Any, class_prior: Any) -> np.ndarray:
+        weights = super().weights(y, sample_weight, None)
+        if class_prior is None:
+            return weights
+        prior = self.by_score(read_prior(class_prior, self.classes))
+        return weights_for_prior(prior, self.encode(y), weights)
 
     def arrange(self, costs: Any) -> np.ndarray:
         costs = np.asarray(costs, np.float64)
@@ -135,11 +144,8 @@ def _class_names(task: SingleLabelTask, found: np.ndarray, levels: list[Any] | N
         return name_array(read_names("class_names", task.class_names, None) or ())
     if task._is_ordered and levels:
         return name_array(levels)
-    if task._is_ordered and not are_numbers(found):
-        raise ValueError(
-            f"the order of {shown(found)} is unknown: make y an ordered pandas Categorical or a "
-            "Polars Enum, or for the ordinal task give Ordinal(levels=[lowest, ..., highest])"
-        )
+    if task._is_ordered:
+        found = found[level_order(found, None)]
     names = found if task.size is None else classes_by_place(found, task.size)
     if len(names) < 2:
         raise ValueError(f"y needs at least 2 classes, but has only one class: {names.tolist()}")

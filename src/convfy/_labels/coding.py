@@ -57,9 +57,13 @@ class Coding:
         """Return `predict_proba`'s columns for the task's means."""
         return self.by_class(mean)
 
-    def mean_of(self, classifier: Any, X: Any, **options: Any) -> np.ndarray:
-        """Return any classifier's probabilities as the task's means, matching classes by name."""
-        known = indices(classifier.classes_, self.classes, "the estimator", "the classes")
+    def mean_of(self, classifier: Any, X: Any, classes: Any = None, **options: Any) -> np.ndarray:
+        """Return any classifier's probabilities as the task's means, matching classes by name.
+
+        `classes` takes the place of the classifier's own names.
+        """
+        classes = classifier.classes_ if classes is None else classes
+        known = indices(classes, self.classes, "the estimator", "the classes")
         probabilities = classifier.predict_proba(X, **options)
         mean = np.zeros((len(probabilities), self.size))
         mean[:, known] = probabilities
@@ -68,6 +72,12 @@ class Coding:
     def arrange(self, costs: Any) -> np.ndarray:
         """Put costs per row, whose axes follow the user's task, in the order of `task`."""
         raise ValueError(f"costs per row need a CostMatrix or the default task, got {self.task}")
+
+    def weights(self, y: Any, sample_weight: Any, class_prior: Any) -> np.ndarray:
+        """Return each row's weight, such that the classes have the shares of any `class_prior`."""
+        if class_prior is not None:
+            raise ValueError(f"class_prior needs one class in each row, not {self.task}")
+        return read_weights(sample_weight, np.shape(y)[0])
 
     def loss(self, predicted: Any, y: Any, costs: Any = None) -> np.ndarray:
         """Return the task's loss of each prediction."""
@@ -80,6 +90,11 @@ class Coding:
         check_consistent_length(predicted, y, costs)
         weights = read_weights(sample_weight, len(predicted))
         return float(np.average(self.loss(predicted, y, costs), weights=weights))
+
+
+def has_label_sets(y: Any) -> bool:
+    """Tell targets with several columns from those with one."""
+    return np.ndim(y) == 2 and np.shape(y)[1] > 1
 
 
 def read_rows(y: Any, dtype: Any = "numeric") -> np.ndarray:
@@ -99,6 +114,14 @@ class SetCoding(Coding):
 
     def probabilities(self, mean: np.ndarray) -> np.ndarray:
         return np.asarray(self.task.label_marginals(mean))
+
+    def mean_of(self, classifier: Any, X: Any, classes: Any = None, **options: Any) -> np.ndarray:
+        parts = classifier.predict_proba(X, **options)
+        if isinstance(parts, list):  # a table for each label, which may know only one of 0 and 1
+            parts = np.transpose(
+                [it @ known for it, known in zip(parts, classifier.classes_, strict=True)]
+            )
+        return np.asarray(parts, np.float64)
 
 
 @dataclass(frozen=True, eq=False)

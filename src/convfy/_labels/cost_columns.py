@@ -1,7 +1,7 @@
 """Costs per row, as a function of the features."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -10,11 +10,13 @@ import numpy as np
 from narwhals.dependencies import is_into_dataframe
 
 from convfy._checks import check_takes_one, raise_if_any
-from convfy._labels.names import shown
+from convfy._labels.names import positive_place
 from convfy._serialization import register
 from convfy.tasks import Task
 
 TaskOrCosts: TypeAlias = Task | Callable[[Any], Any] | None
+
+_VALUES_TO_JUDGE = 3
 
 
 @register
@@ -31,7 +33,8 @@ class CostColumns:
         false_negative: of missing it.
         true_positive: of deciding for it rightly.
         true_negative: of leaving it rightly.
-        pos_label: the positive class. By default it is the second in sorted order.
+        pos_label: the positive class. Text labels need it; of two numbers it is the larger.
+        are_features: False keeps these columns from the model.
 
     >>> import pandas as pd
     >>> CostColumns(5, "amount")(pd.DataFrame({"amount": [120]}))
@@ -44,6 +47,7 @@ class CostColumns:
     true_positive: str | float = 0.0
     true_negative: str | float = 0.0
     pos_label: Any = None
+    are_features: bool = True
 
     def __post_init__(self) -> None:
         for field in fields(self)[:4]:
@@ -61,15 +65,15 @@ class CostColumns:
     def __call__(self, X: Any, y: Any = None) -> np.ndarray:
         order = self.true_negative, self.false_positive, self.false_negative, self.true_positive
         costs = np.column_stack([_column(X, cost) for cost in order]).reshape(-1, 2, 2)
-        if y is None:
+        if y is None or positive_place(np.unique(y), self.pos_label) == 1:
             return costs
-        if len(classes := np.unique(y)) != 2 or self.pos_label not in (None, *classes.tolist()):
-            raise ValueError(
-                f"cost columns need two classes, with pos_label={self.pos_label!r} among them, "
-                f"but the classes are {shown(classes)}. Some of scikit-learn's tools number the "
-                "classes first: give those the labels 0 and 1"
-            )
-        return costs[:, ::-1, ::-1] if self.pos_label == classes.tolist()[0] else costs
+        return costs[:, ::-1, ::-1]
+
+    def dropped_from(self, X: Any) -> Any:
+        """Return the table without the columns that this reads."""
+        if not is_into_dataframe(X):
+            return X
+        return nw.from_native(X).drop(self.columns, strict=False).to_native()
 
 
 def _column(X: Any, cost: str | float) -> np.ndarray:
@@ -87,14 +91,48 @@ def _column(X: Any, cost: str | float) -> np.ndarray:
     return np.asarray(values)
 
 
+def _refuse_scaled(name: str, values: np.ndarray) -> None:
+    """Raise for a column that a standard, robust or min-max scaler has plainly been through."""
+    if len(np.unique(values)) < _VALUES_TO_JUDGE:
+        return
+    low, middle, high = np.quantile(values, [0.25, 0.5, 0.75])
+    # The margins allow for a scaler that was fitted on other rows.
+    is_standard = abs(values.mean()) < 0.25 and 0.5 < values.std() < 2
+    is_robust = abs(middle) < 0.25 and 0.5 < high - low < 2
+    is_min_max = values.min() == 0 and abs(values.max() - 1) < 1e-6
+    if ((is_standard or is_robust) and low < 0) or is_min_max:
+        raise ValueError(
+            f"column {name!r} holds costs, but seems to have been scaled: it runs from "
+            f"{values.min():.3g} to {values.max():.3g}. Put the scaler inside, as in "
+            "DecisionClassifier(make_pipeline(scaler, model), costs). If these are the real "
+            "costs, give a function of X in place of CostColumns"
+        )
+
+
 def is_cost_function(task: Any) -> bool:
     """Tell whether an estimator's `task` is a function from X to costs per row."""
     return callable(task) and not isinstance(task, Task | type) and not hasattr(task, "fit_task")
 
 
-def costs_from(function: Any, X: Any, classes: np.ndarray) -> np.ndarray:
-    """Return the function's costs, with the classes in sorted order."""
+def cost_function_of(task: Any) -> Any:
+    """Return the function that gives a task's or a metric's costs per row, or None."""
+    if hasattr(task, "fit_task"):
+        return getattr(task, "costs", None) if task._takes_costs else None
+    return task if is_cost_function(task) else None
+
+
+def costs_from(function: Any, X: Any, classes: np.ndarray, is_fitted: bool = False) -> np.ndarray:
+    """Return the function's costs, with the classes in sorted order.
+
+    The rows that a fitted model predicts may be few or unusual, so their costs are not judged.
+    """
     check_takes_one(function, "X")
+    if isinstance(function, CostColumns) and not is_fitted:
+        for name in function.columns:
+            _refuse_scaled(name, _column(X, name))
+    elif isinstance(function, CostColumns) and function.pos_label is None:
+        # Stored models may have text labels and no pos_label.
+        function = replace(function, pos_label=classes.tolist()[-1])
     costs = np.asarray(
         function(X, classes) if isinstance(function, CostColumns) else function(X), np.float64
     )

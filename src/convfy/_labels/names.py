@@ -53,6 +53,32 @@ def shown(names: np.ndarray) -> str:
     return f"{names[:20].tolist()}{' and more' if len(names) > 20 else ''}"
 
 
+def positive_place(classes: np.ndarray, pos_label: Any) -> int:
+    """Return where the positive one of two classes is. Of numbers, the default is the larger."""
+    if len(classes) != 2 or pos_label not in (None, *classes.tolist()):
+        raise ValueError(
+            f"two classes are needed, with pos_label={pos_label!r} among them, but the classes are "
+            f"{shown(classes)}. Some of scikit-learn's tools number the classes first: give those "
+            "the labels 0 and 1"
+        )
+    if pos_label is None and not are_numbers(classes):
+        raise ValueError(f"say which of {shown(classes)} is the positive class, with pos_label=")
+    return int(classes.argmax() if pos_label is None else classes.tolist().index(pos_label))
+
+
+def level_order(classes: np.ndarray, levels: list[Any] | None) -> np.ndarray:
+    """Return the places of the classes from lowest to highest: by `levels`, or as numbers."""
+    if levels:
+        return np.argsort(indices(classes, name_array(levels), "classes", "the levels"))
+    if not are_numbers(classes):
+        raise ValueError(
+            f"the order of {shown(classes)} is unknown: make the labels an ordered pandas "
+            "Categorical or a Polars Enum, or for the ordinal task give "
+            "Ordinal(levels=[lowest, ..., highest])"
+        )
+    return np.argsort(classes)
+
+
 def with_markers(classes: np.ndarray, words: list[str]) -> np.ndarray:
     """Append a name for each further decision: its word among text, else a negative number."""
     names = classes.tolist()

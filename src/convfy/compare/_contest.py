@@ -21,7 +21,8 @@ from convfy.compare._report import ARGMAX, BAYES, CONVFY, Comparison, Method
 from convfy.compare._splitting import Splitting, in_time_order
 from convfy.compare._tidying import tidy
 from convfy.metrics import Metric
-from convfy.tasks import SingleLabelTask, Task
+from convfy.metrics._budgets import FlagBudget
+from convfy.tasks import Ordinal, SingleLabelTask, Task, ZeroOne
 
 # Each inner fit must still see two classes.
 _MIN_ROWS_IN_SECOND_CLASS = 5
@@ -83,6 +84,8 @@ def compare_tidy(
         raise ValueError(f"model must be one of {tuple(TUNERS)}, got {model!r}")
     if not isinstance(goal, SingleLabelTask | Metric | CostColumns | None):
         raise TypeError(f"compare needs a task with one class in each row, got {goal!r}")
+    if isinstance(goal, FlagBudget):
+        raise TypeError(f"compare does not judge {goal}: use cross_val_score with task_scorer")
     notes = list(table.attrs["notes"])
     table = table if splitting.time is None else in_time_order(table, splitting.time)
     if label in (*splitting.columns, *_cost_columns(goal)):
@@ -155,7 +158,7 @@ def _cost_columns(goal: Goal | None) -> list[str]:
 
 def _task_to_train(goal: Goal | None) -> Task | None:
     if isinstance(goal, Metric):
-        return goal._task_with_same_order()
+        return Ordinal("squared") if goal.is_ordered else ZeroOne()
     return None if isinstance(goal, CostColumns) else goal
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from convfy.metrics import Metric
-from convfy.metrics._base import confusion_of
 from convfy.metrics._budgets import Budget
+from convfy.metrics._search import confusion_of
 
 _RESAMPLES = 200
 

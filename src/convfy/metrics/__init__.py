@@ -1,15 +1,35 @@
-"""Measures of the whole confusion matrix, and the tasks whose Bayes decisions are best for them."""
+"""Measures of the whole confusion matrix, and the rule that decides for a task or a measure."""
 
 from convfy.metrics._base import Metric
-from convfy.metrics._budgets import Coverage, SelectiveError
-from convfy.metrics._classic import BalancedAccuracy, MacroF1, Matthews, QuadraticKappa
+from convfy.metrics._budgets import (
+    Capacity,
+    Coverage,
+    PrecisionAtRecall,
+    RecallAtPrecision,
+    SelectiveError,
+)
+from convfy.metrics._classic import (
+    BalancedAccuracy,
+    MacroF1,
+    Matthews,
+    MeanIoU,
+    MicroF1,
+    QuadraticKappa,
+)
+from convfy.metrics._rule import DecisionRule
 
 __all__ = [
     "BalancedAccuracy",
+    "Capacity",
     "Coverage",
+    "DecisionRule",
     "MacroF1",
     "Matthews",
+    "MeanIoU",
     "Metric",
+    "MicroF1",
+    "PrecisionAtRecall",
     "QuadraticKappa",
+    "RecallAtPrecision",
     "SelectiveError",
 ]

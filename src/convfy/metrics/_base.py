@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from convfy._checks import check_takes_one
-from convfy._labels.names import are_numbers, indices, name_array, ordered_categories, shown
-from convfy.metrics._held_out import HeldOut
-from convfy.metrics._search import best_costs
-from convfy.tasks import CostMatrix, Ordinal, SingleLabelTask, ZeroOne
+from convfy._labels.names import are_numbers, level_order
+from convfy.metrics._held_out import HeldOut, as_numpy
+from convfy.metrics._search import Objective, best_costs
+from convfy.tasks import CostMatrix, Task
+from convfy.tasks._names import MAX_SIDE
 
 # The step of a finite difference, in shares of all rows.
 _STEP = 1e-7
@@ -37,6 +38,10 @@ class Metric:
     """Whether the order of the classes matters."""
     function: Callable[[np.ndarray], float]
     _further_decisions: ClassVar[int] = 0
+    _is_searched: ClassVar[bool] = True
+    """Whether its task is a cost matrix from the search, as against a budget's threshold."""
+    _takes_costs: ClassVar[bool] = False
+    _takes_label_sets: ClassVar[bool] = False
 
     def __init__(
         self, function: Callable[[np.ndarray], float] | None = None, greater_is_better: bool = True
@@ -53,7 +58,7 @@ class Metric:
 
     def __call__(self, confusion: Any) -> float:
         """Return the measure for `confusion[true class, decision]`, in counts or shares."""
-        counts = np.asarray(confusion, np.float64)
+        counts = np.asarray(as_numpy(confusion), np.float64)
         if counts.ndim != 2 or not (counts >= 0).all() or not 0 < counts.sum() < np.inf:
             raise ValueError(f"confusion must be a matrix of counts, got {confusion!r:.200}")
         if counts.shape[1] - len(counts) not in (0, self._further_decisions):
@@ -83,57 +88,48 @@ class Metric:
         sample_weight: Any = None,
         *,
         classes: Iterable[Hashable] | None = None,
-    ) -> SingleLabelTask:
+    ) -> Task:
         """Return the task whose Bayes decision, `task.decide(probabilities)`, is best.
 
-        Args:
-            probabilities: a model's, as (rows, classes), for rows that it was not trained on.
-            labels: those rows' classes, as column indices or by name.
-            sample_weight: a weight for each row. Its unit does not matter.
-            classes: the columns' names. By default they are a table's own, or the sorted labels.
+        The arguments are those of `DecisionRule.fit`. A rule does more than this task can: it
+        corrects the probabilities, and breaks ties.
         """
         rows = HeldOut.read(probabilities, labels, sample_weight, classes)
-        if self.is_ordered and rows.classes is not None:
-            return self._task_in_order(rows, ordered_categories(labels))
-        return self._task_for(rows)
+        self._check(rows.names, rows.levels, rows.has_label_sets, has_costs=False)
+        return self._task_for(rows.kept(sampled=self._is_searched))
 
-    def _task_with_same_order(self) -> SingleLabelTask:
-        """Return a task that puts the classes in the order that this metric needs."""
-        return Ordinal("squared") if self.is_ordered else ZeroOne()
-
-    def _task_in_order(self, rows: HeldOut, levels: list[Any] | None) -> CostMatrix:
-        """Fit with the columns in the levels' order, and return a task in their own."""
-        assert rows.classes is not None
-        names = name_array(rows.classes)
-        if levels is None and not are_numbers(names):
+    def _check(
+        self, classes: np.ndarray, levels: list[Any] | None, has_label_sets: bool, has_costs: bool
+    ) -> None:
+        """Refuse what this metric cannot serve, before any long work."""
+        if has_costs and not self._takes_costs:
             raise ValueError(
-                f"the order of {shown(names)} is unknown: make labels an ordered Categorical"
+                f"costs per row cannot go with {self}: of the metrics, only Capacity takes them"
             )
-        ranks = (
-            names if levels is None else indices(names, name_array(levels), "classes", "the levels")
-        )
-        order = np.argsort(ranks)
-        places = np.argsort(order)
-        task = self._task_for(
-            HeldOut(rows.probabilities[:, order], places[rows.labels], rows.weights, None)
-        )
-        assert isinstance(task, CostMatrix)
-        return CostMatrix(task.costs[np.ix_(places, places)], rows.classes)
+        if has_label_sets and not self._takes_label_sets:
+            raise ValueError(
+                f"{self} needs one class in each row. Label sets have MacroF1 and MicroF1"
+            )
+        if not has_label_sets and self._is_searched and len(classes) > MAX_SIDE:
+            raise ValueError(f"{self} serves at most {MAX_SIDE} classes, got {len(classes)}")
+        self._order(classes, levels)
 
-    def _task_for(self, rows: HeldOut) -> SingleLabelTask:
-        sign = 1 if self.greater_is_better else -1
+    def _order(self, classes: np.ndarray, levels: list[Any] | None) -> np.ndarray:
+        """Return the places of the classes in the order that the confusion matrix must have."""
+        # Two classes are one step apart, whichever comes first.
+        if self.is_ordered and (len(classes) > 2 or levels or are_numbers(classes)):
+            return level_order(classes, levels)
+        return np.arange(len(classes))
+
+    def _task_for(self, rows: HeldOut) -> Task:
+        order, sign = self._order(rows.names, rows.levels), 1 if self.greater_is_better else -1
+        objective = Objective(
+            lambda confusion: sign * self.value(confusion),
+            lambda confusion: sign * self.gradient(confusion),
+            self.is_ordered,
+            is_smooth=type(self).gradient is not Metric.gradient,
+        )
         with np.errstate(all="ignore"):
-            costs = best_costs(
-                rows,
-                lambda confusion: sign * self.value(confusion),
-                lambda confusion: sign * self.gradient(confusion),
-                self.is_ordered,
-            )
-        return CostMatrix(costs, rows.classes)
-
-
-def confusion_of(
-    labels: np.ndarray, decisions: np.ndarray, shape: tuple[int, int], weights: Any = None
-) -> np.ndarray:
-    """Return the weight of each pair of a class index and a decision index."""
-    return np.bincount(labels * shape[1] + decisions, weights, shape[0] * shape[1]).reshape(shape)
+            costs = best_costs(rows.in_order(order), objective)
+        places = np.argsort(order)
+        return CostMatrix(costs[np.ix_(places, places)], rows.classes)

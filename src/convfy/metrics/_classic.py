@@ -1,24 +1,57 @@
 """The usual measures. Each equals scikit-learn's, and its decisions are classes."""
 
+from abc import ABC
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from convfy.metrics._base import Metric
+from convfy.metrics._held_out import HeldOut, as_numpy
+from convfy.metrics._label_sets import thresholds_task
+from convfy.tasks import Task
 
 
 def _ratio(top: np.ndarray | float, bottom: np.ndarray) -> np.ndarray:
     return np.asarray(np.divide(top, bottom, out=np.zeros(bottom.shape), where=bottom > 0))
 
 
+class F1(Metric, ABC):
+    """What macro and micro F1 share: they serve label sets too."""
+
+    _takes_label_sets = True
+    _is_pooled: ClassVar[bool]
+
+    def __call__(self, confusion: Any) -> float:
+        """Return the measure for `confusion[true class, decision]`, in counts or shares.
+
+        For label sets it takes the 2 x 2 matrices of `multilabel_confusion_matrix`.
+        """
+        counts = as_numpy(confusion)
+        if counts.shape[1:] != (2, 2):
+            return super().__call__(counts)
+        counts = counts.sum(axis=0, keepdims=True) if self._is_pooled else counts
+        return float(
+            _ratio(2 * counts[:, 1, 1], (counts[:, 1] + counts[:, :, 1]).sum(axis=1)).mean()
+        )
+
+    def _task_for(self, rows: HeldOut) -> Task:
+        return (
+            thresholds_task(rows, self._is_pooled)
+            if rows.has_label_sets
+            else super()._task_for(rows)
+        )
+
+
 @dataclass(frozen=True)
-class MacroF1(Metric):
-    """The mean over classes of 2 * hits / (rows of the class + decisions for it).
+class MacroF1(F1):
+    """The mean over classes, or labels, of 2 * hits / (rows of the class + decisions for it).
 
     >>> MacroF1()([[3, 1], [1, 3]])
     0.75
     """
+
+    _is_pooled = False
 
     def value(self, confusion: np.ndarray) -> float:
         totals = confusion.sum(axis=0) + confusion.sum(axis=1)
@@ -28,6 +61,42 @@ class MacroF1(Metric):
         inverse = _ratio(1, totals := confusion.sum(axis=0) + confusion.sum(axis=1))
         slopes = np.diag(2 * inverse) - 2 * confusion.diagonal() * inverse**2
         return np.asarray(slopes / np.count_nonzero(totals))
+
+
+@dataclass(frozen=True)
+class MicroF1(F1):
+    """F1 of all labels' counts together. With one class in each row it is the accuracy."""
+
+    _is_pooled = True
+
+    def value(self, confusion: np.ndarray) -> float:
+        return float(confusion.trace())
+
+    def gradient(self, confusion: np.ndarray) -> np.ndarray:
+        return np.eye(len(confusion))
+
+
+@dataclass(frozen=True)
+class MeanIoU(Metric):
+    """The mean over classes of hits / (rows that have the class or are given it): Jaccard's index.
+
+    >>> MeanIoU()([[3, 1], [1, 3]])
+    0.6
+    """
+
+    def value(self, confusion: np.ndarray) -> float:
+        unions = confusion.sum(axis=0) + confusion.sum(axis=1) - confusion.diagonal()
+        return float(_ratio(confusion.diagonal(), unions)[unions > 0].mean())
+
+    def gradient(self, confusion: np.ndarray) -> np.ndarray:
+        inverse = _ratio(
+            1, unions := confusion.sum(axis=0) + confusion.sum(axis=1) - confusion.diagonal()
+        )
+        per_miss = confusion.diagonal() * inverse**2
+        return np.asarray(
+            (np.diag(inverse + 2 * per_miss) - per_miss - per_miss[:, None])
+            / np.count_nonzero(unions)
+        )
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class LinearClassifier(TaskClassifier):
                 "the linear model needs its rows in memory, but X is a Dask or other lazy frame: "
                 "call its compute() or collect(), or use BoostedClassifier, which trains on Dask"
             )
-        refuse_times(X)
+        refuse_times(X := self._features(X))
         return validate_data(
             self, X, reset=reset, accept_sparse="csr", dtype=[np.float64, np.float32]
         )
@@ -85,6 +85,8 @@ class ConvFYClassifier(LinearClassifier):
         warm_start: start from the last fit's model.
         reject_label: what `predict` returns for a rejected row. By default this is "reject" among
             text classes and -1 among numbers, or else the nearest such value that is no class.
+        class_prior: each class's share in the population, in sorted order or by name, if the rows
+            were resampled. They are weighed back to these shares, in `fit` and in `score`.
 
     Attributes:
         classes_: the sorted classes, with those that the task names and `y` lacks.
@@ -113,6 +115,7 @@ class ConvFYClassifier(LinearClassifier):
         max_iter: int = 1000,
         warm_start: bool = False,
         reject_label: Any = None,
+        class_prior: Any = None,
     ) -> None:
         self.task = task
         self.strength = strength
@@ -123,6 +126,7 @@ class ConvFYClassifier(LinearClassifier):
         self.max_iter = max_iter
         self.warm_start = warm_start
         self.reject_label = reject_label
+        self.class_prior = class_prior
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, costs: Any = None) -> Self:
         """Fit the model to dense, sparse or DataFrame features."""

@@ -1,43 +1,70 @@
 """Decisions for a task or a metric, from any classifier's probabilities."""
 
-from numbers import Integral
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
+import narwhals as nw
 import numpy as np
+from narwhals.dependencies import is_into_dataframe
 from sklearn import get_config
-from sklearn.base import MetaEstimatorMixin, clone
+from sklearn.base import MetaEstimatorMixin
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags, indexable
-from sklearn.utils.metadata_routing import get_routing_for_object
+from sklearn.utils.metadata_routing import (
+    MetadataRouter,
+    MethodMapping,
+    get_routing_for_object,
+    process_routing,
+)
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, has_fit_parameter
 
 from convfy._checks import read_weights
 from convfy._estimators.base import DecidingClassifier
-from convfy._estimators.tuning import make_folds, progress_bar
+from convfy._estimators.tuning import Fold, make_folds, progress_bar
 from convfy._labels import Coding, bind
 from convfy._labels.classes import match_classes
-from convfy._labels.names import ordered_categories, read_column
-from convfy.metrics import Metric
+from convfy._labels.coding import has_label_sets, read_rows
+from convfy._labels.cost_columns import CostColumns, cost_function_of
+from convfy._labels.names import distinct_classes, ordered_categories, read_column, shown
+from convfy._labels.priors import weights_for_prior
+from convfy.metrics import DecisionRule, Metric
+from convfy.metrics._budgets import Budget
+from convfy.metrics._correction import shares_differ
+from convfy.metrics._held_out import HeldOut
+from convfy.metrics._ranking import hash_rows
+from convfy.metrics._rule import check_goal
+from convfy.sklearn._refitting import Fitted, TrainingData, take_rows
 from convfy.sklearn._scoring import metric_score
-from convfy.tasks import SingleLabelTask, ZeroOne
-from convfy.tasks._row_costs import RowTables, read_row_costs
+from convfy.tasks import Hamming, SingleLabelTask, ZeroOne
+
+# About this many training rows are predicted, to see how a model treats them.
+_SAMPLED_ROWS = 10_000
+# A class with fewer rows than this may well fall into one fold by chance.
+_ROWS_THAT_MUST_SPREAD = 10
 
 
 class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
     """Takes the best decision for a task or a metric, from another classifier's probabilities.
 
-    Classes are matched by name. `predict_proba` is the estimator's own, and nothing is trained for
-    the task, so the estimator may be calibrated, bagged, a pipeline, or fitted long ago.
+    It fits the estimator, and then a `DecisionRule` to that estimator's held-out probabilities.
+    Classes are matched by name. The estimator may be balanced, resampled, bagged, a pipeline, or
+    fitted long ago.
 
     Args:
         estimator: a classifier with `predict_proba`. One inside a `FrozenEstimator` is not fitted
-            again; for a metric, give `fit` rows that it was not trained on.
+            again: give `fit` a fair sample of rows, which for a metric it must not have seen.
         task: a task with one class in each row; a `Metric`; or a function from X to costs per
-            row, such as `CostColumns`. By default it is `ZeroOne()`.
-        cv: for a metric, the folds whose held-out probabilities give its task: a splitter, or a
-            number of shuffled folds, stratified or by `groups` if `fit` gets any.
+            row, such as `CostColumns`. By default it is `ZeroOne()`. Label sets take `Hamming`,
+            `PrecisionAtK`, `MacroF1` and `MicroF1`.
+        calibrate: whether to correct the probabilities where held-out labels show a clear need.
+            With a task, "auto" fits folds for that only if the mean probabilities of the training
+            rows are off their labels' shares, and True always does. False never corrects them.
+        class_prior: each class's share in the population, in sorted order or by name, if the rows
+            that `fit` gets were resampled.
+        cv: the folds that give held-out probabilities: a splitter, or a number of shuffled folds,
+            stratified or by `groups` if `fit` gets any.
         random_state: the seed of those folds.
         n_jobs: how many of them to fit at once.
         verbose: whether to show a progress bar. By default, on a terminal when the work is long.
@@ -45,7 +72,9 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
 
     Attributes:
         estimator_: the estimator, fitted on all rows.
+        rule_: the fitted `DecisionRule`.
         task_: the task, with its classes' names; for a metric, the one that was found.
+        reached_: for a budget, its figures on the held-out rows.
         classes_: the sorted classes.
         decisions_: the values that `predict` can return.
 
@@ -59,12 +88,16 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
     """
 
     __metadata_request__fit: ClassVar = {"groups": True}
+    calibrate: bool | str = "auto"  # older pickles lack it
+    _estimator_classes: np.ndarray | None = None
 
     def __init__(
         self,
         estimator: Any,
         task: Any = None,
         *,
+        calibrate: bool | str = "auto",
+        class_prior: Any = None,
         cv: Any = 5,
         random_state: Any = 0,
         n_jobs: int | None = None,
@@ -73,6 +106,8 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
     ) -> None:
         self.estimator = estimator
         self.task = task
+        self.calibrate = calibrate
+        self.class_prior = class_prior
         self.cv = cv
         self.random_state = random_state
         self.n_jobs = n_jobs
@@ -80,107 +115,203 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
         self.reject_label = reject_label
 
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, costs: Any = None, groups: Any = None
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        costs: Any = None,
+        groups: Any = None,
+        **params: Any,
     ) -> Self:
-        """Fit the estimator, and for a metric also find its task."""
+        """Fit the estimator and the rule. `params` go to the estimator's `fit`, or are routed."""
         if not hasattr(self.estimator, "predict_proba"):
             raise TypeError(f"estimator must have predict_proba, which {self.estimator!r} lacks")
-        if not isinstance(self._fixed_task, SingleLabelTask | Metric | None):
-            raise TypeError(
-                "task must be a task with one class in each row, such as CostMatrix(costs), a "
-                f"Metric, or a function that gives costs, got {self.task!r:.200}"
-            )
-        metric = self.task if isinstance(self.task, Metric) else None
-        if metric and costs is not None:
-            raise ValueError(f"costs per row cannot go with a metric, such as {metric}")
-        y = self._checked_targets(X, y)
-        (X,), labels, levels = indexable(X), read_column(y), ordered_categories(y)
-        y = y if levels else labels
-        weights = None if sample_weight is None else read_weights(sample_weight, len(labels))
-        is_frozen = isinstance(self.estimator, FrozenEstimator)
-        if not is_frozen:
-            self._bind(y, X, costs, metric)  # refuse bad targets before any long fit
-        self.estimator_ = _fitted(self.estimator, X, y, weights, groups)
-        coding, costs = self._bind(y, X, costs, metric, self.estimator_.classes_)
-        if metric:
-            rows, mean = self._held_out(coding, X, y, weights, groups, is_frozen)
-            arguments = coding.encode(labels[rows]), None if weights is None else weights[rows]
-            task = metric.fit_task(mean, *arguments, classes=range(coding.size))
-            if task.class_names is not None:  # they are indices so far
-                task = task._replaced(classes=coding.by_score(coding.classes), decisions=None)
-            self._metric_coding = coding
-            coding = match_classes(task, coding.classes, None, self.reject_label, None)
-        self._metric = metric
-        self._set_coding(coding, costs is not None)
+        if self.calibrate not in ("auto", True, False):
+            raise ValueError(f"calibrate must be 'auto', True or False, got {self.calibrate!r}")
+        (X,), y = indexable(X), self._checked_targets(X, y)
+        levels = None if has_label_sets(y) else ordered_categories(y)
+        y = read_rows(y) if has_label_sets(y) else y if levels else read_column(y)
+        weights = None if sample_weight is None else read_weights(sample_weight, len(y))
+        if self._is_frozen:
+            check_is_fitted(self.estimator)
+            data, fitted = None, Fitted(self.estimator)
+        else:
+            self._read(X, y, levels, weights, costs, None)  # refuse bad targets before any long fit
+            params = self._estimator_params(weights, groups, params)
+            data = TrainingData(self.estimator, self._features(X), y, params)
+            fitted = data.fit()
+        self.estimator_, self._estimator_classes = fitted
+        known = self.estimator_.classes_ if fitted.classes is None else fitted.classes
+        coding, rows = self._read(X, y, levels, weights, costs, known)
+        self._metric, self._levels = self.task if isinstance(self.task, Metric) else None, levels
+        self.rule_ = self._fit_rule(coding, rows, self._features(X), data, groups)
+        if self._metric and rows.has_label_sets:
+            coding = bind(self.rule_.task_, y)
+        elif self._metric:
+            assert isinstance(self.rule_.task_, SingleLabelTask)
+            coding = match_classes(self.rule_.task_, coding.classes, None, self.reject_label, None)
+        self._set_coding(coding, rows.costs is not None)
         return self
 
-    def _bind(
-        self, y: Any, X: Any, costs: Any, metric: Metric | None, known: Any = None
-    ) -> tuple[Coding, Any]:
-        """Match the task, or one with a metric's order of classes, with `y` and `known`."""
-        task = ZeroOne() if self._fixed_task is None else self._fixed_task
-        if metric:
-            task = metric._task_with_same_order()
-        found = np.unique(read_column(y)) if known is None else np.unique(known)
-        costs = self._training_costs(X, y, costs, found)
-        width = None if costs is None else np.shape(costs)[-1]
-        if known is None:
-            coding = bind(task, y, self.reject_label, width)
+    def _read(
+        self, X: Any, y: Any, levels: Any, weights: Any, costs: Any, known: Any
+    ) -> tuple[Coding, HeldOut]:
+        """Match the task with `y` and the `known` classes. The rows have no probabilities yet."""
+        is_sets, goal = has_label_sets(y), self._fixed_task
+        metric = goal if isinstance(goal, Metric) else None
+        task = (Hamming() if is_sets else ZeroOne()) if metric or goal is None else goal
+        check_goal(task, is_sets)
+        if is_sets:
+            coding, names = bind(task, y), None
         else:
             assert isinstance(task, SingleLabelTask)
-            coding = match_classes(task, found, ordered_categories(y), self.reject_label, width)
-        coding.encode(read_column(y))
-        if costs is not None:
-            check_consistent_length(X, coding.arrange(costs))
-        return coding, costs
+            found = distinct_classes(read_column(y)) if known is None else np.unique(known)
+            costs = self._training_costs(X, y, costs, found)
+            width = None if costs is None else np.shape(costs)[-1]
+            if known is None and not (metric and metric.is_ordered):
+                bind(task, y, self.reject_label, width)  # refuses a regression's targets
+            coding = match_classes(task, found, levels, self.reject_label, width)
+            names = tuple(coding.by_score(coding.classes).tolist())
+        costs = None if costs is None else coding.arrange(costs)
+        check_consistent_length(X, costs)
+        coding.weights(y, weights, self.class_prior)
+        labels, weights = coding.encode(y).astype(int), read_weights(weights, len(y))
+        rows = HeldOut(np.empty((len(y), 0)), labels, weights, names, levels, costs)
+        if metric:
+            metric._check(coding.classes, levels, is_sets, costs is not None)
+        return coding, rows
 
-    def _held_out(
-        self, coding: Coding, X: Any, y: Any, weights: Any, groups: Any, is_frozen: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return some rows, and their probabilities from a model that was not trained on them."""
-        if is_frozen:
-            return np.arange(len(y)), coding.mean_of(self.estimator_, X)
-        labels = coding.encode(read_column(y))
-        folds = make_folds(self.cv, X, y, labels, groups, self.random_state)
-        if isinstance(self.cv, Integral) and groups is None:
-            # A class of one row always trains, since XGBoost allows no gap in its labels.
-            alone = np.flatnonzero(np.bincount(labels)[labels] == 1)
-            folds = [(np.union1d(train, alone), np.setdiff1d(test, alone)) for train, test in folds]
-        if not (folds := [it for it in folds if len(it[1]) and np.ptp(labels[it[0]])]):
-            raise ValueError("no fold has two classes among its training rows")
+    def _fit_rule(
+        self, coding: Coding, rows: HeldOut, X: Any, data: TrainingData | None, groups: Any
+    ) -> DecisionRule:
+        goal, calibrate = self._metric or coding.task, bool(self.calibrate)
+        rule = DecisionRule(goal, class_prior=self.class_prior, calibrate=calibrate)
+        if isinstance(goal, Budget):
+            rows = replace(rows, hashes=hash_rows(X, len(rows)))
+        if data is None:
+            rows = replace(rows, probabilities=self._mean(coding, X))
+            # For a task, these may be the rows that the model was trained on.
+            return rule._fit(rows, may_sharpen=bool(self._metric) or self.calibrate is True)
+        sample, weights = _sample(rows)
+        rows_of_sample = replace(rows[sample], weights=weights)
+        final = replace(rows_of_sample, probabilities=self._mean(coding, take_rows(X, sample)))
+        is_needed = self.calibrate is True or (calibrate and shares_differ(final))
+        if not (self._metric or is_needed):
+            return DecisionRule(goal, class_prior=self.class_prior, calibrate=False)._fit(final)
+
+        folds = self._folds(data, rows, groups)
+        # A budget also needs to know how each fold's model treats its own training rows.
+        is_seen = [np.isin(sample, train) & isinstance(goal, Budget) for train, _ in folds]
         jobs = (
-            delayed(_fold)(self.estimator, coding, (X, y, weights, groups), *fold) for fold in folds
+            delayed(data.held_out)(coding, train, test, sample[mask])
+            for (train, test), mask in zip(folds, is_seen, strict=True)
         )
         parts = []
         with progress_bar("folds", len(folds), self.verbose) as bar:
             for part in Parallel(self.n_jobs, return_as="generator")(jobs):
                 parts.append(part)
                 bar.update()
-        return np.concatenate([test for _, test in folds]), np.concatenate(parts)
+        of_tests, of_seen = map(np.concatenate, zip(*parts, strict=True))
+        held_out = replace(
+            rows[np.concatenate([test for _, test in folds])], probabilities=of_tests
+        )
+        rule._fit(held_out)
+        if len(of_seen):
+            seen = rows_of_sample[np.concatenate([np.flatnonzero(it) for it in is_seen])]
+            rule._carry_over(held_out, replace(seen, probabilities=of_seen), final)
+        return rule
+
+    def _folds(self, data: TrainingData, rows: HeldOut, groups: Any) -> list[Fold]:
+        """Return the folds, without held-out rows of a class that their training rows lack."""
+        labels = rows.labels
+        folds = make_folds(self.cv, data.X, data.y, labels, groups, self.random_state)
+        if rows.has_label_sets:
+            return folds
+        usable = [(train, test[np.isin(labels[test], labels[train])]) for train, test in folds]
+        usable = [(train, test) for train, test in usable if len(test) and np.ptp(labels[train])]
+        tested, kept = (
+            np.bincount(labels[[row for _, test in it for row in test]], minlength=len(rows.names))
+            for it in (folds, usable)
+        )
+        if (is_lost := (tested >= _ROWS_THAT_MUST_SPREAD) & (kept == 0)).any() or not usable:
+            raise ValueError(
+                f"the classes {shown(rows.names[is_lost if usable else kept == 0])} are never held "
+                "out from a model that knows them and another class. Use shuffled, stratified "
+                "folds, or groups that spread each class over several folds"
+            )
+        return usable
+
+    @property
+    def _is_frozen(self) -> bool:
+        return isinstance(self.estimator, FrozenEstimator)
+
+    def _estimator_params(
+        self, weights: Any, groups: Any, params: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Route the metadata. Without routing, weights and groups go to a pipeline's last step."""
+        given = {"sample_weight": weights, "groups": groups}
+        given = {name: value for name, value in given.items() if value is not None}
+        if get_config()["enable_metadata_routing"]:
+            return dict(process_routing(self, "fit", **given, **params).estimator.fit)
+        final, prefix = self.estimator, ""
+        while isinstance(final, Pipeline):
+            final, prefix = final[-1], f"{prefix}{final.steps[-1][0]}__"
+        splitter = get_routing_for_object(getattr(final, "cv", None))
+        if not (has_fit_parameter(final, "groups") or splitter.consumes("split", ["groups"])):
+            given.pop("groups", None)
+        return {prefix + name: value for name, value in given.items()} | params
+
+    def get_metadata_routing(self) -> Any:
+        """Return a router that passes what the estimator's `fit` requests on to it."""
+        router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
+        if self._is_frozen:
+            return router
+        mapping = MethodMapping().add(caller="fit", callee="fit")
+        return router.add(estimator=self.estimator, method_mapping=mapping)
+
+    def _features(self, X: Any) -> Any:
+        """Also leave out the columns of costs if a frozen model was trained without them."""
+        costs = cost_function_of(self.task)
+        if not (self._is_frozen and costs and is_into_dataframe(X)):
+            return super()._features(X)
+        table, names = nw.from_native(X), list(getattr(self.estimator, "feature_names_in_", ()))
+        if names and set(names) < set(table.columns):
+            return table.select([it for it in table.columns if it in names]).to_native()
+        count = getattr(self.estimator, "n_features_in_", None)
+        if isinstance(costs, CostColumns) and count == len(table.columns) - len(costs.columns):
+            return costs.dropped_from(X)
+        return super()._features(X)
+
+    def _mean(self, coding: Coding, features: Any) -> np.ndarray:
+        return coding.mean_of(self.estimator_, features, self._estimator_classes)
 
     def predict(self, X: Any, costs: Any = None) -> np.ndarray:
-        """Return the decision of least expected loss for each row."""
+        """Return the decision for each row."""
         check_is_fitted(self)
-        mean, costs = self._coding.mean_of(self.estimator_, X), self._arranged(X, costs)
-        if costs is None:
-            return self._coding.decode(self.task_.decide(mean))
+        features, costs = self._features(X), self._arranged(X, costs)
+        mean = self._mean(self._coding, features)
         check_consistent_length(mean, costs)
-        task = RowTables(costs.shape[-1], read_row_costs(costs).table)
-        return self._coding.decode(
-            np.asarray(task.best_decision(task._read_mean(mean, "predict_proba")))
-        )
+        return self._coding.decode(self.rule_._decide(mean, costs, features))
 
     def predict_proba(self, X: Any, costs: Any = None) -> np.ndarray:
-        """Return the estimator's probability of each class in `classes_`, whatever the costs."""
+        """Return the probabilities that the decisions rest on, for each class in `classes_`."""
         check_is_fitted(self)
-        return self._coding.by_class(self._coding.mean_of(self.estimator_, X))
+        mean = self._mean(self._coding, self._features(X))
+        return self._coding.by_class(self.rule_._corrected(mean))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, costs: Any = None) -> float:
-        """Return the metric, negated if lower is better; for a task, as `ConvFYClassifier` does."""
+        """Return what `task_scorer` gives for a metric; for a task, as `ConvFYClassifier` does."""
         check_is_fitted(self)
         if self._metric is None:
             return super().score(X, y, sample_weight, costs)
-        return metric_score(self._metric, self._metric_coding, self.predict(X), y, sample_weight)
+        costs = self._costs_for(X, costs)
+        weights = self._coding.weights(y, sample_weight, self.class_prior)
+        return metric_score(self._metric, self, self.predict(X, costs), y, weights, costs)
+
+    @property
+    def reached_(self) -> dict[str, float] | None:
+        """For a budget, its figures on the held-out rows."""
+        return self.rule_.reached_
 
     @property
     def n_features_in_(self) -> int:
@@ -197,33 +328,23 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
         tags.input_tags, tags.non_deterministic = inner.input_tags, inner.non_deterministic
         return tags
 
-
-def _fold(estimator: Any, coding: Coding, data: tuple[Any, ...], train: Any, test: Any) -> Any:
-    fitted = _fitted(estimator, *(_taken(it, train) for it in data))
-    return coding.mean_of(fitted, _taken(data[0], test))
-
-
-def _taken(values: Any, rows: np.ndarray) -> Any:
-    """Return some rows, in the user's own container."""
-    if values is None or isinstance(values, list | tuple):
-        return values and [values[row] for row in rows]
-    if hasattr(values, "iloc") or type(values).__module__.startswith("pyarrow"):
-        return values.take(rows)
-    return values[rows] if hasattr(values, "__getitem__") else np.asarray(values)[rows]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_coding" in state and "rule_" not in state:  # older pickles hold the bare task
+            self.rule_ = DecisionRule(self.task_, calibrate=False)
+            self.rule_.task_, self.rule_._size = self.task_, self._coding.size
+            self._levels = state.get("_metric_coding", self._coding).task.class_names
 
 
-def _fitted(estimator: Any, X: Any, y: Any, weights: Any, groups: Any) -> Any:
-    """Fit a copy. The weights go to a pipeline's last step, as do groups if that takes any."""
-    if isinstance(estimator, FrozenEstimator):
-        check_is_fitted(estimator)
-        return estimator
-    final, prefix = estimator, ""
-    while isinstance(final, Pipeline):
-        final, prefix = final[-1], f"{prefix}{final.steps[-1][0]}__"
-    if get_config()["enable_metadata_routing"]:
-        prefix = ""
-    splitter = get_routing_for_object(getattr(final, "cv", None))
-    takes_groups = has_fit_parameter(final, "groups") or splitter.consumes("split", ["groups"])
-    given = {"sample_weight": weights, "groups": groups if takes_groups else None}
-    options = {prefix + name: value for name, value in given.items() if value is not None}
-    return clone(estimator).fit(X, y, **options)
+def _sample(rows: HeldOut) -> tuple[np.ndarray, np.ndarray]:
+    """Return some rows, all of each rare class among them, with weights that keep the shares."""
+    order = np.random.default_rng(0).permutation(np.flatnonzero(rows.weights))
+    if rows.has_label_sets or len(order) <= _SAMPLED_ROWS:
+        sample = np.sort(order[:_SAMPLED_ROWS])
+        return sample, rows.weights[sample]
+    order = order[np.argsort(rows.labels[order], kind="stable")]
+    labels = rows.labels[order]
+    place_in_class = np.arange(len(order)) - np.searchsorted(labels, labels)
+    sample = np.sort(order[place_in_class < _SAMPLED_ROWS / len(rows.names)])
+    totals = np.bincount(rows.labels, rows.weights)
+    return sample, weights_for_prior(totals, rows.labels[sample], rows.weights[sample])

@@ -58,9 +58,9 @@ class _Block(NamedTuple):
         for start in range(0, self.X.shape[0], step):
             X, targets = self.X[start : start + step], self.targets[start : start + step]
             X = np.c_[(X.toarray() if sparse.issparse(X) else X) - means, np.ones(X.shape[0])]
-            batch = loss._batch(scores_from_outputs(X @ parameters, size), targets.costs)
-            mean, weights = batch.kernel.mean(batch.rows, batch.row_costs)[1], targets.weights
-            weights = weights if targets.costs is None else weights * targets.costs.spread
+            batch = loss._batch(scores_from_outputs(X @ parameters, size), targets.costs_for(loss))
+            mean = batch.kernel.mean(batch.rows, batch.row_costs)[1]
+            weights = targets.weights_for(loss)
             for output in range(outputs):
                 column = batch.problem.base_hvp(mean, np.eye(size)[output - outputs])[:, -outputs:]
                 products = X[:, :, None] * (weights[:, None] * column)[:, None]
@@ -126,7 +126,7 @@ class LinearFit:
             start = Coefficients(np.zeros((len(intercept), len(self._means))), intercept)
         penalty = 1 / (C * self._total)
         # The prior gives a rough curvature for each output; one row's share is added as a floor.
-        prior = self._targets.prior[-len(start.intercept) :]
+        prior = self._targets.prior(loss)[-len(start.intercept) :]
         curvature = prior * (1 - prior) + 1 / self._total
         curvatures = np.vstack([np.outer(self._variances, curvature) + penalty, curvature])
         units = np.sqrt(np.where(curvatures > 0, curvatures / curvature.max(), 1))

@@ -1,9 +1,11 @@
 """Scoring any classifier by a task's loss."""
 
+import warnings
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.feature_selection import RFE
+from sklearn.metrics import multilabel_confusion_matrix
 from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import MetadataRequest
 from sklearn.utils.validation import check_consistent_length
@@ -11,43 +13,76 @@ from sklearn.utils.validation import check_consistent_length
 from convfy._checks import read_weights
 from convfy._labels import Coding, bind
 from convfy._labels.classes import match_classes
-from convfy._labels.coding import match_class_rows
-from convfy._labels.cost_columns import TaskOrCosts, costs_from, is_cost_function
-from convfy._labels.names import (
-    are_numbers,
-    indices,
-    name_array,
-    ordered_categories,
-    places,
-    read_column,
-)
+from convfy._labels.coding import has_label_sets, match_class_rows
+from convfy._labels.cost_columns import TaskOrCosts, cost_function_of, costs_from, is_cost_function
+from convfy._labels.names import indices, name_array, ordered_categories, places, read_column
 from convfy.metrics import Metric
-from convfy.metrics._base import confusion_of
 from convfy.metrics._budgets import Budget
+from convfy.metrics._held_out import effective_count
+from convfy.metrics._search import confusion_of
 from convfy.tasks import SingleLabelTask, ZeroOne
 
 
-def metric_score(metric: Metric, coding: Coding, predicted: Any, y: Any, weights: Any) -> float:
-    """Return the metric of predictions, negated if lower is better."""
-    y, classes = read_column(y), coding.by_score(coding.classes)
+def metric_score(
+    metric: Metric, model: Any, predicted: Any, y: Any, weights: Any, costs: Any = None
+) -> float:
+    """Return the metric of a classifier's predictions, negated if lower is better.
+
+    A budget loses a penalty if it is broken. `model` may be None.
+    """
     check_consistent_length(predicted, y)
+    weights = read_weights(weights, np.shape(y)[0])
+    if has_label_sets(y):
+        metric._check(np.arange(np.shape(y)[1]), None, True, costs is not None)
+        return metric(multilabel_confusion_matrix(y, predicted, sample_weight=weights))
+    levels = ordered_categories(y) or _levels_of(model)
+    y, predicted = read_column(y), np.asarray(predicted)
     # Held-out rows may have a class that training lacked.
-    classes = name_array([*classes.tolist(), *np.unique(y[places(y, classes) < 0]).tolist()])
-    classes = np.sort(classes) if len(classes) > coding.size and are_numbers(classes) else classes
-    decisions = places(np.asarray(predicted), classes)
-    shape = len(classes), len(classes) + isinstance(metric, Budget)
-    decisions = np.where(decisions < 0, len(classes), decisions)
+    known = np.unique(predicted if model is None else model.classes_)
+    classes = np.sort(name_array([*known.tolist(), *np.unique(y[places(y, known) < 0]).tolist()]))
+    metric._check(classes, levels, False, costs is not None)
+    ordered = classes[metric._order(classes, levels)]
+    if metric._further_decisions:
+        decisions = places(predicted, ordered) % (len(classes) + 1)  # any other value rejects
+    else:
+        decisions = indices(predicted, ordered, "the prediction", "the classes")
+    shape = len(classes), len(classes) + metric._further_decisions
+    confusion = confusion_of(places(y, ordered), decisions, shape, weights)
+    score, unit = metric(confusion) * (1 if metric.greater_is_better else -1), 1.0
     if not isinstance(metric, Budget):
-        decisions = indices(predicted, classes, "the prediction", "the classes")
-    confusion = confusion_of(places(y, classes), decisions, shape, read_weights(weights, len(y)))
-    return metric(confusion) if metric.greater_is_better else -metric(confusion)
+        return score
+    if costs is not None:
+        by_decision = np.asarray(costs)[np.arange(len(y)), places(y, classes)]
+        score = -np.average(
+            by_decision[np.arange(len(y)), places(predicted, classes)], weights=weights
+        )
+        unit = np.average(np.ptp(by_decision, axis=1), weights=weights)
+    penalty = metric._penalty(confusion, effective_count(weights))
+    if penalty > 1 and getattr(model, "task", None) == metric:
+        warnings.warn(
+            f"this model was fitted for {metric}, but reaches {metric.spent(confusion):.1%} on "
+            "these rows. They may differ from those of its fit. If rows come in groups, such as "
+            "customers, its own fit needs groups= too: in a search, enable metadata routing",
+            stacklevel=3,
+        )
+    return float(score - unit * penalty)
+
+
+def _levels_of(model: Any) -> list[Any] | None:
+    """Return the order of the classes that a model was fitted with, if it had one."""
+    task = getattr(model, "task_", None)
+    is_ordered = isinstance(task, SingleLabelTask) and task._is_ordered
+    levels = task.class_names if task and is_ordered else getattr(model, "_levels", None)
+    return levels and list(levels)
 
 
 class TaskScorer:
     """What `task_scorer` returns."""
 
-    def __init__(self, task: Any) -> None:
-        self.task = ZeroOne() if task is None else task
+    class_prior: Any = None  # older pickles lack it
+
+    def __init__(self, task: Any, class_prior: Any = None) -> None:
+        self.task, self.class_prior = ZeroOne() if task is None else task, class_prior
         self._requests: dict[str, bool | str | None] = {"sample_weight": None, "costs": True}
 
     def __call__(
@@ -55,34 +90,42 @@ class TaskScorer:
     ) -> float:
         final = _final_estimator(estimator)
         classes = getattr(final, "classes_", None)
-        if is_cost_function(self.task) and costs is None:
-            costs = costs_from(self.task, X, np.unique(y if classes is None else classes))
-        takes_costs = getattr(final, "has_row_costs_", False) and not is_cost_function(final.task)
+        if costs is None and (function := cost_function_of(self.task)):
+            costs = costs_from(function, X, np.unique(y if classes is None else classes))
+        takes_costs = getattr(final, "has_row_costs_", False) and not cost_function_of(final.task)
         predicted = (
             _predict_with_costs(estimator, X, costs) if takes_costs else estimator.predict(X)
         )
-        coding = self._coding(classes, y, costs, final)
-        if isinstance(self.task, Metric):
-            return metric_score(self.task, coding, predicted, y, sample_weight)
-        return -coding.mean_loss(predicted, y, sample_weight, costs)
+        has_classes = isinstance(self.task, SingleLabelTask | Metric) or is_cost_function(self.task)
+        if classes is None and (has_classes or self.task._extra_decisions()):
+            raise TypeError(f"{self} needs a fitted classifier, with classes_, got {final!r}")
+        return self._scored(final, predicted, y, sample_weight, costs)
 
-    def _coding(self, classes: Any, y: Any, costs: Any, estimator: Any = None) -> Coding:
-        task, own = self.task, getattr(estimator, "task_", None)
-        task = ZeroOne() if is_cost_function(task) else task
-        task = task._task_with_same_order() if isinstance(task, Metric) else task
+    def _scored(self, model: Any, predicted: Any, y: Any, weights: Any, costs: Any) -> float:
+        if self.class_prior is not None:
+            classes = np.unique(y if model is None else model.classes_)
+            weights = match_classes(ZeroOne(), classes, None, None, None).weights(
+                y, weights, self.class_prior
+            )
+        if isinstance(self.task, Metric):
+            return metric_score(self.task, model, predicted, y, weights, costs)
+        return -self._coding(model, predicted, y, costs).mean_loss(predicted, y, weights, costs)
+
+    def _coding(self, model: Any, predicted: Any, y: Any, costs: Any) -> Coding:
+        task, own = (
+            ZeroOne() if is_cost_function(self.task) else self.task,
+            getattr(model, "task_", None),
+        )
         if not (isinstance(task, SingleLabelTask) or task._extra_decisions()):
             return bind(task, y)
-        if classes is None:
-            raise TypeError(f"{self} needs a fitted classifier, with classes_, got {estimator!r}")
+        classes = np.union1d(y, predicted) if model is None else np.unique(model.classes_)
         if not isinstance(task, SingleLabelTask):
-            return match_class_rows(task, np.unique(classes))
-        levels, marker = ordered_categories(y), None
-        if isinstance(own, SingleLabelTask) and own._is_ordered:
-            levels = levels or list(own.class_names or ())
-        if isinstance(own, SingleLabelTask) and own._extra_decisions():
-            marker = estimator.decisions_[-1]
+            return match_class_rows(task, classes)
+        rejects = isinstance(own, SingleLabelTask) and own._extra_decisions()
+        marker = model.decisions_[-1] if rejects else None
         n_decisions = None if costs is None else np.shape(costs)[-1]
-        return match_classes(task, np.unique(classes), levels, marker, n_decisions)
+        levels = ordered_categories(y) or _levels_of(model)
+        return match_classes(task, classes, levels, marker, n_decisions)
 
     def set_score_request(self, **requests: bool | str | None) -> Self:
         """Say whether metadata routing passes `sample_weight`, and `costs`, to this scorer."""
@@ -108,25 +151,23 @@ class TaskScorer:
     def _score_func(
         self, y: Any, predicted: Any, sample_weight: Any = None, costs: Any = None
     ) -> float:
-        if is_cost_function(self.task):
+        if cost_function_of(self.task):
             raise TypeError("this tool gives its scorer no X, so the costs cannot be a function")
-        coding = self._coding(np.union1d(y, predicted), y, costs)
-        if isinstance(self.task, Metric):
-            return -metric_score(self.task, coding, predicted, y, sample_weight)
-        return coding.mean_loss(predicted, y, sample_weight, costs)
+        return -self._scored(None, predicted, y, sample_weight, costs)
 
     def _accept_sample_weight(self) -> bool:
         # Searches ask this when metadata routing is off.
         return True
 
 
-def task_scorer(task: TaskOrCosts | Metric = None) -> TaskScorer:
+def task_scorer(task: TaskOrCosts | Metric = None, *, class_prior: Any = None) -> TaskScorer:
     """Return a scorer that gives minus the mean loss of `task`, for `scoring=`.
 
     It scores any fitted classifier whose predictions name the task's decisions. `task` may be a
-    function from X to costs per row, or a metric, which is negated if lower is better.
+    function from X to costs per row, or a metric, which is negated if lower is better. A broken
+    budget loses a penalty. With `class_prior`, the rows are weighed to those shares.
     """
-    return TaskScorer(task)
+    return TaskScorer(task, class_prior)
 
 
 def _final_estimator(estimator: Any) -> Any:

@@ -62,6 +62,7 @@ class ConvFYClassifierCV(LinearClassifier):
         tol: likewise.
         max_iter: likewise.
         reject_label: likewise.
+        class_prior: likewise.
 
     Attributes:
         C_, strength_: the best pair. A tie goes to the lower strength, and then to the lower
@@ -98,6 +99,7 @@ class ConvFYClassifierCV(LinearClassifier):
         tol: float = 1e-4,
         max_iter: int = 1000,
         reject_label: Any = None,
+        class_prior: Any = None,
     ) -> None:
         self.task = task
         self.strengths = strengths
@@ -111,6 +113,7 @@ class ConvFYClassifierCV(LinearClassifier):
         self.tol = tol
         self.max_iter = max_iter
         self.reject_label = reject_label
+        self.class_prior = class_prior
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, costs: Any = None, groups: Any = None
@@ -123,8 +126,7 @@ class ConvFYClassifierCV(LinearClassifier):
         # A default grid has no unit of its own, so it is laid out for weights that average 1.
         unit = mean_weight(targets.weights) if isinstance(self.Cs, Integral | None) else 1.0
         targets = replace(targets, weights=targets.weights / unit)
-        cv = 5 if self.cv is None else self.cv
-        folds = weighted_folds(cv, X, y, targets, groups, self.random_state)
+        folds = weighted_folds(self.cv, X, y, targets, groups, self.random_state)
         problem = LinearFit(X, targets, self._options())
         paths = self._search(X, targets, folds, losses, Cs, problem.free_from(Cs[-1]))
         self.strengths_, self.Cs_ = np.array([it.strength for it in paths.losses]), Cs / unit

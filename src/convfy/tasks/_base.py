@@ -16,6 +16,8 @@ from convfy._serialization import attributes_of, is_built_in
 from convfy.domains import Domain
 from convfy.tasks._names import in_order_of
 
+IGNORED_LABEL = -100
+"""The label of a row that counts for nothing, as in torch."""
 NO_DECISION = -1
 """What stands for the decision of a row whose scores are NaN."""
 
@@ -238,6 +240,15 @@ class Task(ABC):
     def _checkpoint_costs(self) -> np.ndarray | None:
         """Return the field `costs` if a checkpoint restores it, where it compares all others."""
         return None
+
+
+def without_ignored(labels: Array, fill: float = 0) -> tuple[SameArray, SameArray]:
+    """Return the labels with `fill` in place of each `IGNORED_LABEL`, and a mask of those."""
+    xp = backend_of(labels).xp
+    if not xp.isdtype(labels.dtype, ("signed integer", "real floating")):
+        return labels, xp.zeros_like(labels, dtype=xp.bool)
+    ignored = labels == IGNORED_LABEL
+    return xp.where(ignored, fill, labels), ignored
 
 
 def built_in_parent(kind: type[Task]) -> Any:

@@ -22,7 +22,7 @@ from convfy._arrays.types import Array, ArrayLike, SameArray
 from convfy._checks import finite_number, whole_number
 from convfy._serialization import register
 from convfy.domains import Domain, Product
-from convfy.tasks._base import NO_DECISION, Task, run_built_in_init
+from convfy.tasks._base import NO_DECISION, Task, run_built_in_init, without_ignored
 from convfy.tasks._single_label import read_indices
 
 
@@ -124,7 +124,7 @@ class Defer(Task):
     def loss(
         self, decisions: ArrayLike, labels: ArrayLike, n_classes: int | None = None
     ) -> SameArray:
-        """Return the loss of each decision. `NO_DECISION` gives NaN."""
+        """Return the loss of each decision. `NO_DECISION` gives NaN, and a row of -100 gives 0."""
         if (n_classes := n_classes or self.n_classes) is None:
             raise ValueError(
                 "n_classes is needed to tell an expert from a class, which the labels do not show: "
@@ -133,4 +133,7 @@ class Defer(Task):
         decisions, size = backend_of(decisions).asarray(decisions), n_classes + len(self.fees)
         missing = decisions == NO_DECISION
         decisions, bad = read_indices("decisions", fill_rows(missing, 0, decisions), size)
-        return fill_rows(missing | bad, float("nan"), super().loss(decisions, labels, size))
+        labels = backend_of(decisions).asarray(labels, decisions)
+        ignored = namespace(labels).all(without_ignored(labels)[1], axis=-1)
+        losses = super().loss(decisions, fill_rows(ignored, 0, labels), size)
+        return fill_rows(ignored, 0.0, fill_rows(missing | bad, float("nan"), losses))

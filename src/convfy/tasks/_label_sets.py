@@ -8,7 +8,7 @@ from convfy._arrays import backend_of, fill_rows, keeps_sharding, namespace, wid
 from convfy._arrays.types import Array, ArrayLike, SameArray
 from convfy._checks import raise_if_any
 from convfy.domains import Cube, Domain
-from convfy.tasks._base import NO_DECISION, Task, built_in_parent, overrides
+from convfy.tasks._base import NO_DECISION, Task, built_in_parent, overrides, without_ignored
 
 
 def read_indicators(name: str, values: Array) -> SameArray:
@@ -66,7 +66,13 @@ class LabelSetTask(Task):
 
     @keeps_sharding
     def loss(self, decisions: ArrayLike, labels: ArrayLike, size: int | None = None) -> SameArray:
-        """Return the loss of each row. `NO_DECISION` gives NaN."""
+        """Return the loss of each row. `NO_DECISION` gives NaN.
+
+        A label of -100 counts as neither true nor chosen, and a whole row of them gives 0.
+        """
         decisions, labels, missing = read_pair(decisions, labels)
-        rows = read_indicators("decisions", decisions), read_indicators("labels", labels)
-        return fill_rows(missing, namespace(missing).nan, self.set_loss(*rows))
+        xp, (labels, ignored) = namespace(missing), without_ignored(labels)
+        decisions = read_indicators("decisions", fill_rows(ignored, 0, decisions))
+        labels = read_indicators("labels", labels)
+        losses = fill_rows(missing, xp.nan, self.set_loss(decisions, labels))
+        return fill_rows(xp.all(ignored, axis=-1), 0.0, losses)

@@ -21,7 +21,7 @@ from convfy._arrays.types import Array, ArrayLike, SameArray
 from convfy._checks import raise_if_any, whole_number
 from convfy._serialization import register
 from convfy.domains import Cube, Domain
-from convfy.tasks._base import Task
+from convfy.tasks._base import Task, without_ignored
 from convfy.tasks._label_sets import read_pair
 from convfy.tasks._single_label import read_indices
 
@@ -102,11 +102,16 @@ class NDCG(Task):
 
     @keeps_sharding
     def loss(self, decisions: ArrayLike, labels: ArrayLike, size: int | None = None) -> SameArray:
-        """Return the loss of each ranking. `NO_DECISION` gives NaN."""
+        """Return the loss of each ranking. `NO_DECISION` gives NaN.
+
+        A label of -100 is no gain, and a whole row of them gives 0.
+        """
         decisions, labels, missing = read_pair(decisions, labels)
         xp, size = backend_of(decisions).xp, decisions.shape[-1]
         decisions, _ = read_indices("decisions", decisions, size)
         repeats = xp.any(xp.sort(decisions, axis=-1) != positions(size, decisions), axis=-1)
         raise_if_any(repeats & ~missing, "decisions", decisions, "a ranking lists each item once")
+        labels, ignored = without_ignored(labels)
         gain = -dot(self.label_encoding(labels, size), self.loss_encoding(decisions, size))
-        return fill_rows(repeats | missing, xp.nan, 1 - gain)
+        losses = fill_rows(repeats | missing, xp.nan, 1 - gain)
+        return fill_rows(xp.all(ignored, axis=-1), 0.0, losses)

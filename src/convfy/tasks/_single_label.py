@@ -28,7 +28,14 @@ from convfy._arrays.types import Array, ArrayLike, SameArray
 from convfy._checks import raise_if_any
 from convfy._serialization import attributes_of, is_built_in, register
 from convfy.domains import Domain, Simplex
-from convfy.tasks._base import NO_DECISION, Task, built_in_base, overrides, run_built_in_init
+from convfy.tasks._base import (
+    NO_DECISION,
+    Task,
+    built_in_base,
+    overrides,
+    run_built_in_init,
+    without_ignored,
+)
 from convfy.tasks._dominance import undominated
 from convfy.tasks._names import MAX_SIDE, Names, align_axis, read_names
 
@@ -202,7 +209,8 @@ class SingleLabelTask(Task):
     ) -> SameArray:
         """Return the loss of each decision, or its expected loss for a row of probabilities.
 
-        `NO_DECISION` gives NaN. With `n_classes`, indices are checked against it.
+        `NO_DECISION` gives NaN. The label -100 is ignored, and gives 0. With `n_classes`, indices
+        are checked against it.
         """
         backend = backend_of(decisions)
         decisions = backend.asarray(decisions)
@@ -222,6 +230,7 @@ class SingleLabelTask(Task):
                 f"the loss of {type(self).__name__} may depend on the number of classes, which "
                 "indices do not show: use loss(decisions, labels, n_classes)"
             )
+        labels, ignored = without_ignored(labels, 1 / labels.shape[-1] if soft else 0)
         missing = widen(decisions) == NO_DECISION
         count = size and (self.count_decisions(size) or size)
         decisions, bad = read_indices("decisions", fill_rows(missing, 0, decisions), count)
@@ -234,10 +243,11 @@ class SingleLabelTask(Task):
             mean = self._read_mean(widen(labels), "labels")
             decisions = xp.expand_dims(decisions, axis=len(batch))
             losses = widen(class_loss(decisions, positions(mean.shape[-1], mean), size))
-            return fill_rows(unknown, xp.nan, dot(losses, mean))
+            losses = fill_rows(unknown, xp.nan, dot(losses, mean))
+            return fill_rows(xp.all(ignored, axis=-1), 0.0, losses)
         classes, bad_class = read_indices("labels", labels, size)
         losses = widen(class_loss(decisions, classes, size))
-        return fill_rows(unknown | bad_class, xp.nan, losses)
+        return fill_rows(ignored, 0.0, fill_rows(unknown | bad_class, xp.nan, losses))
 
 
 @register

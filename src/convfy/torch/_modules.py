@@ -14,6 +14,7 @@ from convfy.torch import _checkpoints as checkpoints
 from convfy.torch._functional import check_options, conv_fy_loss
 from convfy.torch._ops.inference import infer
 from convfy.torch._ops.settings import Settings
+from convfy.torch._ops.smoothing import Smoothing
 
 _KEY = "_extra_state"
 
@@ -119,11 +120,12 @@ class ConvFYLoss(SettingsModule):
         entropy: "shannon", "squared", "tsallis" or an `Entropy`.
         score_scale: what the scores are multiplied by, here and in the predictions: a number, or
             "auto" for 1 + 2 sqrt(strength), with which Adam can keep its learning rate.
-        weight: a weight for each class. Like smoothing, it moves the best decision.
+        weight: a weight for each class. It says how much each counts, so it moves the decisions.
         ignore_index: rows with this label, or with it for every probability, have loss 0 and
             gradient 0, whatever their scores. In a label set it also marks a missing label.
         reduction: "mean", "sum" or "none". The mean of no rows is 0, where torch gives NaN.
         label_smoothing: the share of each label to spread over the classes that are not masked.
+            The predictions undo it.
         dim: the axis of the classes; use -1 for (batch, tokens, vocabulary).
         kernel: "auto" uses compiled kernels on the CPU and on CUDA, where there are any. "array"
             always uses array code, and "triton" the GPU kernels, without their first check.
@@ -187,11 +189,19 @@ class ConvFYLoss(SettingsModule):
 
         A label set or a ranking lies along `dim`, as its target does. Top-k adds a last axis.
         """
-        return infer("decide", self._settings(), input, self.dim, costs)
+        # Smoothing keeps the order of the classes, and accuracy needs no more than that.
+        is_accuracy = getattr(self.task, "_is_error_rate", False) and costs is None
+        smoothing = None if is_accuracy and self.weight is None else self._smoothing()
+        return infer("decide", self._settings(), input, self.dim, costs, smoothing)
 
     def predict_proba(self, input: Tensor, costs: Tensor | None = None) -> Tensor:
         """Return the estimated probabilities, in the shape of the scores."""
-        return infer("probabilities", self._settings(), input, self.dim, costs)
+        return infer("probabilities", self._settings(), input, self.dim, costs, self._smoothing())
+
+    def _smoothing(self) -> Smoothing | None:
+        # Smoothing of 1 leaves nothing of the labels to recover.
+        is_undone = 0 < self.label_smoothing < 1
+        return Smoothing(self.label_smoothing, self.weight) if is_undone else None
 
 
 class ConvFYLayer(SettingsModule):

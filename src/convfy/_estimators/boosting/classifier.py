@@ -53,6 +53,7 @@ class BaseBoostedClassifier(TreeClassifier):
             the last `eval_set`, and keep the best round. The surrogate loss breaks ties.
         random_state: the library's seed.
         reject_label: as for `ConvFYClassifier`.
+        class_prior: likewise.
         **params: the library's own parameters, such as `max_depth`, under any of their names.
 
     Attributes:
@@ -81,6 +82,7 @@ class BaseBoostedClassifier(TreeClassifier):
         early_stopping_rounds: int | None = None,
         random_state: int | np.random.RandomState | None = None,
         reject_label: Any = None,
+        class_prior: Any = None,
         **params: Any,
     ) -> None:
         self.task = task
@@ -90,6 +92,7 @@ class BaseBoostedClassifier(TreeClassifier):
         self.early_stopping_rounds = early_stopping_rounds
         self.random_state = random_state
         self.reject_label = reject_label
+        self.class_prior = class_prior
         if params:
             self._params = params
 
@@ -207,7 +210,7 @@ class BaseBoostedClassifier(TreeClassifier):
             )
         try:
             check_consistent_length(X, y)
-            targets = TrainingLabels.read(train.coding, y, weights, costs)
+            targets = TrainingLabels.read(train.coding, y, weights, costs, self.class_prior)
             return TrainingSet.counted(self._read_features(X), targets)
         except ValueError as error:
             raise ValueError(f"in eval_set: {error}") from error
@@ -229,6 +232,8 @@ class BaseBoostedClassifier(TreeClassifier):
         check_is_fitted(self)
         state = {name: getattr(self, name) for name in _STORED if hasattr(self, name)}
         state |= {"params": self.get_params(), "loss": [self.loss_.strength, self.loss_.entropy]}
+        if hasattr(self.class_prior, "items"):  # such as a pandas Series
+            state["params"]["class_prior"] = dict(self.class_prior.items())
         content = self._serialized(model_file.dumps(state), Path(path))
         replace_file(Path(path), model_file.with_checksum(content))
 

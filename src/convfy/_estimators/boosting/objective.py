@@ -103,10 +103,9 @@ class BaseObjective(ABC):
 
     def _derivatives(self, outputs: Any, targets: TrainingLabels) -> tuple[np.ndarray, np.ndarray]:
         """Return the weighted gradient and curvature, in the shape of `outputs`."""
-        weights, size = targets.weights, targets.coding.size
+        weights, size = targets.weights_for(self.loss), targets.coding.size
         if targets.costs is not None:
-            weights, unit = weights * targets.costs.spread, np.ones_like(weights)
-            targets = replace(targets, costs=targets.costs._replace(spread=unit))
+            targets = replace(targets, costs=targets.costs._replace(spread=np.ones_like(weights)))
         _, grads = targets.value_and_grad(self.loss, self._started(outputs))
         mean = np.eye(size, dtype=grads.dtype)[:, -grads.shape[1] :].take(targets.labels, axis=0)
         mean += grads

@@ -84,8 +84,7 @@ class TreeClassifier(TaskClassifier):
         check_is_fitted(self)
         if is_dask(X):
             raise TypeError("contributions needs its rows in memory: call compute() on X")
-        X = as_pandas(X)
-        numbers = self._read_features(X)
+        numbers, X = self._read_features(X), as_pandas(self._features(X))
         outputs = self._contributions_of(numbers)
         parts = self._as_reported(scores_from_outputs(outputs, self._coding.size))
         names = getattr(self, "feature_names_in_", [f"x{it}" for it in range(self.n_features_in_)])
@@ -94,7 +93,7 @@ class TreeClassifier(TaskClassifier):
 
     def _read_training(self, X: Any, y: Any, sample_weight: Any, costs: Any) -> TrainingSet:
         costs = self._training_costs(X, y, costs)
-        X = as_pandas(X)
+        X = as_pandas(self._features(X))
         refuse_times(X)
         if not is_dask(X) and not hasattr(X, "iloc"):
             X = as_numbers(X, {})
@@ -108,7 +107,7 @@ class TreeClassifier(TaskClassifier):
         return TrainingSet.counted(X, targets)
 
     def _read_features(self, X: Any) -> Any:
-        X = as_pandas(X)
+        X = as_pandas(self._features(X))
         refuse_times(X)
         if not is_dask(X) and not hasattr(X, "iloc") and not self._categories:
             X = as_numbers(X, {})

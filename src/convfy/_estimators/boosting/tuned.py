@@ -46,6 +46,7 @@ class BaseBoostedClassifierCV(TreeClassifier):
         random_state: the seed of the folds and of the library.
         n_jobs: the library's number of threads.
         reject_label: as for `ConvFYClassifier`.
+        class_prior: likewise.
         verbose: whether to show a progress bar. By default, on a terminal when the work is long.
 
     Attributes:
@@ -74,6 +75,7 @@ class BaseBoostedClassifierCV(TreeClassifier):
         random_state: int | np.random.RandomState | None = 0,
         n_jobs: int | None = None,
         reject_label: Any = None,
+        class_prior: Any = None,
         verbose: bool | None = None,
     ) -> None:
         self.task = task
@@ -86,6 +88,7 @@ class BaseBoostedClassifierCV(TreeClassifier):
         self.random_state = random_state
         self.n_jobs = n_jobs
         self.reject_label = reject_label
+        self.class_prior = class_prior
         self.verbose = verbose
 
     def fit(
@@ -127,7 +130,8 @@ class BaseBoostedClassifierCV(TreeClassifier):
         if not len(grid):
             raise ValueError("param_grid has no candidates")
         main_name = self._member_type._main_name
-        shared = {"task", "entropy", "n_estimators", "early_stopping_rounds", "reject_label"}
+        shared = {"task", "entropy", "n_estimators", "early_stopping_rounds"}
+        shared |= {"reject_label", "class_prior"}
         if found := shared.intersection(main_name(name) for it in grid for name in it):
             raise ValueError(
                 f"all candidates share {min(found)}: pass it by name, not in param_grid"
@@ -161,7 +165,7 @@ class BaseBoostedClassifierCV(TreeClassifier):
         return np.concatenate(losses), BestRound(total).number
 
     def _fit_member(self, settings: dict[str, Any], train: TrainingSet, *evals: TrainingSet) -> Any:
-        names = "task", "entropy", "random_state", "n_jobs", "reject_label"
+        names = "task", "entropy", "random_state", "n_jobs", "reject_label", "class_prior"
         main_name = self._member_type._main_name
         in_grid = {main_name(name) for name in settings}
         shared = {name: getattr(self, name) for name in names if main_name(name) not in in_grid}

@@ -17,7 +17,7 @@ from convfy._kernels.table import implementation_of
 from convfy._kernels.target import laid_out_like, to_rows
 from convfy._problem import scale_at
 from convfy.loss import ConvFY
-from convfy.tasks import SingleLabelTask
+from convfy.tasks import SingleLabelTask, ZeroOne
 from convfy.torch._ops.layout import Layout, RowShards, is_sharded
 from convfy.torch._ops.loss import MAY_WAIT, as_tensor, backward_is_differentiated
 from convfy.torch._ops.settings import (
@@ -29,6 +29,7 @@ from convfy.torch._ops.settings import (
     settings_for,
     settings_in,
 )
+from convfy.torch._ops.smoothing import Smoothing
 from convfy.torch._ops.straight_through import connected_logits, passed_through
 
 Output: TypeAlias = Literal["decide", "probabilities", "logits"]
@@ -168,19 +169,33 @@ _uncompiled = torch.compiler.disable(eager)
 
 
 def infer(
-    output: Output, settings: Settings, input: Tensor, dim: int, costs: Tensor | None
+    output: Output,
+    settings: Settings,
+    input: Tensor,
+    dim: int,
+    costs: Tensor | None,
+    smoothing: Smoothing | None = None,
 ) -> Tensor:
-    """Return the output for scores with their classes on the axis `dim`."""
+    """Return the output for scores with their classes on the axis `dim`, undoing any smoothing."""
     layout = Layout.of(input, dim)
     # The guesses of top-k are no classes, so they do not take the classes' place.
     is_along_axis = output != "decide" or not isinstance(settings.task, SingleLabelTask)
     if is_sharded(input):
         shards = RowShards.of(input, layout.axis)
         input, _, _, costs = shards.to_local(input, None, None, costs)
-        result = infer(output, settings, input, dim, costs)
+        result = infer(output, settings, input, dim, costs, smoothing)
         return shards.from_rows(result, is_along_axis and result.ndim == input.ndim)
     scores, costs = layout.to_kernel(input), layout.costs_to_kernel(costs, input)
-    result = layout.from_kernel(_routed(output, settings, scores, costs))
+    if smoothing is None:
+        result = _routed(output, settings, scores, costs)
+    else:
+        rows = to_rows(_routed("probabilities", settings, scores, costs)), to_rows(scores)
+        if output == "decide":
+            result = smoothing.decisions(settings.task or ZeroOne(), *rows, costs)
+        else:
+            result = smoothing.probabilities(*rows)
+        result = laid_out_like(scores, result)
+    result = layout.from_kernel(result)
     if not is_along_axis and result.ndim == input.ndim:
         return result.movedim(layout.axis, -1)
     return result
