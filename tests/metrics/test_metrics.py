@@ -16,7 +16,9 @@ from convfy.metrics import (
     Coverage,
     MacroF1,
     Matthews,
+    MeanIoU,
     Metric,
+    MicroF1,
     QuadraticKappa,
     SelectiveError,
 )
@@ -27,6 +29,8 @@ PEERS = {
     BalancedAccuracy(): sk.balanced_accuracy_score,
     QuadraticKappa(): partial(sk.cohen_kappa_score, weights="quadratic"),
     Matthews(): sk.matthews_corrcoef,
+    MeanIoU(): partial(sk.jaccard_score, average="macro", zero_division=0),
+    MicroF1(): partial(sk.f1_score, average="micro"),
 }
 
 
@@ -76,19 +80,43 @@ def test_gradients_match_finite_differences(metric):
 @pytest.mark.parametrize(("rows", "prior"), [(300, [4, 1]), (2000, [9, 1]), (3000, [6, 3, 1])])
 @pytest.mark.each_value
 def test_the_task_is_within_a_point_of_brute_force(metric, power, rows, prior):
-    probabilities, labels = draw(rows, prior)
-    probabilities, size = softmax(power * np.log(probabilities), axis=1), len(prior)
-    if size == 2:  # every threshold
-        rules = (1 * (probabilities[:, 1] >= it) for it in probabilities[:, 1])
-    else:  # a grid of weights for the classes, and one of cuts in the expected class
-        weights = itertools.product([1], *[np.geomspace(0.3, 30, 25) ** power] * 2)
-        expected = probabilities @ np.arange(3)
-        cuts = itertools.combinations(np.quantile(expected, np.linspace(0.3, 0.99, 30)), 2)
-        rules = [(probabilities * it).argmax(1) for it in weights]
-        rules += [np.searchsorted(it, expected) for it in cuts]
-    best = np.nanmax([measured(metric, labels, it, size) for it in rules])
-    decisions = metric.fit_task(probabilities, labels).decide(probabilities)
-    assert measured(metric, labels, decisions, size) > best - 0.01
+    """Both are fitted to the same rows. Brute force overfits those, so new ones judge."""
+    leads, size = [], len(prior)
+    new, truth = draw(20_000, prior, 99)
+    for seed in range(8):
+        probabilities, labels = draw(rows, prior, seed)
+        probabilities, fresh = (softmax(power * np.log(it), axis=1) for it in (probabilities, new))
+        if size == 2:  # every threshold
+            rules = [lambda p, it=it: 1 * (p[:, 1] >= it) for it in probabilities[:, 1]]
+        else:  # a grid of weights for the classes, and one of cuts in the expected class
+            weights = itertools.product([1], *[np.geomspace(0.3, 30, 25) ** power] * 2)
+            places = np.quantile(probabilities @ np.arange(3), np.linspace(0.3, 0.99, 30))
+            rules = [lambda p, it=it: (p * it).argmax(1) for it in weights]
+            rules += [
+                lambda p, it=it: np.searchsorted(it, p @ np.arange(3))
+                for it in itertools.combinations(places, 2)
+            ]
+        best = rules[
+            np.nanargmax([measured(metric, labels, it(probabilities), size) for it in rules])
+        ]
+        ours = metric.fit_task(probabilities, labels).decide
+        leads.append(
+            measured(metric, truth, ours(fresh), size) - measured(metric, truth, best(fresh), size)
+        )
+    assert np.mean(leads) > -0.01
+
+
+def test_boundaries_move_where_no_power_is_right():
+    (probabilities, labels), (new, truth) = (
+        draw(6000, [1, 1, 1], signal=2),
+        draw(20_000, [1, 1, 1], 1, 2),
+    )
+    skewed, fresh = (softmax(6 * np.log(it) + [0, 9, -4], axis=1) for it in (probabilities, new))
+    decisions = MacroF1().fit_task(skewed, labels).decide(fresh)
+    assert (
+        measured(MacroF1(), truth, decisions, 3)
+        > measured(MacroF1(), truth, new.argmax(1), 3) - 0.005
+    )
 
 
 def test_rare_classes_are_not_fitted_row_by_row():

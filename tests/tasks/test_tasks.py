@@ -217,3 +217,26 @@ def test_importing_convfy_loads_no_framework():
     heavy = "{'numba', 'torch', 'jax', 'sklearn', 'scipy', 'pandas'}"
     code = f"import sys, convfy; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("library", [np.asarray, torch.tensor])
+@pytest.mark.parametrize(
+    ("task", "decision", "label"),
+    [
+        (ZeroOne(), 1, 0),
+        (CostMatrix([[0, 3], [1, 0]]), 1, [0.5, 0.5]),
+        (TopK(2), [1, 2], 0),
+        (Hamming(), [1, 0], [0, 0]),
+        (PrecisionAtK(1), [1, 0], [0, 1]),
+        (FBeta(), [1, 0], [0, 1]),
+        (NDCG(2), [1, 0], [3, 0]),
+        (Defer([0.1], n_classes=2), 2, [0, 1]),
+    ],
+    ids=lambda it: type(it).__name__,
+)
+def test_the_loss_ignores_the_label_minus_100(task, decision, label, library):
+    losses = task.loss(
+        library([decision] * 2), library(np.array([label, np.full_like(label, -100)]))
+    )
+    assert losses[0] == task.loss([decision], [label])[0] > 0
+    assert losses[1] == 0

@@ -94,8 +94,7 @@ class MeanIoU(Metric):
         )
         per_miss = confusion.diagonal() * inverse**2
         return np.asarray(
-            (np.diag(inverse + 2 * per_miss) - per_miss - per_miss[:, None])
-            / np.count_nonzero(unions)
+            (np.diag(inverse + per_miss) - per_miss - per_miss[:, None]) / np.count_nonzero(unions)
         )
 
 

@@ -14,13 +14,17 @@ from scipy import sparse
 
 from convfy.metrics._held_out import HeldOut
 
+_STRETCHES = 1, 1.2, 1.4, 1.7, 2, 2.5, 3, 4
 _POWERS = *np.arange(0, 1, 0.125), 1, 1.25, 1.5, 2, 3
-_LEAST_PRIOR = 1e-6
+# The held-out rows cannot show that a class is rarer than this.
+_LEAST_ROWS = 0.5
 # With more classes than these, a step takes too long, and the boundaries too many rows.
 _MAX_CLASSES_FOR_STEPS, _MAX_CLASSES_FOR_MOVES = 128, 32
 _STEPS, _MAX_SWEEPS, _CUTS, _FOLDS, _RESAMPLES = 16, 6, 24, 3, 20
 # With this many rows, a class's labels count as much as the model's own probabilities for it.
 _HALF_TRUSTED_ROWS = 10
+# Classes with fewer rows than this are judged together.
+_POOLED_ROWS = 5
 
 
 class Objective(NamedTuple):
@@ -64,7 +68,10 @@ def best_costs(rows: HeldOut, objective: Objective) -> np.ndarray:
     value, gains = max(_candidates(rows, objective), key=lambda candidate: candidate[0])
     # Near a step, a threshold that is right for some rows fails on others, so folds tell nothing.
     has_step = value == -np.inf or (rows.size == 2 and not objective.is_smooth)
-    if rows.size <= _MAX_CLASSES_FOR_MOVES and (has_step or _moves_gain(rows, objective, gains)):
+    # The labels alone would never have a class decided that has no rows.
+    may_move = len(np.unique(rows.labels)) == rows.size or not objective.is_smooth
+    may_move &= rows.size <= _MAX_CLASSES_FOR_MOVES
+    if may_move and (has_step or _moves_gain(rows, objective, gains)):
         value, gains = _with_moves(rows, objective, gains)
     if value == -np.inf:
         raise ValueError("the metric is not a finite number for any decisions that were tried")
@@ -83,21 +90,48 @@ def _candidates(rows: HeldOut, objective: Objective) -> Iterator[tuple[float, np
         cells = expected_gains.argmax(axis=1), places
         return np.asarray(sparse.csr_array((np.ones(len(rows)), cells), shares.T.shape) @ shares).T
 
-    prior = np.maximum(np.average(probabilities, axis=0, weights=rows.weights), _LEAST_PRIOR)
+    counts = len(rows) * np.average(probabilities, axis=0, weights=rows.weights)
+    is_symmetric = objective.is_smooth and not objective.is_ordered
+    pool = np.flatnonzero((counts < _POOLED_ROWS) & is_symmetric)
+    prior = np.maximum(counts, _LEAST_ROWS)
     for power in _POWERS:
         factors = (prior.min() / prior) ** power
-        yield objective(confusion_for(probabilities * factors)), np.diag(factors)
+        yield objective(_pooled(confusion_for(probabilities * factors), pool)), np.diag(factors)
     if rows.size > _MAX_CLASSES_FOR_STEPS:
         return
+    # Ordered classes: round the expected class, after stretching it about its mean.
+    levels = np.arange(rows.size)
+    centred = levels - np.average(levels, weights=counts)
+    middle = np.average(rows.labels, weights=rows.weights)
+    for stretch in _STRETCHES if objective.is_ordered else ():
+        gains = -((middle + stretch * centred[:, None] - levels) ** 2)
+        yield objective(confusion_for(probabilities @ gains)), gains
     # Decisions drawn from the probabilities leave no cell empty, where a slope may not exist.
     gains, drawn = np.eye(rows.size), shares.T @ probabilities
     for step in range(_STEPS):
         confusion = confusion_for(probabilities @ gains)
         if np.count_nonzero(confusion.sum(axis=0)) > 1:  # one decision for all rows is no task
-            yield objective(confusion), gains
+            yield objective(_pooled(confusion, pool)), gains
         smoothed = confusion + drawn / (step + 1) ** 2
         slopes = np.nan_to_num(objective.gradient(smoothed / smoothed.sum()), posinf=0, neginf=0)
         gains = gains + (slopes - gains) * 2 / (step + 2)
+
+
+def _pooled(confusion: np.ndarray, pool: np.ndarray) -> np.ndarray:
+    """Let the classes `pool` share their hits and mistakes equally.
+
+    A class with a row or two gains from any guess at all, which does not carry over to new rows.
+    The rare classes together show what a guess is worth.
+    """
+    if len(pool) < 2:
+        return confusion
+    hits, pooled = confusion.diagonal().copy(), confusion - np.diag(confusion.diagonal())
+    hits[pool], pooled[pool] = hits[pool].mean(), pooled[pool].mean(axis=0)
+    pooled[:, pool] = pooled[:, pool].mean(axis=1, keepdims=True)
+    # The means have put mistakes on the diagonal. They go to a neighbour in the pool.
+    pooled[pool, np.roll(pool, 1)] += pooled[pool, pool]
+    np.fill_diagonal(pooled, hits)
+    return np.asarray(pooled)
 
 
 def _moves_gain(rows: HeldOut, objective: Objective, gains: np.ndarray) -> bool:
@@ -114,6 +148,7 @@ def _moves_gain(rows: HeldOut, objective: Objective, gains: np.ndarray) -> bool:
     def gain(weights: np.ndarray) -> float:
         return objective.of(rows, after, weights) - objective.of(rows, before, weights)
 
+    # The Bayesian bootstrap gives the standard error.
     draws = [gain(rows.weights * rng.exponential(size=len(rows))) for _ in range(_RESAMPLES)]
     return bool(gain(rows.weights) > np.std(draws))
 

@@ -17,7 +17,7 @@ from convfy._kernels.table import implementation_of
 from convfy._kernels.target import laid_out_like, to_rows
 from convfy._problem import scale_at
 from convfy.loss import ConvFY
-from convfy.tasks import SingleLabelTask, ZeroOne
+from convfy.tasks import SingleLabelTask
 from convfy.torch._ops.layout import Layout, RowShards, is_sharded
 from convfy.torch._ops.loss import MAY_WAIT, as_tensor, backward_is_differentiated
 from convfy.torch._ops.settings import (
@@ -186,15 +186,13 @@ def infer(
         result = infer(output, settings, input, dim, costs, smoothing)
         return shards.from_rows(result, is_along_axis and result.ndim == input.ndim)
     scores, costs = layout.to_kernel(input), layout.costs_to_kernel(costs, input)
-    if smoothing is None:
-        result = _routed(output, settings, scores, costs)
-    else:
-        rows = to_rows(_routed("probabilities", settings, scores, costs)), to_rows(scores)
-        if output == "decide":
-            result = smoothing.decisions(settings.task or ZeroOne(), *rows, costs)
-        else:
-            result = smoothing.probabilities(*rows)
-        result = laid_out_like(scores, result)
+    result = _routed("probabilities" if smoothing else output, settings, scores, costs)
+    if smoothing and output == "decide":
+        # At strength 0 the decision is the Bayes decision of the softmax.
+        plain = Settings(settings.task, 0.0, "shannon", settings.kernel, 1.0)
+        result = _routed(output, plain, smoothing.logits(result.detach(), scores), costs)
+    elif smoothing:
+        result = smoothing.probabilities(result, scores)
     result = layout.from_kernel(result)
     if not is_along_axis and result.ndim == input.ndim:
         return result.movedim(layout.axis, -1)
