@@ -39,7 +39,7 @@ nav:
   - Choosing: choosing.md
   - Guides:
       - Tasks: tasks.md
-      - Metrics and budgets: metrics.md
+      - Decisions and budgets: metrics.md
       - The loss: loss.md
       - scikit-learn: sklearn.md
       - Boosting: boosting.md

@@ -13,7 +13,7 @@ from sklearn.datasets import make_classification
 from sklearn.metrics import log_loss
 
 from benchmarks.study import __main__ as command
-from benchmarks.study import encoders, network, report, scale
+from benchmarks.study import encoders, habits, network, report, scale
 from benchmarks.study import metrics as metric_study
 from benchmarks.study.cells import BLEND_AT_0, CELLS, CONVFY, MODELS, Cell
 from benchmarks.study.data import load
@@ -88,7 +88,8 @@ def test_the_other_pages_show_their_stored_results():
     noisy = head_report.ratio(head_report.groups(records)["noisy"])
     assert f"{noisy:.2f}" in (ROOT / "README.md").read_text()
     results = json.loads(metric_study.PUBLISHED.read_text())
-    assert tables_in("metrics.md") == metric_study.tables(results)
+    costs = json.loads(habits.PUBLISHED.read_text())
+    assert tables_in("metrics.md") == metric_study.tables(results) | habits.tables(costs)
 
 
 @pytest.mark.parametrize("name", [rivals.SMOOTHING, rivals.GENERALISED])

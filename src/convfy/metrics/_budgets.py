@@ -320,7 +320,7 @@ class FlagBudget(Budget):
     def _decisions(
         self, probabilities: np.ndarray, taken: np.ndarray, order: np.ndarray
     ) -> np.ndarray:
-        return np.where(taken, order[1], order[0])
+        return np.asarray(np.where(taken, order[1], order[0]))
 
     def _cutoff(self, rows: HeldOut) -> Cutoff:
         if not np.ptp(rows.labels):
