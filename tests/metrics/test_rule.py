@@ -283,3 +283,10 @@ BAD = {
 def test_bad_input_names_its_cause(message):
     with pytest.raises((ValueError, TypeError), match=message):
         BAD[message]()
+
+
+def test_a_tables_columns_are_matched_also_with_indices_as_labels():
+    probabilities, labels = draw(99)
+    table = pd.DataFrame(probabilities, columns=["p0", "p1", "p2"])
+    rule = DecisionRule().fit(table, labels)
+    assert_array_equal(rule.predict(table[["p2", "p0", "p1"]]), probabilities.argmax(1))

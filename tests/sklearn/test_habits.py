@@ -21,7 +21,7 @@ from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import MinMaxScaler, RobustScaler, StandardScaler
+from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 from xgboost import XGBClassifier
 
@@ -29,6 +29,7 @@ from convfy import lightgbm, xgboost
 from convfy.metrics import (
     Capacity,
     Coverage,
+    DecisionRule,
     MacroF1,
     MicroF1,
     PrecisionAtRecall,
@@ -176,7 +177,16 @@ def test_text_labels_need_their_positive_class():
     assert_array_equal(stored.predict(TABLE), expected)
 
 
-@pytest.mark.parametrize("scaler", [StandardScaler, MinMaxScaler, RobustScaler])
+@pytest.mark.parametrize(
+    "scaler",
+    [
+        StandardScaler,
+        lambda: StandardScaler(with_mean=False),
+        MinMaxScaler,
+        MaxAbsScaler,
+        RobustScaler,
+    ],
+)
 def test_a_scaled_column_of_costs_is_refused(scaler):
     with pytest.raises(ValueError, match="'amount' holds costs, but seems to have been scaled"):
         make_pipeline(scaler().set_output(transform="pandas"), ConvFYClassifier(FEES)).fit(
@@ -389,3 +399,46 @@ def test_a_vote_keeps_an_order_only_as_the_manual_says():
         alone.predict(X[:900, :2]),
     )
     assert (vote.fit(X[:900, :2], named).predict(X[:900, :2]) != alone.predict(X[:900, :2])).any()
+
+
+def test_a_forest_that_knows_its_rows_by_heart():
+    forest = RandomForestClassifier(20, class_weight="balanced", random_state=0)
+    corrected = DecisionClassifier(forest, TASK).fit(X, Y)
+    frozen = DecisionClassifier(FrozenEstimator(corrected.estimator_), TASK).fit(X, Y)
+    assert frozen.rule_.correction_ is None
+    assert excess_cost(corrected) < 0.95 * excess_cost(frozen)
+
+
+def test_oversampled_rows_do_not_leak_into_the_folds():
+    rows, labels, _ = draw(2500, 5, -2)
+    extra = np.tile(np.flatnonzero(labels), 4)
+    copied, labels = np.r_[rows, rows[extra]], np.r_[labels, labels[extra]]
+    model = DecisionClassifier(
+        RandomForestClassifier(20, random_state=0),
+        PrecisionAtRecall(0.7),
+        class_prior=np.bincount(labels[:2500]) / 2500,
+    )
+    new, truth, _ = draw(9000, 6, -2)
+    assert model.fit(copied, labels).predict(new)[truth == 1].mean() == pytest.approx(0.7, abs=0.06)
+    copied[2500:] = 0.7 * copied[2500:] + 0.3 * np.roll(copied[2500:], 1, axis=0)
+    with pytest.raises(ValueError, match="as after SMOTE"):
+        model.fit(copied, labels)
+
+
+def test_a_rule_reads_cost_columns_in_the_order_of_its_own():
+    model = DecisionClassifier(LogisticRegression(), FEES).fit(TABLE, STATUS)
+    probabilities = pd.DataFrame(model.predict_proba(TABLE), columns=model.classes_)
+    for table in (probabilities, probabilities[["ok", "fraud"]]):
+        rule = DecisionRule(FEES).fit(table, STATUS, features=TABLE)
+        assert_array_equal(rule.predict(table, features=TABLE), model.predict(TABLE))
+    with pytest.raises(ValueError, match=r"call costs\(X, y\)"):
+        FEES(TABLE)
+
+
+def test_an_eval_set_is_read_as_the_training_rows_are():
+    apart = CostColumns(5, "amount", pos_label="fraud", are_features=False)
+    model = DecisionClassifier(XGBClassifier(**TREES), apart).fit(
+        TABLE, STATUS, eval_set=[(TABLE[:500], STATUS[:500])], verbose=False
+    )
+    plain = XGBClassifier(**TREES).fit(X, 1 - Y, eval_set=[(X[:500], 1 - Y[:500])], verbose=False)
+    assert model.estimator_.evals_result() == plain.evals_result()

@@ -63,6 +63,7 @@ def test_costs_per_row_images_and_rows_of_nan():
 def test_top_k_keeps_the_order_of_classes_that_are_clipped():
     scores = torch.tensor([[9.0, -3, -1, -torch.inf, -2]])
     assert ConvFYLoss(tasks.TopK(4), label_smoothing=0.5).predict(scores).tolist() == [[0, 2, 4, 1]]
+    assert (ConvFYLoss(label_smoothing=0.5).predict_proba(scores) > 0).sum() == 4
 
 
 def test_the_linear_loss_compiled_code_and_export():

@@ -16,7 +16,8 @@ from convfy.tasks import Task
 
 TaskOrCosts: TypeAlias = Task | Callable[[Any], Any] | None
 
-_VALUES_TO_JUDGE = 3
+# Fewer distinct costs, such as 0 and 1, say nothing of a scaler.
+_VALUES_TO_JUDGE = 5
 
 
 @register
@@ -24,9 +25,9 @@ _VALUES_TO_JUDGE = 3
 class CostColumns:
     """The costs of a two-class problem, read from a table. Give it to an estimator as its task.
 
-    Each cost is the name of a column, or a number for all rows. Called on a table, it returns
-    the costs as [row, true class, decision], with the positive class second or, if it is also
-    given the labels, with the classes in sorted order.
+    Each cost is the name of a column, or a number for all rows. Called on a table and the
+    labels, it returns the costs as [row, true class, decision], with the classes in sorted order.
+    The labels 0 and 1 can be left out.
 
     Args:
         false_positive: of deciding for the positive class wrongly.
@@ -63,6 +64,11 @@ class CostColumns:
         return list(dict.fromkeys(cost for cost in costs if isinstance(cost, str)))
 
     def __call__(self, X: Any, y: Any = None) -> np.ndarray:
+        if y is None and self.pos_label not in (None, 1):
+            raise ValueError(
+                f"the place of {self.pos_label!r} among the sorted classes is unknown: call "
+                "costs(X, y), with the labels or the two classes"
+            )
         order = self.true_negative, self.false_positive, self.false_negative, self.true_positive
         costs = np.column_stack([_column(X, cost) for cost in order]).reshape(-1, 2, 2)
         if y is None or positive_place(np.unique(y), self.pos_label) == 1:
@@ -92,15 +98,15 @@ def _column(X: Any, cost: str | float) -> np.ndarray:
 
 
 def _refuse_scaled(name: str, values: np.ndarray) -> None:
-    """Raise for a column that a standard, robust or min-max scaler has plainly been through."""
+    """Raise for a column that has plainly been through one of scikit-learn's scalers."""
     if len(np.unique(values)) < _VALUES_TO_JUDGE:
         return
     low, middle, high = np.quantile(values, [0.25, 0.5, 0.75])
     # The margins allow for a scaler that was fitted on other rows.
     is_standard = abs(values.mean()) < 0.25 and 0.5 < values.std() < 2
     is_robust = abs(middle) < 0.25 and 0.5 < high - low < 2
-    is_min_max = values.min() == 0 and abs(values.max() - 1) < 1e-6
-    if ((is_standard or is_robust) and low < 0) or is_min_max:
+    has_unit_size = min(abs(abs(values).max() - 1), abs(values.std() - 1)) < 1e-6
+    if ((is_standard or is_robust) and low < 0) or has_unit_size:
         raise ValueError(
             f"column {name!r} holds costs, but seems to have been scaled: it runs from "
             f"{values.min():.3g} to {values.max():.3g}. Put the scaler inside, as in "

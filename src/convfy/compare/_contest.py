@@ -21,7 +21,7 @@ from convfy.compare._report import ARGMAX, BAYES, CONVFY, Comparison, Method
 from convfy.compare._splitting import Splitting, in_time_order
 from convfy.compare._tidying import tidy
 from convfy.metrics import Metric
-from convfy.metrics._budgets import FlagBudget
+from convfy.metrics._flags import FlagBudget
 from convfy.tasks import Ordinal, SingleLabelTask, Task, ZeroOne
 
 # Each inner fit must still see two classes.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convfy.metrics import Metric
-from convfy.metrics._budgets import Budget
+from convfy.metrics._cutoffs import Budget
 from convfy.metrics._search import confusion_of
 
 _RESAMPLES = 200

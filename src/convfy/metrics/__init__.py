@@ -1,13 +1,7 @@
 """Measures of the whole confusion matrix, and the rule that decides for a task or a measure."""
 
 from convfy.metrics._base import Metric
-from convfy.metrics._budgets import (
-    Capacity,
-    Coverage,
-    PrecisionAtRecall,
-    RecallAtPrecision,
-    SelectiveError,
-)
+from convfy.metrics._budgets import Coverage, SelectiveError
 from convfy.metrics._classic import (
     BalancedAccuracy,
     MacroF1,
@@ -16,6 +10,7 @@ from convfy.metrics._classic import (
     MicroF1,
     QuadraticKappa,
 )
+from convfy.metrics._flags import Capacity, PrecisionAtRecall, RecallAtPrecision
 from convfy.metrics._rule import DecisionRule
 
 __all__ = [

@@ -40,6 +40,8 @@ class Metric:
     _further_decisions: ClassVar[int] = 0
     _is_searched: ClassVar[bool] = True
     """Whether its task is a cost matrix from the search, as against a budget's threshold."""
+    _is_smooth: ClassVar[bool] = False
+    """See `Objective.is_smooth`."""
     _takes_costs: ClassVar[bool] = False
     _takes_label_sets: ClassVar[bool] = False
 
@@ -127,7 +129,7 @@ class Metric:
             lambda confusion: sign * self.value(confusion),
             lambda confusion: sign * self.gradient(confusion),
             self.is_ordered,
-            is_smooth=type(self).gradient is not Metric.gradient,
+            self._is_smooth,
         )
         with np.errstate(all="ignore"):
             costs = best_costs(rows.in_order(order), objective)

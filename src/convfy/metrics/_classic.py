@@ -16,7 +16,13 @@ def _ratio(top: np.ndarray | float, bottom: np.ndarray) -> np.ndarray:
     return np.asarray(np.divide(top, bottom, out=np.zeros(bottom.shape), where=bottom > 0))
 
 
-class F1(Metric, ABC):
+class SmoothMetric(Metric, ABC):
+    """A metric without steps, which has a formula for its gradient."""
+
+    _is_smooth = True
+
+
+class F1(SmoothMetric):
     """What macro and micro F1 share: they serve label sets too."""
 
     _takes_label_sets = True
@@ -77,7 +83,7 @@ class MicroF1(F1):
 
 
 @dataclass(frozen=True)
-class MeanIoU(Metric):
+class MeanIoU(SmoothMetric):
     """The mean over classes of hits / (rows that have the class or are given it): Jaccard's index.
 
     >>> MeanIoU()([[3, 1], [1, 3]])
@@ -99,7 +105,7 @@ class MeanIoU(Metric):
 
 
 @dataclass(frozen=True)
-class BalancedAccuracy(Metric):
+class BalancedAccuracy(SmoothMetric):
     """The mean over classes of the share of their rows that are right."""
 
     def value(self, confusion: np.ndarray) -> float:
@@ -112,7 +118,7 @@ class BalancedAccuracy(Metric):
 
 
 @dataclass(frozen=True)
-class QuadraticKappa(Metric):
+class QuadraticKappa(SmoothMetric):
     """Cohen's kappa with quadratic weights: 1 - squared error / that of shuffled decisions.
 
     The classes count as one step apart, in the order of their numbers or of an ordered Categorical.
@@ -138,7 +144,7 @@ class QuadraticKappa(Metric):
 
 
 @dataclass(frozen=True)
-class Matthews(Metric):
+class Matthews(SmoothMetric):
     """Matthews' coefficient: the correlation of the one-hot classes and decisions."""
 
     def value(self, confusion: np.ndarray) -> float:

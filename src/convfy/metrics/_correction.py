@@ -26,6 +26,8 @@ _MAX_TEMPERATURE = 20.0
 _MISSED_ROWS = 7
 # Shares that are off by this part of themselves add about 1% to a decision's cost.
 _TOLERATED_SHIFT = 0.15
+# Forests and boosted trees make under this part of the errors they claim on their training rows.
+_MEMORISED_ERRORS = 0.3
 
 
 class Correction(NamedTuple):
@@ -75,12 +77,12 @@ def fit_correction(rows: HeldOut, may_sharpen: bool = True) -> Correction | Labe
     if rows.has_label_sets:
         return LabelCorrections.of(partial(fit_correction, may_sharpen=may_sharpen), rows)
     fit = _Fit(rows)
-    shapes = (1 / _MAX_TEMPERATURE if may_sharpen else 1.0, _MAX_TEMPERATURE)
-    gain, both = fit.run(True, shapes)
+    temperatures = (1 / _MAX_TEMPERATURE if may_sharpen else 1.0, _MAX_TEMPERATURE)
+    gain, both = fit.run(True, temperatures)
     if gain <= _chance_gain(min(fit.free_biases, 2)):
         return None
     options = [(0.0, None), (gain - _chance_gain(fit.free_biases + 2), both)]
-    for freedom, arguments in ((fit.free_biases, (True, None)), (2, (False, shapes))):
+    for freedom, arguments in ((fit.free_biases, (True, None)), (2, (False, temperatures))):
         gain, correction = fit.run(*arguments)
         options.append((gain - _chance_gain(freedom), correction))
     return max(options, key=lambda option: option[0])[1]
@@ -103,6 +105,19 @@ def shares_differ(rows: HeldOut) -> bool:
     return bool((excess > -special.ndtri(_FALSE_ALARMS / rows.size) * np.sqrt(variances)).any())
 
 
+def looks_memorised(rows: HeldOut) -> bool:
+    """Tell whether the model is right far more often than it claims, as on its own training rows.
+
+    Such rows show nothing of how it treats new ones.
+    """
+    if rows.has_label_sets:
+        return False
+    errors = rows.weights @ (rows.probabilities.argmax(axis=1) != rows.labels)
+    claimed = rows.weights @ (1 - rows.probabilities.max(axis=1))
+    of_one_guess = rows.weights.sum() - np.bincount(rows.labels, rows.weights).max()
+    return bool(errors <= _MEMORISED_ERRORS * min(claimed, of_one_guess))
+
+
 def fit_biases(rows: HeldOut) -> Correction | LabelCorrections | None:
     """Return a correction by biases alone if `shares_differ`, and otherwise None."""
     if rows.has_label_sets:
@@ -115,7 +130,10 @@ def _chance_gain(degrees_of_freedom: float) -> float:
 
 
 class _Fit:
-    """The log loss, plus half the squares of the biases and of the temperature's logarithm."""
+    """The log loss, plus half the squares of the biases and of the temperature's logarithm.
+
+    A point is (log temperature, log floor, biases...).
+    """
 
     def __init__(self, rows: HeldOut) -> None:
         # Scaled so that their unit does not matter, and the loss counts rows.

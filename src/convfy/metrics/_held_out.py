@@ -19,7 +19,7 @@ _SAMPLED_SCORES, _MIN_SAMPLED_ROWS, _MAX_SAMPLED_ROWS = 2**24, 20_000, 10**6
 
 @dataclass(frozen=True, eq=False)
 class HeldOut:
-    """Rows that a model was not trained on. Labels are column indices, or rows of 0 and 1."""
+    """Labelled rows with a model's probabilities. Labels are column indices, or rows of 0 and 1."""
 
     probabilities: np.ndarray
     """As (rows, classes), in the type that they came in."""
@@ -86,6 +86,7 @@ class HeldOut:
 
     @property
     def size(self) -> int:
+        """The number of classes."""
         return int(self.probabilities.shape[1])
 
     @property

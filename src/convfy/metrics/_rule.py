@@ -9,13 +9,13 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from convfy._arrays import backend_of
-from convfy._labels.cost_columns import cost_function_of
+from convfy._labels.cost_columns import TaskOrCosts, cost_function_of, costs_from, is_cost_function
 from convfy._labels.names import indices, level_order, name_array, shown, with_markers
 from convfy._labels.priors import read_prior, weights_for_prior
 from convfy.loss import check_row_costs
 from convfy.metrics._base import Metric
-from convfy.metrics._budgets import Budget, Cutoff
 from convfy.metrics._correction import Correction, LabelCorrections, fit_biases, fit_correction
+from convfy.metrics._cutoffs import Budget, Cutoff
 from convfy.metrics._held_out import HeldOut, as_numpy, column_names, read_probabilities
 from convfy.metrics._ranking import hash_rows, keys_of, moved_threshold
 from convfy.tasks import Hamming, LabelSetTask, SingleLabelTask, Task, ZeroOne
@@ -32,8 +32,8 @@ class DecisionRule(BaseEstimator):  # type: ignore[misc]
     classes on the last axis and any batch axes in front.
 
     Args:
-        goal: a task with one class in each row, `Hamming`, `PrecisionAtK` or a `Metric`. By default
-            it is `ZeroOne()`.
+        goal: a task with one class in each row, `Hamming`, `PrecisionAtK`, a `Metric`, or a
+            function from `features` to costs per row. By default it is `ZeroOne()`.
         class_prior: each class's share in the population, in sorted order or by name, if the
             held-out rows were resampled.
         calibrate: False takes the probabilities as they are, apart from `class_prior`.
@@ -61,10 +61,11 @@ class DecisionRule(BaseEstimator):  # type: ignore[misc]
     _cutoff: Cutoff | None = None
     _order: Any = slice(None)
     """The columns in the order of `task_`."""
+    _columns: tuple[Hashable, ...] | None = None
     _needs_costs = _has_label_sets = False
 
     def __init__(
-        self, goal: Task | Metric | None = None, *, class_prior: Any = None, calibrate: bool = True
+        self, goal: TaskOrCosts | Metric = None, *, class_prior: Any = None, calibrate: bool = True
     ) -> None:
         self.goal = goal
         self.class_prior = class_prior
@@ -89,59 +90,89 @@ class DecisionRule(BaseEstimator):  # type: ignore[misc]
             sample_weight: a weight for each label. Its unit does not matter.
             classes: the columns' names. By default they are a table's own, or the sorted labels.
             costs: a matrix for each row, as [..., true class, decision]. `predict` then needs them.
-            features: what the model saw. A budget breaks ties by their hash.
+            features: what the model saw. A budget breaks ties by their hash, and `CostColumns`
+                reads its costs there.
         """
-        if classes is None and column_names(probabilities) is None:
+        if self.calibrate not in (True, False):
+            raise ValueError(f"calibrate must be True or False, got {self.calibrate!r}")
+        columns = column_names(probabilities)
+        if classes is None and columns is None:
             classes = _columns_of_task(self.goal, labels)
         rows = HeldOut.read(probabilities, labels, sample_weight, classes)
-        if costs is not None:
-            rows = replace(rows, costs=_read_costs(costs, np.shape(probabilities)))
-        if isinstance(self.goal, Budget) and features is not None:
-            rows = replace(rows, hashes=hash_rows(features, len(rows)))
-        if costs is None and cost_function_of(self.goal):
-            raise ValueError(
-                "a rule cannot call the goal's function of X: pass its result as costs="
-            )
-        return self._fit(rows)
+        costs = self._read_costs(costs, features, np.shape(probabilities), rows.names)
+        is_hashed = isinstance(self.goal, Budget) and features is not None
+        hashes = hash_rows(features, len(rows)) if is_hashed else None
+        self._fit(replace(rows, costs=costs, hashes=hashes))
+        self._columns = rows.classes if columns is None else tuple(columns)
+        return self
 
     def _fit(self, rows: HeldOut, may_sharpen: bool = True) -> Self:
         for name in vars(self).keys() - self.get_params(deep=False).keys():
             delattr(self, name)  # what an earlier fit left
         goal = self._checked_goal(rows)
         is_searched = isinstance(goal, Metric) and goal._is_searched
-        if self.calibrate:
+        if self.calibrate and is_searched:
             # The search's powers do a temperature's work, and a floor would hide rare classes.
-            sample = rows.kept()
-            self.correction_ = (
-                fit_biases(sample) if is_searched else fit_correction(sample, may_sharpen)
-            )
+            self.correction_ = fit_biases(rows.kept())
+        elif self.calibrate:
+            self.correction_ = fit_correction(rows.kept(), may_sharpen)
         if self.class_prior is not None:
             rows = self._in_population(rows)
-        self._size, self._has_label_sets = rows.size, rows.has_label_sets
-        self._needs_costs = rows.costs is not None
-        self.classes_ = None if rows.classes is None else rows.names
-        if not isinstance(goal, Metric):
-            self.task_ = goal
-            return self
-        rows = rows.kept(sampled=is_searched)
-        rows = replace(rows, probabilities=self._corrected(rows.probabilities))
-        if isinstance(goal, Budget):
-            self._cutoff = goal._cutoff(rows)
-            self.task_, self.reached_ = (
-                goal._task_at(self._cutoff, rows),
-                self._cutoff.reached(rows),
-            )
+        if isinstance(goal, Metric):
+            self._fit_metric(goal, rows.kept(sampled=is_searched))
         else:
-            self.task_ = goal._task_for(rows)
+            self.task_ = goal
+        self.classes_ = None if rows.classes is None else rows.names
+        self._columns, self._size = rows.classes, rows.size
+        self._has_label_sets, self._needs_costs = rows.has_label_sets, rows.costs is not None
         return self
+
+    def _fit_metric(self, metric: Metric, rows: HeldOut) -> None:
+        rows = replace(rows, probabilities=self._corrected(rows.probabilities))
+        if not isinstance(metric, Budget):
+            self.task_ = metric._task_for(rows)
+            return
+        self._cutoff = metric._cutoff(rows)
+        self.task_ = metric._task_at(self._cutoff, rows)
+        self.reached_ = self._cutoff.reached(rows)
+
+    def _read_costs(
+        self,
+        costs: Any,
+        features: Any,
+        shape: tuple[int, ...],
+        classes: np.ndarray,
+        is_fitted: bool = False,
+    ) -> np.ndarray | None:
+        """Return the caller's or the goal's matrix for each row, in the order of the columns."""
+        if function := cost_function_of(self.goal):
+            if costs is not None or features is None:
+                raise ValueError(
+                    "the goal reads its costs from a table: pass that as features=, and no costs="
+                )
+            places = np.argsort(np.argsort(classes))
+            costs = costs_from(function, features, np.sort(classes), is_fitted)[:, places]
+            costs = costs[..., places] if costs.shape[-1] == len(places) else costs
+        if costs is None:
+            return None
+        costs = np.asarray(as_numpy(costs), np.float64)
+        if costs.shape[:-1] != tuple(shape) or not np.isfinite(costs).all():
+            raise ValueError(
+                f"costs must be finite, with a matrix [true class, decision] for each row of the "
+                f"probabilities of shape {tuple(shape)}, got shape {costs.shape}"
+            )
+        return np.asarray(costs.reshape(-1, *costs.shape[-2:]))
 
     def _checked_goal(self, rows: HeldOut) -> Task | Metric:
         """Return the goal for these rows, and set the order of a task's classes."""
-        goal = self.goal or (Hamming() if rows.has_label_sets else ZeroOne())
+        goal: Any = self.goal
+        if goal is None or is_cost_function(goal):
+            goal = Hamming() if rows.has_label_sets else ZeroOne()
         if isinstance(goal, Metric):
             goal._check(rows.names, rows.levels, rows.has_label_sets, rows.costs is not None)
             return goal
         check_goal(goal, rows.has_label_sets, rows.size)
+        assert isinstance(goal, Task)
         if rows.classes is not None and goal.class_names:
             self._order = indices(
                 name_array(goal.class_names), rows.names, "the task", "the columns"
@@ -191,7 +222,8 @@ class DecisionRule(BaseEstimator):  # type: ignore[misc]
         `costs` and `features` are as in `fit`.
         """
         values = self._read(probabilities)
-        costs = None if costs is None else _read_costs(costs, values.shape)
+        classes = np.arange(self._size) if self.classes_ is None else self.classes_
+        costs = self._read_costs(costs, features, values.shape, classes, is_fitted=True)
         decisions = self._decide(values.reshape(-1, self._size), costs, features)
         decisions = decisions.reshape(*values.shape[:-1], *decisions.shape[1:])
         if self.classes_ is None:
@@ -206,10 +238,8 @@ class DecisionRule(BaseEstimator):  # type: ignore[misc]
 
     def _read(self, probabilities: Any) -> np.ndarray:
         check_is_fitted(self, "_size")
-        if self.classes_ is not None:
-            probabilities = in_order_of(
-                self.classes_.tolist(), probabilities, "probabilities", True
-            )
+        if self._columns is not None:
+            probabilities = in_order_of(self._columns, probabilities, "probabilities", True)
         values = np.asarray(as_numpy(probabilities), np.float64)
         if values.shape[-1:] != (self._size,):
             raise ValueError(
@@ -270,16 +300,6 @@ def _columns_of_task(goal: Any, labels: Any) -> list[Any] | None:
             "scikit-learn's are: say which, with classes=[...]"
         )
     return names
-
-
-def _read_costs(costs: Any, shape: tuple[int, ...]) -> np.ndarray:
-    costs = np.asarray(as_numpy(costs), np.float64)
-    if costs.shape[:-1] != tuple(shape) or not np.isfinite(costs).all():
-        raise ValueError(
-            f"costs must be finite, with a matrix [true class, decision] for each row of the "
-            f"probabilities of shape {tuple(shape)}, got shape {costs.shape}"
-        )
-    return np.asarray(costs.reshape(-1, *costs.shape[-2:]))
 
 
 def _like(given: Any, result: np.ndarray) -> Any:

@@ -1,6 +1,7 @@
 """Decisions for a task or a metric, from any classifier's probabilities."""
 
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import narwhals as nw
@@ -30,8 +31,8 @@ from convfy._labels.cost_columns import CostColumns, cost_function_of
 from convfy._labels.names import distinct_classes, ordered_categories, read_column, shown
 from convfy._labels.priors import weights_for_prior
 from convfy.metrics import DecisionRule, Metric
-from convfy.metrics._budgets import Budget
-from convfy.metrics._correction import shares_differ
+from convfy.metrics._correction import looks_memorised, shares_differ
+from convfy.metrics._cutoffs import Budget
 from convfy.metrics._held_out import HeldOut
 from convfy.metrics._ranking import hash_rows
 from convfy.metrics._rule import check_goal
@@ -43,6 +44,8 @@ from convfy.tasks import Hamming, SingleLabelTask, ZeroOne
 _SAMPLED_ROWS = 10_000
 # A class with fewer rows than this may well fall into one fold by chance.
 _ROWS_THAT_MUST_SPREAD = 10
+# Fewer rows than this rarely show a need for correction, so they are not worth five more fits.
+_ROWS_TO_CORRECT = 200
 
 
 class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
@@ -59,8 +62,9 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
             row, such as `CostColumns`. By default it is `ZeroOne()`. Label sets take `Hamming`,
             `PrecisionAtK`, `MacroF1` and `MicroF1`.
         calibrate: whether to correct the probabilities where held-out labels show a clear need.
-            With a task, "auto" fits folds for that only if the mean probabilities of the training
-            rows are off their labels' shares, and True always does. False never corrects them.
+            With a task, "auto" fits folds for that only if the estimator memorises its
+            training rows or misses their labels' shares, and True always does. False never
+            corrects them.
         class_prior: each class's share in the population, in sorted order or by name, if the rows
             that `fit` gets were resampled.
         cv: the folds that give held-out probabilities: a splitter, or a number of shuffled folds,
@@ -134,10 +138,18 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
         weights = None if sample_weight is None else read_weights(sample_weight, len(y))
         if self._is_frozen:
             check_is_fitted(self.estimator)
+            if params:
+                raise TypeError(
+                    f"a frozen estimator is not fitted, so it takes no {sorted(params)}"
+                )
             data, fitted = None, Fitted(self.estimator)
         else:
             self._read(X, y, levels, weights, costs, None)  # refuse bad targets before any long fit
             params = self._estimator_params(weights, groups, params)
+            for name in (
+                it for it in params if it.endswith("eval_set") and isinstance(params[it], list)
+            ):
+                params[name] = [(self._features(it[0]), *it[1:]) for it in params[name]]
             data = TrainingData(self.estimator, self._features(X), y, params)
             fitted = data.fit()
         self.estimator_, self._estimator_classes = fitted
@@ -184,46 +196,53 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
     def _fit_rule(
         self, coding: Coding, rows: HeldOut, X: Any, data: TrainingData | None, groups: Any
     ) -> DecisionRule:
-        goal, calibrate = self._metric or coding.task, bool(self.calibrate)
-        rule = DecisionRule(goal, class_prior=self.class_prior, calibrate=calibrate)
+        """Fit the rule to a frozen model's rows, to training rows if they suffice, or to folds."""
+        goal, is_forced = self._metric or coding.task, self._metric or self.calibrate is True
+        rule = DecisionRule(goal, class_prior=self.class_prior, calibrate=bool(self.calibrate))
         if isinstance(goal, Budget):
             rows = replace(rows, hashes=hash_rows(X, len(rows)))
         if data is None:
-            rows = replace(rows, probabilities=self._mean(coding, X))
+            rows = replace(rows, probabilities=self._probabilities(coding, X))
             # For a task, these may be the rows that the model was trained on.
-            return rule._fit(rows, may_sharpen=bool(self._metric) or self.calibrate is True)
-        sample, weights = _sample(rows)
-        rows_of_sample = replace(rows[sample], weights=weights)
-        final = replace(rows_of_sample, probabilities=self._mean(coding, take_rows(X, sample)))
-        is_needed = self.calibrate is True or (calibrate and shares_differ(final))
-        if not (self._metric or is_needed):
-            return DecisionRule(goal, class_prior=self.class_prior, calibrate=False)._fit(final)
+            rule.calibrate &= bool(is_forced) or not looks_memorised(rows)
+            return rule._fit(rows, may_sharpen=bool(is_forced))
 
-        folds = self._folds(data, rows, groups)
+        sample, weights = _sample(rows)
+        probabilities = self._probabilities(coding, take_rows(X, sample))
+        seen = replace(rows[sample], weights=weights, probabilities=probabilities)
+        is_suspect = shares_differ(seen) or (
+            len(seen) >= _ROWS_TO_CORRECT and looks_memorised(seen)
+        )
+        is_needed = is_forced or (rule.calibrate and is_suspect)
+        if not is_needed or not (folds := self._folds(data, rows, groups)):
+            rule.calibrate = False
+            return rule._fit(seen)
+
         # A budget also needs to know how each fold's model treats its own training rows.
-        is_seen = [np.isin(sample, train) & isinstance(goal, Budget) for train, _ in folds]
+        probed = sample if isinstance(goal, Budget) else sample[:0]
+        probes = [np.flatnonzero(np.isin(probed, train)) for train, _ in folds]
         jobs = (
-            delayed(data.held_out)(coding, train, test, sample[mask])
-            for (train, test), mask in zip(folds, is_seen, strict=True)
+            delayed(data.held_out)(coding, train, test, sample[probe])
+            for (train, test), probe in zip(folds, probes, strict=True)
         )
         parts = []
         with progress_bar("folds", len(folds), self.verbose) as bar:
             for part in Parallel(self.n_jobs, return_as="generator")(jobs):
                 parts.append(part)
                 bar.update()
-        of_tests, of_seen = map(np.concatenate, zip(*parts, strict=True))
-        held_out = replace(
-            rows[np.concatenate([test for _, test in folds])], probabilities=of_tests
-        )
-        rule._fit(held_out)
-        if len(of_seen):
-            seen = rows_of_sample[np.concatenate([np.flatnonzero(it) for it in is_seen])]
-            rule._carry_over(held_out, replace(seen, probabilities=of_seen), final)
+        of_tests, of_probes = map(np.concatenate, zip(*parts, strict=True))
+        tests = np.concatenate([test for _, test in folds])
+        rule._fit(held_out := replace(rows[tests], probabilities=of_tests))
+        if isinstance(goal, Budget):
+            seen_by_folds = replace(seen[np.concatenate(probes)], probabilities=of_probes)
+            rule._carry_over(held_out, seen_by_folds, seen)
         return rule
 
     def _folds(self, data: TrainingData, rows: HeldOut, groups: Any) -> list[Fold]:
         """Return the folds, without held-out rows of a class that their training rows lack."""
         labels = rows.labels
+        if self.class_prior is not None and groups is None and isinstance(self.cv, Integral | None):
+            groups = self._copies(data, rows)
         folds = make_folds(self.cv, data.X, data.y, labels, groups, self.random_state)
         if rows.has_label_sets:
             return folds
@@ -233,13 +252,35 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
             np.bincount(labels[[row for _, test in it for row in test]], minlength=len(rows.names))
             for it in (folds, usable)
         )
-        if (is_lost := (tested >= _ROWS_THAT_MUST_SPREAD) & (kept == 0)).any() or not usable:
+        is_lost = (tested >= _ROWS_THAT_MUST_SPREAD) & (kept == 0)
+        if self._metric and (is_lost.any() or not usable):
             raise ValueError(
                 f"the classes {shown(rows.names[is_lost if usable else kept == 0])} are never held "
                 "out from a model that knows them and another class. Use shuffled, stratified "
                 "folds, or groups that spread each class over several folds"
             )
         return usable
+
+    def _copies(self, data: TrainingData, rows: HeldOut) -> np.ndarray | None:
+        """Return groups that keep oversampled copies of a row in one fold, if there are any.
+
+        Synthetic rows cannot be kept with their sources, so they are refused where they show.
+        """
+        labels, hashes = rows.labels, hash_rows(data.X, len(rows))
+        # Oversamplers append their rows, class by class, to those that they were given.
+        start = np.flatnonzero(labels != labels[-1])[-1] + 1
+        is_mixed_in = (
+            np.count_nonzero(np.diff(labels[:start] == labels[-1])) > _ROWS_THAT_MUST_SPREAD
+        )
+        is_run = np.mean(labels[:start] == labels[-1]) ** (len(rows) - start) < 1e-12
+        if is_mixed_in and is_run and np.isin(hashes[start:], hashes[:start]).mean() < 0.5:
+            raise ValueError(
+                f"the last {len(rows) - start} rows have one class, as after SMOTE. Synthetic rows "
+                "would leak into every fold: put the sampler into a pipeline with the estimator, "
+                "and fit on the real rows, without class_prior. If they are real, shuffle the rows"
+            )
+        _, groups, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+        return groups if counts.max() > 1 and len(counts) > _ROWS_THAT_MUST_SPREAD else None
 
     @property
     def _is_frozen(self) -> bool:
@@ -282,21 +323,21 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
             return costs.dropped_from(X)
         return super()._features(X)
 
-    def _mean(self, coding: Coding, features: Any) -> np.ndarray:
+    def _probabilities(self, coding: Coding, features: Any) -> np.ndarray:
         return coding.mean_of(self.estimator_, features, self._estimator_classes)
 
     def predict(self, X: Any, costs: Any = None) -> np.ndarray:
         """Return the decision for each row."""
         check_is_fitted(self)
         features, costs = self._features(X), self._arranged(X, costs)
-        mean = self._mean(self._coding, features)
+        mean = self._probabilities(self._coding, features)
         check_consistent_length(mean, costs)
         return self._coding.decode(self.rule_._decide(mean, costs, features))
 
     def predict_proba(self, X: Any, costs: Any = None) -> np.ndarray:
         """Return the probabilities that the decisions rest on, for each class in `classes_`."""
         check_is_fitted(self)
-        mean = self._mean(self._coding, self._features(X))
+        mean = self._probabilities(self._coding, self._features(X))
         return self._coding.by_class(self.rule_._corrected(mean))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, costs: Any = None) -> float:

@@ -9,6 +9,7 @@ from sklearn.base import clone
 from sklearn.utils import get_tags
 
 from convfy._labels import Coding
+from convfy._labels.names import indices
 
 
 class Fitted(NamedTuple):
@@ -36,11 +37,13 @@ class TrainingData:
                 for name, it in params.items()
             }
         if _needs_numbers(self.estimator, y):
-            if any(name.endswith("eval_set") for name in params):
-                raise ValueError(
-                    "this estimator takes an eval_set only with the labels 0, 1, ... in every fold"
-                )
             classes, y = np.unique(y, return_inverse=True)
+            params = {
+                name: [(X, indices(labels, classes, name, "the classes")) for X, labels in it]
+                if name.endswith("eval_set")
+                else it
+                for name, it in params.items()
+            }
         try:
             copy = clone(self.estimator)
         except RuntimeError:  # its constructor changes an argument, as CatBoost's does with a list

@@ -17,7 +17,7 @@ from convfy._labels.coding import has_label_sets, match_class_rows
 from convfy._labels.cost_columns import TaskOrCosts, cost_function_of, costs_from, is_cost_function
 from convfy._labels.names import indices, name_array, ordered_categories, places, read_column
 from convfy.metrics import Metric
-from convfy.metrics._budgets import Budget
+from convfy.metrics._cutoffs import Budget
 from convfy.metrics._held_out import effective_count
 from convfy.metrics._search import confusion_of
 from convfy.tasks import SingleLabelTask, ZeroOne

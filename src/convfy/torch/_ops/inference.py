@@ -187,12 +187,12 @@ def infer(
         return shards.from_rows(result, is_along_axis and result.ndim == input.ndim)
     scores, costs = layout.to_kernel(input), layout.costs_to_kernel(costs, input)
     result = _routed("probabilities" if smoothing else output, settings, scores, costs)
+    if smoothing:
+        result = smoothing.undone(result, scores)
     if smoothing and output == "decide":
         # At strength 0 the decision is the Bayes decision of the softmax.
         plain = Settings(settings.task, 0.0, "shannon", settings.kernel, 1.0)
-        result = _routed(output, plain, smoothing.logits(result.detach(), scores), costs)
-    elif smoothing:
-        result = smoothing.probabilities(result, scores)
+        result = _routed(output, plain, result.detach().log(), costs)
     result = layout.from_kernel(result)
     if not is_along_axis and result.ndim == input.ndim:
         return result.movedim(layout.axis, -1)
