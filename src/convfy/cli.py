@@ -170,7 +170,7 @@ def _goal(options: argparse.Namespace, labels: Any, costs: list[Any]) -> Any:
         raise ValueError("costs are a task of their own: give one kind, without --task or --levels")
     if options.costs:
         return read_costs(options.costs, labels, decimal=options.decimal, encoding=options.encoding)
-    if costs and not options.positive and labels.dtype == object:
+    if costs and not options.positive and labels.dtype == object and len(set(labels)) == 2:
         raise ValueError(
             f"column {options.label!r} is text: name its positive class with --positive"
         )

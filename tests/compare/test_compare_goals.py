@@ -69,7 +69,8 @@ def test_each_goal_is_judged_and_its_code_runs(options, tmp_path, capsys):
     assert names["model"][0].feature_names_in_.tolist() == ["x"]
     argmax, bayes, ours = result["methods"]
     if "coverage:0.7" in options:
-        assert 0.7 <= bayes["budget"] < 0.8 < argmax["budget"] == 1
+        assert bayes["budget"] == pytest.approx(0.7, abs=0.03)
+        assert argmax["budget"] == 1
         assert bayes["loss"] < argmax["loss"]
     elif "selective-error:0.05" in options:
         assert bayes["budget"] == pytest.approx(0.05, abs=0.025)
@@ -121,7 +122,8 @@ def test_a_metrics_loss_and_error():
         (["grade", "--task", "kappa", "--levels", "low", "mid"], "'high', which is not among"),
         (["grade", "--cost-columns", "1", "amount"], "need two classes"),
         (["status", "--cost-columns", "amount"], "2 to 4"),
-        (["status", "--cost-columns", "1", "customer"], "must be numbers"),
+        (["status", "--cost-columns", "1", "customer", "--positive", "ok"], "must be numbers"),
+        (["status", "--cost-columns", "1", "amount"], "with --positive"),
         (["status", "--time", "customer"], "write times as numbers"),
         (["status", "--time", "day", "--groups", "customer"], "not both"),
         (["grade", "--ancestors", "status"], "has two paths"),

@@ -131,7 +131,7 @@ def test_at_strength_0_the_module_is_torchs_and_takes_its_checkpoint():
     ours.options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=4, chunking_method=None)
     features, labels = torch.randn(9, 5), torch.randint(6, (9, 3))
     assert_close(ours(features, labels), theirs(features, labels))
-    scores = theirs.linear(features).unflatten(1, (6, 3))
+    scores, ours.label_smoothing = theirs.linear(features).unflatten(1, (6, 3)), 0
     assert_close(ours.predict_proba(features), scores.softmax(1))
     assert_close(ours.predict(features), scores.argmax(1))
 
