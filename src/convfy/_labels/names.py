@@ -57,9 +57,9 @@ def positive_place(classes: np.ndarray, pos_label: Any) -> int:
     """Return where the positive one of two classes is. Of numbers, the default is the larger."""
     if len(classes) != 2 or pos_label not in (None, *classes.tolist()):
         raise ValueError(
-            f"two classes are needed, with pos_label={pos_label!r} among them, but the classes are "
-            f"{shown(classes)}. Some of scikit-learn's tools number the classes first: give those "
-            "the labels 0 and 1"
+            f"cost columns and flags need two classes, with pos_label={pos_label!r} among them, "
+            f"but the classes are {shown(classes)}. Some of scikit-learn's tools number the "
+            "classes first: give those the labels 0 and 1"
         )
     if pos_label is None and not are_numbers(classes):
         raise ValueError(f"say which of {shown(classes)} is the positive class, with pos_label=")
