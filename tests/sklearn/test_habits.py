@@ -442,3 +442,13 @@ def test_an_eval_set_is_read_as_the_training_rows_are():
     )
     plain = XGBClassifier(**TREES).fit(X, 1 - Y, eval_set=[(X[:500], 1 - Y[:500])], verbose=False)
     assert model.estimator_.evals_result() == plain.evals_result()
+
+
+def test_a_bound_with_a_confidence_survives_the_refit_of_a_tree():
+    model = DecisionClassifier(DecisionTreeClassifier(max_depth=3), PrecisionAtRecall(0.8, 0.95))
+    new, _, true = draw(20_000, 1, -1)
+    recalls = [
+        np.average(model.fit(*draw(1000, seed, -1)[:2]).predict(new), weights=true[:, 1])
+        for seed in range(2, 62)
+    ]
+    assert np.quantile(recalls, 0.1) > 0.8

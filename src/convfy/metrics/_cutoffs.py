@@ -56,6 +56,10 @@ class Cutoff(NamedTuple):
         """Return it at another threshold, unless it takes all rows, none, or all that save."""
         if self.threshold in (np.inf, -np.inf, LEAST_SAVING):
             return self
+        # A bound that was shown with a confidence is never loosened.
+        is_looser = (threshold > self.threshold) == (self.budget._limited == "recall")
+        if self.budget.confidence is not None and is_looser:
+            return self
         return self._replace(threshold=max(threshold, LEAST_SAVING), splits_tie=splits_tie)
 
     def reached(self, rows: HeldOut) -> dict[str, float]:
