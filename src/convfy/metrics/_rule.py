@@ -165,22 +165,20 @@ class DecisionRule(BaseEstimator):  # type: ignore[misc]
 
     def _checked_goal(self, rows: HeldOut) -> Task | Metric:
         """Return the goal for these rows, and set the order of a task's classes."""
-        goal: Any = self.goal
-        if goal is None or is_cost_function(goal):
-            goal = Hamming() if rows.has_label_sets else ZeroOne()
-        if isinstance(goal, Metric):
-            goal._check(rows.names, rows.levels, rows.has_label_sets, rows.costs is not None)
-            return goal
-        check_goal(goal, rows.has_label_sets, rows.size)
-        assert isinstance(goal, Task)
-        if rows.classes is not None and goal.class_names:
-            self._order = indices(
-                name_array(goal.class_names), rows.names, "the task", "the columns"
-            )
-        elif rows.classes is not None and isinstance(goal, SingleLabelTask) and goal._is_ordered:
+        if isinstance(self.goal, Metric):
+            self.goal._check(rows.names, rows.levels, rows.has_label_sets, rows.costs is not None)
+            return self.goal
+        if self.goal is None or is_cost_function(self.goal):
+            return Hamming() if rows.has_label_sets else ZeroOne()
+        check_goal(task := self.goal, rows.has_label_sets, rows.size)
+        assert isinstance(task, Task)
+        if rows.classes is not None and task.class_names:
+            names = name_array(task.class_names)
+            self._order = indices(names, rows.names, "the task", "the columns")
+        elif rows.classes is not None and isinstance(task, SingleLabelTask) and task._is_ordered:
             self._order = level_order(rows.names, rows.levels)
-            goal = goal._for_classes(rows.names[self._order])
-        return goal
+            return task._for_classes(rows.names[self._order])
+        return task
 
     def _in_population(self, rows: HeldOut) -> HeldOut:
         """Add the shift from the rows' shares to `class_prior`, and weigh the rows to that."""
