@@ -5,25 +5,22 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from sklearn.datasets import load_svmlight_files
-from timing import print_header, print_row
 
+from benchmarks.study.data import load_enron
+from benchmarks.timing import print_header, print_row
 from convfy.sklearn import ConvFYClassifierCV
 from convfy.tasks import FBeta, Hamming
 
 # Dembczynski et al., ICML 2013, table 2: Hamming loss of one model per label, and F1 of the exact
 # plug-in, in percent.
 PUBLISHED = {"scene": (10.51, 74.44), "yeast": (20.03, 65.47), "enron": (4.54, 61.04)}
-LABELS = {"scene": 6, "yeast": 14, "enron": 53}
+LABELS = {"scene": 6, "yeast": 14}
 
 
 def load(folder, name):
     """Return the training features and label sets, then the same for the test rows."""
     if name == "enron":
-        files = [folder / f"enron_{part}.svm.gz" for part in ("train", "test")]
-        parts = load_svmlight_files(files, n_features=1001, multilabel=True, zero_based=True)
-        parts[1::2] = (np.array([np.isin(range(53), row) for row in y], int) for y in parts[1::2])
-        return parts
+        return load_enron(folder)
     table = pd.read_csv(folder / f"{name}.csv.gz")
     train = (table.pop("split") == "train").to_numpy()
     X, y = np.hsplit(table.to_numpy(), [-LABELS[name]])

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from sklearn.datasets import load_svmlight_files
 
 from convfy import tasks
 from convfy._estimators.tuning import make_folds
@@ -52,6 +53,14 @@ def load(folder, cell):
             rows.y[changed] = rng.integers(y.max() + 1, size=len(changed))
         splits.append((rows.take(train), rows.take(test)))
     return task, splits
+
+
+def load_enron(folder):
+    """Return the training features and label sets, then the same for the test rows."""
+    files = [folder / f"enron_{part}.svm.gz" for part in ("train", "test")]
+    parts = load_svmlight_files(files, n_features=1001, multilabel=True, zero_based=True)
+    parts[1::2] = (np.array([np.isin(range(53), row) for row in y], int) for y in parts[1::2])
+    return parts
 
 
 def _pop_labels(table, name):

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
-from sklearn.datasets import load_svmlight_files
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score, precision_recall_curve
@@ -19,7 +18,7 @@ from sklearn.model_selection import KFold, RepeatedStratifiedKFold, cross_val_pr
 from sklearn.multiclass import OneVsRestClassifier
 
 from benchmarks.study.cells import Cell
-from benchmarks.study.data import Rows, load
+from benchmarks.study.data import Rows, load, load_enron
 from benchmarks.study.metrics import MODELS
 from benchmarks.study.report import markdown_table
 from convfy.metrics import DecisionRule, MacroF1, MicroF1
@@ -83,10 +82,7 @@ def costs_by_habit(folder, data, model):
 def _label_sets(folder, name):
     """Return the training features and label sets, then the same for the test rows."""
     if name == "enron":
-        files = [folder / f"enron_{part}.svm.gz" for part in ("train", "test")]
-        parts = load_svmlight_files(files, n_features=1001, multilabel=True, zero_based=True)
-        parts[1::2] = (np.array([np.isin(range(53), row) for row in y], int) for y in parts[1::2])
-        return parts
+        return load_enron(folder)
     train, test = load(folder, Cell("Hamming", name, "linear"))[1][0]
     return train.X, train.y, test.X, test.y
 

@@ -16,7 +16,7 @@ from convfy.metrics import (
     RecallAtPrecision,
     SelectiveError,
 )
-from convfy.metrics._ranking import hash_rows
+from convfy.metrics._hashing import hash_rows
 
 
 def draw(rows, seed=0, a=0.4, b=1.2):

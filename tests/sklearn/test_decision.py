@@ -24,6 +24,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from xgboost import XGBClassifier
 
 from convfy import lightgbm, xgboost
+from convfy._labels import bind
 from convfy.metrics import Coverage, MacroF1, QuadraticKappa
 from convfy.sklearn import (
     ConvFYClassifier,
@@ -222,3 +223,19 @@ def test_missing_and_lone_classes_and_a_grouped_search():
 def test_an_argument_in_the_wrong_place_is_named(call, message):
     with pytest.raises(TypeError, match=message):
         call()
+
+
+@pytest.mark.parametrize("goal", [QuadraticKappa(), Coverage(0.8), LOSSES], ids=type)
+def test_a_pickle_without_a_rule_decides_by_its_task(goal):
+    levels = pd.Series(pd.Categorical(NAMES[Y], NAMES, ordered=True))
+    labels = RISK if goal is LOSSES else levels
+    model = DecisionClassifier(GaussianNB(), goal, calibrate=False).fit(LOANS, labels)
+    added = "rule_", "calibrate", "class_prior", "_levels", "_estimator_classes"
+    state = {name: it for name, it in model.__getstate__().items() if name not in added}
+    if goal is not LOSSES:
+        state["_metric_coding"] = bind(Ordinal() if goal.is_ordered else None, levels)
+    old = object.__new__(DecisionClassifier)
+    old.__setstate__(state)
+    assert_array_equal(old.predict(LOANS), model.predict(LOANS))
+    assert_array_equal(old.predict_proba(LOANS), model.estimator_.predict_proba(LOANS))
+    assert old.score(LOANS, np.asarray(labels)) == model.score(LOANS, labels)

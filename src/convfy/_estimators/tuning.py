@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from convfy._checks import whole_number
 from convfy._estimators.training import TrainingLabels
+from convfy._labels.folds import deal_folds
 
 Fold = tuple[np.ndarray, np.ndarray]
 """The indices of the training rows and of the held-out rows."""
@@ -29,11 +30,8 @@ def make_folds(
     whole_number("cv", cv, 2)
     if groups is not None:
         return list(GroupKFold(cv, shuffle=True, random_state=random_state).split(X, y, groups))
-    order = check_random_state(random_state).permutation(len(labels))
-    if labels.ndim == 1:
-        order = order[np.argsort(labels[order], kind="stable")]
-    fold = np.empty(len(labels), int)
-    fold[order] = np.arange(len(labels)) % int(cv)
+    shuffled = check_random_state(random_state).permutation(len(labels))
+    fold = deal_folds(labels, shuffled, int(cv))
     return [(np.flatnonzero(fold != k), np.flatnonzero(fold == k)) for k in np.unique(fold)]
 
 

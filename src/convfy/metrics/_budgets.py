@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from convfy._arrays import namespace
 from convfy._arrays.types import Array
-from convfy.metrics._cutoffs import MIN_ROWS, SLACK, Budget, Cutoff
+from convfy.metrics._cutoffs import MIN_ROWS, Budget, Cutoff
 from convfy.metrics._held_out import HeldOut
-from convfy.metrics._ranking import Ranking
+from convfy.metrics._ranking import SLACK, Ranking
 from convfy.tasks import Reject
 
 
@@ -19,7 +20,8 @@ class RejectAll(Reject):
     cost: float = 1e-16
 
     def _best_decision_by_scores(self, mean: Array, scores: Array) -> Array:
-        return super()._best_decision_by_scores(0 * mean - 1, scores)
+        xp = namespace(mean)
+        return xp.full_like(xp.argmax(scores, axis=-1), mean.shape[-1])
 
 
 class AnswerBudget(Budget):
@@ -102,11 +104,11 @@ class SelectiveError(AnswerBudget):
 
     def _choose(self, ranking: Ranking, rows: HeldOut) -> int | None:
         min_rows = min(MIN_ROWS, ranking.counts[-1] / 10)
-        if len(allowed := self._with_hit_rate(ranking, 1 - self.rate, min_rows)):
+        if len(allowed := ranking.cuts_with_rate(1 - self.rate, self.confidence, min_rows)):
             return int(allowed[-1])
         if self.fallback:
             return None
-        accuracy, share = self._best_hit_rate(ranking, min_rows)
+        accuracy, share = ranking.best_rate(min_rows)
         raise ValueError(
             f"no threshold has an error rate of {self.rate:g}{self._with_confidence}. The least is "
             f"{1 - accuracy:g}, which answers {share:.1%} of these rows. To reject every row "

@@ -91,10 +91,7 @@ def fit_correction(rows: HeldOut, may_sharpen: bool = True) -> Correction | Labe
 def shares_differ(rows: HeldOut) -> bool:
     """Tell whether some class's mean probability is clearly and materially off its share."""
     weights = rows.weights[:, None] * (rows.labels >= 0 if rows.has_label_sets else 1)
-    truths = (
-        rows.labels == 1 if rows.has_label_sets else rows.labels[:, None] == np.arange(rows.size)
-    )
-    chances = rows.probabilities
+    truths, chances = rows.indicators, rows.probabilities
     observed, expected = (weights * truths).sum(axis=0), (weights * chances).sum(axis=0)
     excess = abs(observed - expected) - _TOLERATED_SHIFT * np.minimum(observed, expected)
     # The residuals show the larger variance of a model that is too sure.

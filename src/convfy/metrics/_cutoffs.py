@@ -8,15 +8,14 @@ import numpy as np
 
 from convfy._checks import finite_number
 from convfy.metrics._base import Metric
+from convfy.metrics._hashing import hash_rows
 from convfy.metrics._held_out import HeldOut
-from convfy.metrics._ranking import LEAST_PRIORITY, Ranking, hair, hash_rows, keys_of
+from convfy.metrics._ranking import LEAST_PRIORITY, Ranking, keys_of, tie_width
 from convfy.metrics._search import confusion_of
 from convfy.tasks import SingleLabelTask
 
 # A few rows without a mistake say nothing of an error rate.
 MIN_ROWS = 20
-# A sum of weights may miss a limit by this much, through rounding alone.
-SLACK = 1e-9
 # A miss of this many standard errors costs a whole unit of the score, and one of two costs 0.012.
 _RUINOUS_MISS = 6
 # A fitted threshold has an error of its own, which more scored rows do not shrink.
@@ -41,7 +40,10 @@ class Cutoff(NamedTuple):
         self, probabilities: np.ndarray, costs: np.ndarray | None, features: Any
     ) -> np.ndarray:
         priorities, hashes = self.priorities(probabilities, costs), None
-        if self.splits_tie and (abs(priorities - self.threshold) <= hair(self.threshold)).any():
+        if (
+            self.splits_tie
+            and (abs(priorities - self.threshold) <= tie_width(self.threshold)).any()
+        ):
             if features is None:
                 raise ValueError(
                     "some of these rows tie at the budget's threshold: pass features=, as in fit"
@@ -57,7 +59,7 @@ class Cutoff(NamedTuple):
         if self.threshold in (np.inf, -np.inf, LEAST_SAVING):
             return self
         # A bound that was shown with a confidence is never loosened.
-        is_looser = (threshold > self.threshold) == (self.budget._limited == "recall")
+        is_looser = (threshold > self.threshold) == self.budget._is_safer_with_more_rows
         if self.budget.confidence is not None and is_looser:
             return self
         return self._replace(threshold=max(threshold, LEAST_SAVING), splits_tie=splits_tie)
@@ -66,10 +68,8 @@ class Cutoff(NamedTuple):
         """Return the budget's figures on these rows."""
         keys = keys_of(self.priorities(rows.probabilities, rows.costs), rows.hashes)
         places = np.append(np.argsort(self.order), rows.size)
-        decisions, shape = (
-            self.decisions(rows.probabilities, keys),
-            (rows.size, rows.size + self.budget._further_decisions),
-        )
+        decisions = self.decisions(rows.probabilities, keys)
+        shape = rows.size, rows.size + self.budget._further_decisions
         confusion = confusion_of(places[rows.labels], places[decisions], shape, rows.weights)
         return self.budget._figures(confusion)
 
@@ -82,6 +82,8 @@ class Budget(Metric, ABC):
     _limited: ClassVar[str]
     """The name of the figure that is limited."""
     _is_floor: ClassVar[bool]
+    _is_safer_with_more_rows: ClassVar[bool] = False
+    """Whether a bound with a confidence still holds at a lower threshold, not at a higher one."""
     _is_searched = False
     confidence: float | None = None
 
@@ -162,24 +164,11 @@ class Budget(Metric, ABC):
         share = 0.0 if cut is None else ranking.shares[cut]
         allowed = max(min(0.02, self._limit / 5), 2 * rows.weights.max() / rows.weights.sum())
         if abs(share - self._limit) > allowed:
-            advice = "Their features are equal too" if rows.hashes is not None else (TO_BREAK_TIES)
+            advice = "Their features are equal too" if rows.hashes is not None else TO_BREAK_TIES
             warnings.warn(
                 f"{self} takes {share:.1%} of the rows, because their probabilities tie. {advice}",
                 stacklevel=5,
             )
-
-    def _with_hit_rate(self, ranking: Ranking, floor: float, min_rows: float) -> np.ndarray:
-        """Return the cuts whose hit rate reaches `floor`."""
-        if self.confidence is not None:
-            return np.flatnonzero(ranking.proven_rates(floor, self.confidence))
-        is_enough = ranking.counts >= min_rows - SLACK
-        return np.flatnonzero(is_enough & (ranking.hit_rates >= floor - SLACK))
-
-    def _best_hit_rate(self, ranking: Ranking, min_rows: float) -> tuple[float, float]:
-        """Return the best hit rate that can be had, rounded down, and its share of the rows."""
-        rates = np.where(ranking.counts >= min_rows - SLACK, ranking.hit_rates, -1)
-        cut = np.flatnonzero(rates >= rates.max() - SLACK)[-1]
-        return np.floor(rates[cut] * 1e4 + 1e-6) / 1e4, ranking.shares[cut]
 
     @property
     def _with_confidence(self) -> str:

@@ -7,9 +7,9 @@ import numpy as np
 
 from convfy._labels.cost_columns import is_cost_function
 from convfy._labels.names import positive_place
-from convfy.metrics._cutoffs import LEAST_SAVING, MIN_ROWS, SLACK, TO_BREAK_TIES, Budget, Cutoff
+from convfy.metrics._cutoffs import LEAST_SAVING, MIN_ROWS, TO_BREAK_TIES, Budget, Cutoff
 from convfy.metrics._held_out import HeldOut, effective_count
-from convfy.metrics._ranking import LEAST_PRIORITY, Ranking, chance_of_as_many
+from convfy.metrics._ranking import LEAST_PRIORITY, SLACK, Ranking, chance_of_as_many
 from convfy.tasks import CostMatrix, SingleLabelTask, ZeroOne
 
 
@@ -44,8 +44,7 @@ class FlagBudget(Budget):
         return np.asarray(np.where(taken, order[1], order[0]))
 
     def _cutoff(self, rows: HeldOut) -> Cutoff:
-        if not np.ptp(rows.labels):
-            raise ValueError("labels needs at least 2 classes, but has only one")
+        rows.check_classes()
         return super()._cutoff(rows)
 
     def _task_at(self, cutoff: Cutoff, rows: HeldOut) -> SingleLabelTask:
@@ -57,20 +56,14 @@ class FlagBudget(Budget):
 
 
 @dataclass(frozen=True)
-class PrecisionAtRecall(FlagBudget):
-    """The highest precision, while catching at least `floor` of the positive rows.
-
-    Args:
-        floor: the least recall.
-        confidence: as for `SelectiveError`.
-        pos_label: the positive class. Text labels need it; of two numbers it is the larger.
-    """
+class Floor(FlagBudget):
+    """It keeps one of precision and recall at `floor` or above."""
 
     floor: float
     confidence: float | None = None
     _: KW_ONLY
     pos_label: Any = None
-    _gain, _limited, _is_floor = "precision", "recall", True
+    _is_floor = True
 
     def __post_init__(self) -> None:
         self._check_share("floor", may_be=1)
@@ -79,6 +72,20 @@ class PrecisionAtRecall(FlagBudget):
     @property
     def _limit(self) -> float:
         return self.floor
+
+
+@dataclass(frozen=True)
+class PrecisionAtRecall(Floor):
+    """The highest precision, while catching at least `floor` of the positive rows.
+
+    Args:
+        floor: the least recall.
+        confidence: as for `SelectiveError`.
+        pos_label: the positive class. Text labels need it; of two numbers it is the larger.
+    """
+
+    _gain, _limited = "precision", "recall"
+    _is_safer_with_more_rows = True
 
     def _choose(self, ranking: Ranking, rows: HeldOut) -> int:
         recalls = ranking.hits / ranking.hits[-1]
@@ -97,32 +104,20 @@ class PrecisionAtRecall(FlagBudget):
 
 
 @dataclass(frozen=True)
-class RecallAtPrecision(FlagBudget):
+class RecallAtPrecision(Floor):
     """The highest recall, while at least `floor` of the flagged rows are positive.
 
     The arguments are those of `PrecisionAtRecall`. If no threshold is enough, the fit raises
     ValueError with the best precision that can be had.
     """
 
-    floor: float
-    confidence: float | None = None
-    _: KW_ONLY
-    pos_label: Any = None
-    _gain, _limited, _is_floor = "recall", "precision", True
-
-    def __post_init__(self) -> None:
-        self._check_share("floor", may_be=1)
-        self._check_confidence()
-
-    @property
-    def _limit(self) -> float:
-        return self.floor
+    _gain, _limited = "recall", "precision"
 
     def _choose(self, ranking: Ranking, rows: HeldOut) -> int:
         min_rows = min(MIN_ROWS, ranking.hits[-1] * ranking.counts[-1] / 10)
-        if len(allowed := self._with_hit_rate(ranking, self.floor, min_rows)):
+        if len(allowed := ranking.cuts_with_rate(self.floor, self.confidence, min_rows)):
             return int(allowed[ranking.hits[allowed].argmax()])
-        precision, share = self._best_hit_rate(ranking, min_rows)
+        precision, share = ranking.best_rate(min_rows)
         raise ValueError(
             f"no threshold has a precision of {self.floor:g}{self._with_confidence}. The best is "
             f"{precision:g}, which flags {share:.1%} of these rows"

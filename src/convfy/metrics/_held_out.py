@@ -11,7 +11,7 @@ from convfy._checks import raise_if_any, read_weights
 from convfy._labels.names import indices, name_array, ordered_categories, places, read_column, shown
 from convfy.tasks import Hamming, Task, ZeroOne
 from convfy.tasks._base import IGNORED_LABEL
-from convfy.tasks._names import Names, read_names
+from convfy.tasks._names import Names, column_names, read_names
 
 # A sample of this many probabilities takes 128 MiB. With very many classes it needs more.
 _SAMPLED_SCORES, _MIN_SAMPLED_ROWS, _MAX_SAMPLED_ROWS = 2**24, 20_000, 10**6
@@ -97,6 +97,17 @@ class HeldOut:
     def has_label_sets(self) -> bool:
         return self.labels.ndim == 2
 
+    @property
+    def indicators(self) -> np.ndarray:
+        """Whether each row has each class, or label."""
+        if self.has_label_sets:
+            return np.asarray(self.labels == 1)
+        return np.asarray(self.labels[:, None] == np.arange(self.size))
+
+    def check_classes(self) -> None:
+        if not np.ptp(self.labels):
+            raise ValueError("labels needs at least 2 classes, but has only one")
+
     def kept(self, sampled: bool = True) -> Self:
         """Return the rows that have weight, checked and in float64; of very many, a sample."""
         if not len(kept := np.flatnonzero(self.weights)):
@@ -123,11 +134,6 @@ class HeldOut:
 def effective_count(weights: np.ndarray) -> float:
     """Return Kish's number of rows of equal weight that tell as much as these."""
     return float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
-
-
-def column_names(values: Any) -> Any:
-    """Return the names of a pandas, Polars or Arrow table's columns, or None."""
-    return getattr(values, "column_names", getattr(values, "columns", None))
 
 
 def as_numpy(values: Any) -> np.ndarray:

@@ -13,7 +13,7 @@ _MARGIN = 1e-15
 
 def thresholds_task(rows: HeldOut, is_shared: bool) -> Hamming:
     """Return the task with each label's best threshold for its own F1, or one for all together."""
-    truths = soft_labels(rows.labels == 1, rows.probabilities)
+    truths = soft_labels(rows)
     weights = rows.weights[:, None] * (rows.labels >= 0)
     parts = rows.probabilities, truths, weights
     if is_shared:

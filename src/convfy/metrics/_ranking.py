@@ -1,64 +1,31 @@
 """Ranking rows by a priority, and cutting that ranking with a threshold. Budgets rest on this.
 
-A row's key is its priority, raised by a hair in proportion to a hash of its features. So one
+A row's key is its priority, raised very slightly in proportion to a hash of its features. So one
 threshold can cut through rows that tie, and no decision depends on the rest of its batch.
 """
 
 from typing import Any, NamedTuple, Self
 
-import narwhals as nw
 import numpy as np
-import pandas as pd
-from narwhals.dependencies import is_into_dataframe
-from scipy import sparse, special
-
-from convfy.metrics._held_out import as_numpy
+from scipy import special
 
 # Priorities that differ only by rounding, as a forest's sums do, stay together.
 _ROUNDING = 1e-14
 # The most that a hash adds to a priority: this share of it, and that much where it is 0.
-_HAIR, LEAST_PRIORITY = 1e-9, 1e-30
+_TIE_WIDTH, LEAST_PRIORITY = 1e-9, 1e-30
 # A bound with a confidence is tested at this many cuts.
 _TESTED_CUTS = 100
+# A sum of weights may miss a limit by this much, through rounding alone.
+SLACK = 1e-9
 
 
-def hair(priorities: Any) -> Any:
+def tie_width(priorities: Any) -> Any:
     """Return the most by which each key exceeds its priority."""
-    return _HAIR * np.abs(priorities) + LEAST_PRIORITY
+    return _TIE_WIDTH * np.abs(priorities) + LEAST_PRIORITY
 
 
 def keys_of(priorities: np.ndarray, hashes: np.ndarray | None) -> np.ndarray:
-    return priorities if hashes is None else np.asarray(priorities + hair(priorities) * hashes)
-
-
-def hash_rows(features: Any, count: int) -> np.ndarray:
-    """Return a number from 0 to 1 for each of `count` rows, whatever their container and types."""
-    if sparse.issparse(features):
-        features = features.tocsr() @ np.sqrt(np.arange(2, features.shape[1] + 2))
-    if is_into_dataframe(features):
-        columns = [it.to_numpy() for it in nw.from_native(features).iter_columns()]
-    else:
-        values = np.array(features, object) if isinstance(features, list) else as_numpy(features)
-        if count not in np.cumprod(values.shape):
-            raise ValueError(f"features of shape {values.shape} do not fit {count} rows")
-        columns = list(values.reshape(count, -1).T)
-    if len(columns[0]) != count:
-        raise ValueError(f"features has {len(columns[0])} rows, not {count}")
-    hashes = np.zeros(count, np.uint64)
-    for column in columns:
-        hashes = pd.util.hash_array(hashes ^ _hash_cells(column))
-    return np.asarray(hashes / 2.0**64)
-
-
-def _hash_cells(column: np.ndarray) -> np.ndarray:
-    """Hash each number as a float32, since a column's type can change with its batch."""
-    numbers = np.asarray(pd.to_numeric(column, errors="coerce"), np.float64)
-    is_nan = np.isnan(numbers)
-    with np.errstate(over="ignore"):
-        hashes = pd.util.hash_array(np.where(is_nan, np.nan, numbers + 0.0).astype(np.float32))
-    is_text = is_nan & ~pd.isna(column)
-    hashes[is_text] = pd.util.hash_array(np.array(list(map(str, column[is_text])), object))
-    return np.asarray(hashes)
+    return priorities if hashes is None else np.asarray(priorities + tie_width(priorities) * hashes)
 
 
 def find_cuts(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -95,9 +62,9 @@ class Ranking(NamedTuple):
         order, ends, thresholds = find_cuts(keys_of(priorities, hashes))
         weights, priorities = weights[order] / weights.sum(), priorities[order]
         shares, hits = weights.cumsum(), (weights * is_hit[order]).cumsum()
-        is_tied = np.append(-np.diff(priorities) <= hair(priorities[1:]), False) & (
-            hashes is not None
-        )
+        is_tied = np.zeros(len(order), bool)  # whether a row ties with the next one
+        if hashes is not None:
+            is_tied[:-1] = -np.diff(priorities) <= tie_width(priorities[1:])
         if pools_ties:
             hits = np.interp(shares, np.r_[0, shares[~is_tied]], np.r_[0, hits[~is_tied]])
         counts = shares**2 / (weights**2).cumsum()
@@ -107,7 +74,20 @@ class Ranking(NamedTuple):
     def hit_rates(self) -> np.ndarray:
         return np.asarray(np.minimum(self.hits / self.shares, 1))
 
-    def proven_rates(self, floor: float, confidence: float) -> np.ndarray:
+    def cuts_with_rate(self, floor: float, confidence: float | None, min_rows: float) -> np.ndarray:
+        """Return the cuts whose hit rate reaches `floor`: with a confidence, or on enough rows."""
+        if confidence is not None:
+            return np.flatnonzero(self._is_proven(floor, confidence))
+        is_enough = self.counts >= min_rows - SLACK
+        return np.flatnonzero(is_enough & (self.hit_rates >= floor - SLACK))
+
+    def best_rate(self, min_rows: float) -> tuple[float, float]:
+        """Return the best hit rate that can be had, rounded down, and its share of the rows."""
+        rates = np.where(self.counts >= min_rows - SLACK, self.hit_rates, -1)
+        cut = np.flatnonzero(rates >= rates.max() - SLACK)[-1]
+        return np.floor(rates[cut] * 1e4 + 1e-6) / 1e4, self.shares[cut]
+
+    def _is_proven(self, floor: float, confidence: float) -> np.ndarray:
         """Tell which cuts have a hit rate of at least `floor`: all at once, with this confidence.
 
         The rate need not fall steadily, so the cuts are many hypotheses. Each tested one gets an
@@ -115,14 +95,15 @@ class Ranking(NamedTuple):
         Wiens's fallback procedure, on exact binomial tests.
         """
         counts = np.geomspace(min(10, self.counts[-1]), self.counts[-1], _TESTED_CUTS)
-        tested = np.searchsorted(np.maximum.accumulate(self.counts), counts * (1 - _HAIR))
+        tested = np.searchsorted(np.maximum.accumulate(self.counts), counts * (1 - SLACK))
         chances = chance_of_as_many(self.hit_rates[tested], self.counts[tested], floor)
         is_proven, risk = np.zeros(len(self.shares), bool), 0.0
         for cut, chance in zip(tested, chances, strict=True):
             risk += (1 - confidence) / _TESTED_CUTS
             # A cut that is tested again only collects more of the risk.
             is_proven[cut] |= chance <= risk
-            risk *= is_proven[cut]
+            if not is_proven[cut]:
+                risk = 0.0
         return is_proven
 
 
@@ -150,6 +131,5 @@ def moved_threshold(
     weights = np.concatenate([sign * weights / weights.sum() for (_, weights), sign in parts])
     order, ends, thresholds = find_cuts(keys)
     best = np.abs(weights[order].cumsum()[ends] - share).argmin()
-    return float(thresholds[best]), bool(
-        keys[order[ends[best]]] - thresholds[best] <= hair(thresholds[best])
-    )
+    moved, key_above = thresholds[best], keys[order[ends[best]]]
+    return float(moved), bool(key_above - moved <= tie_width(moved))

@@ -16,11 +16,12 @@ from convfy.loss import check_row_costs
 from convfy.metrics._base import Metric
 from convfy.metrics._correction import Correction, LabelCorrections, fit_biases, fit_correction
 from convfy.metrics._cutoffs import Budget, Cutoff
-from convfy.metrics._held_out import HeldOut, as_numpy, column_names, read_probabilities
-from convfy.metrics._ranking import hash_rows, keys_of, moved_threshold
+from convfy.metrics._hashing import hash_rows
+from convfy.metrics._held_out import HeldOut, as_numpy, read_probabilities
+from convfy.metrics._ranking import keys_of, moved_threshold
 from convfy.tasks import Hamming, LabelSetTask, SingleLabelTask, Task, ZeroOne
 from convfy.tasks._base import IGNORED_LABEL
-from convfy.tasks._names import in_order_of
+from convfy.tasks._names import column_names, in_order_of
 from convfy.tasks._row_costs import RowTables, read_row_costs
 
 

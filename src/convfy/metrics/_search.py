@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from convfy._labels.folds import deal_folds
 from convfy.metrics._held_out import HeldOut
 
 _STRETCHES = 1, 1.2, 1.4, 1.7, 2, 2.5, 3, 4
@@ -20,7 +21,11 @@ _POWERS = *np.arange(0, 1, 0.125), 1, 1.25, 1.5, 2, 3
 _LEAST_ROWS = 0.5
 # With more classes than these, a step takes too long, and the boundaries too many rows.
 _MAX_CLASSES_FOR_STEPS, _MAX_CLASSES_FOR_MOVES = 128, 32
-_STEPS, _MAX_SWEEPS, _CUTS, _FOLDS, _RESAMPLES = 16, 6, 24, 3, 20
+_FRANK_WOLFE_STEPS = 16
+# Each sweep over the boundaries tries this many cuts on either side of each.
+_MAX_SWEEPS, _CUTS = 6, 24
+# These judge whether the moved boundaries gain.
+_FOLDS, _RESAMPLES = 3, 20
 # With this many rows, a class's labels count as much as the model's own probabilities for it.
 _HALF_TRUSTED_ROWS = 10
 # Classes with fewer rows than this are judged together.
@@ -54,8 +59,9 @@ def confusion_of(
     return np.bincount(labels * shape[1] + decisions, weights, shape[0] * shape[1]).reshape(shape)
 
 
-def soft_labels(is_true: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+def soft_labels(rows: HeldOut) -> np.ndarray:
     """Blend each class's labels with its probabilities, the more so the fewer rows it has."""
+    is_true, probabilities = rows.indicators, rows.probabilities
     counts = is_true.sum(axis=0)
     trust = counts / (counts + _HALF_TRUSTED_ROWS)
     return np.asarray(probabilities + trust * (is_true - probabilities))
@@ -63,8 +69,7 @@ def soft_labels(is_true: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
 
 def best_costs(rows: HeldOut, objective: Objective) -> np.ndarray:
     """Return costs[class, decision], with a 0 in each row and otherwise a mean of about 1."""
-    if not np.ptp(rows.labels):
-        raise ValueError("labels needs at least 2 classes, but has only one")
+    rows.check_classes()
     value, gains = max(_candidates(rows, objective), key=lambda candidate: candidate[0])
     # Near a step, a threshold that is right for some rows fails on others, so folds tell nothing.
     has_step = value == -np.inf or (rows.size == 2 and not objective.is_smooth)
@@ -82,8 +87,7 @@ def best_costs(rows: HeldOut, objective: Objective) -> np.ndarray:
 def _candidates(rows: HeldOut, objective: Objective) -> Iterator[tuple[float, np.ndarray]]:
     """Yield values and gains, starting with argmax. Of equal values the first is taken."""
     probabilities, places = rows.probabilities, np.arange(len(rows))
-    shares = rows.labels[:, None] == np.arange(rows.size)
-    shares = soft_labels(shares, probabilities) if objective.is_smooth else shares
+    shares = soft_labels(rows) if objective.is_smooth else rows.indicators
     shares = shares * (rows.weights / rows.weights.sum())[:, None]
 
     def confusion_for(expected_gains: np.ndarray) -> np.ndarray:
@@ -108,7 +112,7 @@ def _candidates(rows: HeldOut, objective: Objective) -> Iterator[tuple[float, np
         yield objective(confusion_for(probabilities @ gains)), gains
     # Decisions drawn from the probabilities leave no cell empty, where a slope may not exist.
     gains, drawn = np.eye(rows.size), shares.T @ probabilities
-    for step in range(_STEPS):
+    for step in range(_FRANK_WOLFE_STEPS):
         confusion = confusion_for(probabilities @ gains)
         if np.count_nonzero(confusion.sum(axis=0)) > 1:  # one decision for all rows is no task
             yield objective(_pooled(confusion, pool)), gains
@@ -137,8 +141,7 @@ def _pooled(confusion: np.ndarray, pool: np.ndarray) -> np.ndarray:
 def _moves_gain(rows: HeldOut, objective: Objective, gains: np.ndarray) -> bool:
     """Tell whether moved boundaries gain over a standard error on rows that they did not see."""
     rng = np.random.default_rng(0)
-    order = rng.permutation(len(rows))
-    folds = np.argsort(order[np.argsort(rows.labels[order], kind="stable")]) % _FOLDS
+    folds = deal_folds(rows.labels, rng.permutation(len(rows)), _FOLDS)
     before = (rows.probabilities @ gains).argmax(axis=1)
     after = before.copy()
     for is_held_out in folds == np.arange(_FOLDS)[:, None]:

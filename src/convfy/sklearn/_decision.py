@@ -28,22 +28,18 @@ from convfy._labels import Coding, bind
 from convfy._labels.classes import match_classes
 from convfy._labels.coding import has_label_sets, read_rows
 from convfy._labels.cost_columns import CostColumns, cost_function_of
-from convfy._labels.names import distinct_classes, ordered_categories, read_column, shown
-from convfy._labels.priors import weights_for_prior
+from convfy._labels.names import distinct_classes, ordered_categories, read_column
 from convfy.metrics import DecisionRule, Metric
 from convfy.metrics._correction import looks_memorised, shares_differ
 from convfy.metrics._cutoffs import Budget
+from convfy.metrics._hashing import hash_rows
 from convfy.metrics._held_out import HeldOut
-from convfy.metrics._ranking import hash_rows
 from convfy.metrics._rule import check_goal
+from convfy.sklearn._folds import groups_of_copies, sample_rows, usable_folds
 from convfy.sklearn._refitting import Fitted, TrainingData, take_rows
 from convfy.sklearn._scoring import metric_score
 from convfy.tasks import Hamming, SingleLabelTask, ZeroOne
 
-# About this many training rows are predicted, to see how a model treats them.
-_SAMPLED_ROWS = 10_000
-# A class with fewer rows than this may well fall into one fold by chance.
-_ROWS_THAT_MUST_SPREAD = 10
 # Fewer rows than this rarely show a need for correction, so they are not worth five more fits.
 _ROWS_TO_CORRECT = 200
 
@@ -136,6 +132,7 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
         levels = None if has_label_sets(y) else ordered_categories(y)
         y = read_rows(y) if has_label_sets(y) else y if levels else read_column(y)
         weights = None if sample_weight is None else read_weights(sample_weight, len(y))
+        features = self._features(X)
         if self._is_frozen:
             check_is_fitted(self.estimator)
             if params:
@@ -146,17 +143,17 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
         else:
             self._read(X, y, levels, weights, costs, None)  # refuse bad targets before any long fit
             params = self._estimator_params(weights, groups, params)
-            for name in (
-                it for it in params if it.endswith("eval_set") and isinstance(params[it], list)
-            ):
-                params[name] = [(self._features(it[0]), *it[1:]) for it in params[name]]
-            data = TrainingData(self.estimator, self._features(X), y, params)
+            for name, pairs in params.items():
+                if name.endswith("eval_set") and isinstance(pairs, list):
+                    params[name] = [(self._features(it[0]), *it[1:]) for it in pairs]
+            data = TrainingData(self.estimator, features, y, params)
             fitted = data.fit()
         self.estimator_, self._estimator_classes = fitted
         known = self.estimator_.classes_ if fitted.classes is None else fitted.classes
         coding, rows = self._read(X, y, levels, weights, costs, known)
-        self._metric, self._levels = self.task if isinstance(self.task, Metric) else None, levels
-        self.rule_ = self._fit_rule(coding, rows, self._features(X), data, groups)
+        self._metric = self.task if isinstance(self.task, Metric) else None
+        self._levels = levels
+        self.rule_ = self._fit_rule(coding, rows, features, data, groups)
         if self._metric and rows.has_label_sets:
             coding = bind(self.rule_.task_, y)
         elif self._metric:
@@ -186,7 +183,7 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
             names = tuple(coding.by_score(coding.classes).tolist())
         costs = None if costs is None else coding.arrange(costs)
         check_consistent_length(X, costs)
-        coding.weights(y, weights, self.class_prior)
+        coding.weights(y, weights, self.class_prior)  # refuses a bad class_prior
         labels, weights = coding.encode(y).astype(int), read_weights(weights, len(y))
         rows = HeldOut(np.empty((len(y), 0)), labels, weights, names, levels, costs)
         if metric:
@@ -197,32 +194,59 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
         self, coding: Coding, rows: HeldOut, X: Any, data: TrainingData | None, groups: Any
     ) -> DecisionRule:
         """Fit the rule to a frozen model's rows, to training rows if they suffice, or to folds."""
-        goal, is_forced = self._metric or coding.task, self._metric or self.calibrate is True
+        goal = self._metric or coding.task
+        needs_new_rows = bool(self._metric) or self.calibrate is True
         rule = DecisionRule(goal, class_prior=self.class_prior, calibrate=bool(self.calibrate))
         if isinstance(goal, Budget):
             rows = replace(rows, hashes=hash_rows(X, len(rows)))
         if data is None:
             rows = replace(rows, probabilities=self._probabilities(coding, X))
             # For a task, these may be the rows that the model was trained on.
-            rule.calibrate &= bool(is_forced) or not looks_memorised(rows)
-            return rule._fit(rows, may_sharpen=bool(is_forced))
+            if not needs_new_rows and looks_memorised(rows):
+                rule.calibrate = False
+            return rule._fit(rows, may_sharpen=needs_new_rows)
+        if self._metric and not isinstance(goal, Budget):  # the search reads held-out rows alone
+            return rule._fit(
+                self._cross_predict(coding, rows, data, self._folds(data, rows, groups))[0]
+            )
 
-        sample, weights = _sample(rows)
+        sample, weights = sample_rows(rows)
         probabilities = self._probabilities(coding, take_rows(X, sample))
         seen = replace(rows[sample], weights=weights, probabilities=probabilities)
-        is_suspect = shares_differ(seen) or (
-            len(seen) >= _ROWS_TO_CORRECT and looks_memorised(seen)
-        )
-        is_needed = is_forced or (rule.calibrate and is_suspect)
-        if not is_needed or not (folds := self._folds(data, rows, groups)):
+        needs_folds = needs_new_rows or (rule.calibrate and _may_need_correction(seen))
+        if not needs_folds or not (folds := self._folds(data, rows, groups)):
             rule.calibrate = False
             return rule._fit(seen)
+        if not isinstance(goal, Budget):
+            return rule._fit(self._cross_predict(coding, rows, data, folds)[0])
 
         # A budget also needs to know how each fold's model treats its own training rows.
-        probed = sample if isinstance(goal, Budget) else sample[:0]
-        probes = [np.flatnonzero(np.isin(probed, train)) for train, _ in folds]
+        probes = [np.flatnonzero(np.isin(sample, train)) for train, _ in folds]
+        held_out, of_probes = self._cross_predict(
+            coding, rows, data, folds, [sample[it] for it in probes]
+        )
+        seen_by_folds = replace(seen[np.concatenate(probes)], probabilities=of_probes)
+        rule._fit(held_out)._carry_over(held_out, seen_by_folds, seen)
+        return rule
+
+    def _folds(self, data: TrainingData, rows: HeldOut, groups: Any) -> list[Fold]:
+        if self.class_prior is not None and groups is None and isinstance(self.cv, Integral | None):
+            groups = groups_of_copies(data.X, rows.labels)
+        folds = make_folds(self.cv, data.X, data.y, rows.labels, groups, self.random_state)
+        return usable_folds(folds, rows, needs_every_class=bool(self._metric))
+
+    def _cross_predict(
+        self,
+        coding: Coding,
+        rows: HeldOut,
+        data: TrainingData,
+        folds: list[Fold],
+        probes: list[np.ndarray] | None = None,
+    ) -> tuple[HeldOut, np.ndarray]:
+        """Return the held-out rows, and the probabilities of any further rows for each fold."""
+        probes = probes or [np.empty(0, int)] * len(folds)
         jobs = (
-            delayed(data.held_out)(coding, train, test, sample[probe])
+            delayed(data.held_out)(coding, train, test, probe)
             for (train, test), probe in zip(folds, probes, strict=True)
         )
         parts = []
@@ -232,55 +256,7 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
                 bar.update()
         of_tests, of_probes = map(np.concatenate, zip(*parts, strict=True))
         tests = np.concatenate([test for _, test in folds])
-        rule._fit(held_out := replace(rows[tests], probabilities=of_tests))
-        if isinstance(goal, Budget):
-            seen_by_folds = replace(seen[np.concatenate(probes)], probabilities=of_probes)
-            rule._carry_over(held_out, seen_by_folds, seen)
-        return rule
-
-    def _folds(self, data: TrainingData, rows: HeldOut, groups: Any) -> list[Fold]:
-        """Return the folds, without held-out rows of a class that their training rows lack."""
-        labels = rows.labels
-        if self.class_prior is not None and groups is None and isinstance(self.cv, Integral | None):
-            groups = self._copies(data, rows)
-        folds = make_folds(self.cv, data.X, data.y, labels, groups, self.random_state)
-        if rows.has_label_sets:
-            return folds
-        usable = [(train, test[np.isin(labels[test], labels[train])]) for train, test in folds]
-        usable = [(train, test) for train, test in usable if len(test) and np.ptp(labels[train])]
-        tested, kept = (
-            np.bincount(labels[[row for _, test in it for row in test]], minlength=len(rows.names))
-            for it in (folds, usable)
-        )
-        is_lost = (tested >= _ROWS_THAT_MUST_SPREAD) & (kept == 0)
-        if self._metric and (is_lost.any() or not usable):
-            raise ValueError(
-                f"the classes {shown(rows.names[is_lost if usable else kept == 0])} are never held "
-                "out from a model that knows them and another class. Use shuffled, stratified "
-                "folds, or groups that spread each class over several folds"
-            )
-        return usable
-
-    def _copies(self, data: TrainingData, rows: HeldOut) -> np.ndarray | None:
-        """Return groups that keep oversampled copies of a row in one fold, if there are any.
-
-        Synthetic rows cannot be kept with their sources, so they are refused where they show.
-        """
-        labels, hashes = rows.labels, hash_rows(data.X, len(rows))
-        # Oversamplers append their rows, class by class, to those that they were given.
-        start = np.flatnonzero(labels != labels[-1])[-1] + 1
-        is_mixed_in = (
-            np.count_nonzero(np.diff(labels[:start] == labels[-1])) > _ROWS_THAT_MUST_SPREAD
-        )
-        is_run = np.mean(labels[:start] == labels[-1]) ** (len(rows) - start) < 1e-12
-        if is_mixed_in and is_run and np.isin(hashes[start:], hashes[:start]).mean() < 0.5:
-            raise ValueError(
-                f"the last {len(rows) - start} rows have one class, as after SMOTE. Synthetic rows "
-                "would leak into every fold: put the sampler into a pipeline with the estimator, "
-                "and fit on the real rows, without class_prior. If they are real, shuffle the rows"
-            )
-        _, groups, counts = np.unique(hashes, return_inverse=True, return_counts=True)
-        return groups if counts.max() > 1 and len(counts) > _ROWS_THAT_MUST_SPREAD else None
+        return replace(rows[tests], probabilities=of_tests), of_probes
 
     @property
     def _is_frozen(self) -> bool:
@@ -377,15 +353,6 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
             self._levels = state.get("_metric_coding", self._coding).task.class_names
 
 
-def _sample(rows: HeldOut) -> tuple[np.ndarray, np.ndarray]:
-    """Return some rows, all of each rare class among them, with weights that keep the shares."""
-    order = np.random.default_rng(0).permutation(np.flatnonzero(rows.weights))
-    if rows.has_label_sets or len(order) <= _SAMPLED_ROWS:
-        sample = np.sort(order[:_SAMPLED_ROWS])
-        return sample, rows.weights[sample]
-    order = order[np.argsort(rows.labels[order], kind="stable")]
-    labels = rows.labels[order]
-    place_in_class = np.arange(len(order)) - np.searchsorted(labels, labels)
-    sample = np.sort(order[place_in_class < _SAMPLED_ROWS / len(rows.names)])
-    totals = np.bincount(rows.labels, rows.weights)
-    return sample, weights_for_prior(totals, rows.labels[sample], rows.weights[sample])
+def _may_need_correction(seen: HeldOut) -> bool:
+    """Tell from a model's own training rows whether folds are worth fitting."""
+    return shares_differ(seen) or (len(seen) >= _ROWS_TO_CORRECT and looks_memorised(seen))

@@ -43,7 +43,8 @@ def metric_score(
     metric._check(classes, levels, False, costs is not None)
     ordered = classes[metric._order(classes, levels)]
     if metric._further_decisions:
-        decisions = places(predicted, ordered) % (len(classes) + 1)  # any other value rejects
+        decisions = places(predicted, ordered)
+        decisions[decisions < 0] = len(classes)  # any other value rejects
     else:
         decisions = indices(predicted, ordered, "the prediction", "the classes")
     shape = len(classes), len(classes) + metric._further_decisions
@@ -112,10 +113,8 @@ class TaskScorer:
         return -self._coding(model, predicted, y, costs).mean_loss(predicted, y, weights, costs)
 
     def _coding(self, model: Any, predicted: Any, y: Any, costs: Any) -> Coding:
-        task, own = (
-            ZeroOne() if is_cost_function(self.task) else self.task,
-            getattr(model, "task_", None),
-        )
+        task = ZeroOne() if is_cost_function(self.task) else self.task
+        own = getattr(model, "task_", None)
         if not (isinstance(task, SingleLabelTask) or task._extra_decisions()):
             return bind(task, y)
         classes = np.union1d(y, predicted) if model is None else np.unique(model.classes_)

@@ -13,13 +13,18 @@ MAX_SIDE = 8192
 Names: TypeAlias = tuple[Hashable, ...]
 
 
+def column_names(values: Any) -> Any:
+    """Return the names of a pandas, Polars or Arrow table's columns, or None."""
+    is_arrow = hasattr(type(values), "column_names")
+    return values.column_names if is_arrow else getattr(values, "columns", None)
+
+
 def in_order_of(classes: Sequence[Hashable], values: Any, argument: str, is_row: bool) -> Any:
     """Return a pandas, Polars or Arrow table as an array with its columns in this order.
 
     With `is_row`, a pandas Series is one row of such a table. Anything else comes back as it is.
     """
-    is_arrow = hasattr(type(values), "column_names")
-    names = values.column_names if is_arrow else getattr(values, "columns", None)
+    names = column_names(values)
     if names is None and is_row and hasattr(values, "iloc"):
         names = values.index
     if names is None:

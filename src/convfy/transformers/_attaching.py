@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from convfy._problem import ScoreScale
 from convfy.loss import ConvFY
 from convfy.tasks import LabelSetTask, Task
+from convfy.tasks._base import IGNORED_LABEL
 from convfy.torch._modules import ConvFYLayer
 from convfy.transformers import _files as files
 from convfy.transformers._heads import (
@@ -32,7 +33,6 @@ from convfy.transformers._layer import LAYER_NAME, AttachedLayer, Warmup
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-IGNORED = -100
 WARMUP_STEPS = 50
 UNRECORDED_ADAPTER = "_has_adapter_without_convfy_record"
 NO_RECORD = (
@@ -290,7 +290,7 @@ class _LayerBeforeLosses(TorchFunctionMode):
         elif function is functional.binary_cross_entropy_with_logits and self.is_multilabel:
             scores, labels = arguments[:2]
             # A logit this low, with the label 0, has no loss and no gradient.
-            missing, logits = labels == IGNORED, self._logits(scores, -1)
+            missing, logits = labels == IGNORED_LABEL, self._logits(scores, -1)
             labels = labels.masked_fill(missing, 0).to(logits.dtype)
             arguments = logits.masked_fill(missing, -1e4), labels, *arguments[2:]
         return function(*arguments, **options)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from convfy.tasks import LabelSetTask, Task
-from convfy.transformers._attaching import IGNORED
+from convfy.tasks._base import IGNORED_LABEL
 from convfy.transformers._heads import Head, check_names, head_of, unwrapped
 from convfy.transformers._layer import LAYER_NAME
 
@@ -125,7 +125,7 @@ def _aligned(
     has_logits, labels = outputs.is_floating_point(), labels.to(outputs.device)
     if head.dim == 1:
         ignored = getattr(config, "semantic_loss_ignore_index", 255)
-        labels = labels.long().masked_fill(labels == ignored, IGNORED)
+        labels = labels.long().masked_fill(labels == ignored, IGNORED_LABEL)
         if has_logits:
             outputs = functional.interpolate(outputs.float(), labels.shape[-2:], mode="bilinear")
             outputs = outputs.movedim(1, -1)
@@ -133,7 +133,9 @@ def _aligned(
         # The Trainer pads both with the padding token. A text that ends early has it as decision.
         padding, outputs = config.pad_token_id, outputs[:, 1:]
         outputs = functional.pad(outputs, (0, labels.shape[1] - outputs.shape[1]), value=padding)
-        return outputs.masked_fill(outputs < 0, padding), labels.where(labels != padding, IGNORED)
+        return outputs.masked_fill(outputs < 0, padding), labels.where(
+            labels != padding, IGNORED_LABEL
+        )
     if shifts:  # any virtual tokens of a prompt come first
         return outputs[:, -labels.shape[1] : -1], labels[:, 1:]
     return outputs, labels
@@ -145,7 +147,7 @@ def _is_generated(config: Any, tokens: Tensor, labels: Tensor) -> bool:
         return bool((tokens[:, 0] == config.decoder_start_token_id).all())
     length = min(tokens.shape[1], labels.shape[1])
     tokens, labels = tokens[:, :length], labels[:, :length]
-    if (tokens == labels)[(labels != IGNORED) & (labels != config.pad_token_id)].all():
+    if (tokens == labels)[(labels != IGNORED_LABEL) & (labels != config.pad_token_id)].all():
         raise ValueError(
             "the predictions repeat the labels, which were part of the prompt: a decoder-only "
             "model needs predict_with_generate=False"
@@ -157,17 +159,17 @@ def _sums(task: Task, head: Head, config: Any, outputs: Tensor, labels: Tensor) 
     """Return the number of labels, and the sum of each metric over them."""
     has_logits = outputs.is_floating_point()
     if isinstance(task, LabelSetTask):
-        present = labels != IGNORED
+        present = labels != IGNORED_LABEL
         decisions = task.decide(outputs.double().sigmoid()) if has_logits else outputs
-        total = task.loss(decisions * present, labels * present).sum() * labels.shape[-1]
+        total = task.loss(decisions, labels).sum() * labels.shape[-1]
         return {"count": int(present.sum()), "task_loss": float(total)}
     size = outputs.shape[-1] if has_logits else _count_classes(head, config)
     shape = outputs.shape[:-1] if has_logits else labels.shape
     if labels.is_floating_point() and labels.shape == outputs.shape:  # probabilities
-        present = (labels != IGNORED).any(-1)
+        present = (labels != IGNORED_LABEL).any(-1)
     else:
         labels = labels.reshape(shape)
-        present = labels != IGNORED
+        present = labels != IGNORED_LABEL
     if has_logits and len(head.outputs) == 2:
         # An answer past the end of a truncated text does not count in the model's loss either.
         present &= labels < outputs.shape[-1]
