@@ -220,3 +220,9 @@ def test_an_exported_cost_matrix_takes_any_batch():
         found = exported.call(scores, labels)
         assert_allclose(found[0], values.sum())
         assert_allclose(found[1], gradient, atol=1e-9)
+
+
+def test_nearly_singular_newton_systems_converge():
+    loss = ConvFY(CASES["matrix-hamming"].task, 64, "squared")
+    scores = np.random.default_rng(0).normal(size=(3000, 8)) * 3
+    assert_allclose(loss.predict_proba(jnp.asarray(scores)), loss.predict_proba(scores), atol=1e-7)

@@ -17,7 +17,8 @@ from convfy.torch import ConvFYLayer, ConvFYLoss
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
 IN_ONNX = ["zero-one", "reject-0.2", "top-3", "ordinal-quantile", "hamming-by-label"]
-BUILT_IN = [*IN_ONNX, "matrix-wide", "hierarchy", "precision-2", "ndcg", "f2-capped", "defer"]
+IN_ONNX += ["matrix-wide", "hierarchy"]
+BUILT_IN = [*IN_ONNX, "precision-2", "ndcg", "f2-capped", "defer"]
 BATCH = ({0: torch.export.Dim.DYNAMIC},)
 
 
@@ -87,12 +88,15 @@ def test_a_trace_does_not_freeze_its_example():
 
 
 @pytest.mark.parametrize("name", IN_ONNX)
-@pytest.mark.full(when=lambda case: case.name != "top-3")
+@pytest.mark.full(when=lambda case: case.name != "matrix-wide")
 def test_onnx_holds_standard_operators_and_gives_the_same(name):
-    # An ordinal task's search is some hundred operators, so only one is exported.
-    head = Head(CASES[name].task, *[("layer",)] * name.startswith("ordinal"))
+    head = Head(CASES[name].task)
     scores = scores_for(name)
-    source = torch.export.export(head, (scores,), dynamic_shapes=BATCH) if name == "top-3" else head
+    source = (
+        torch.export.export(head, (scores,), dynamic_shapes=BATCH)
+        if name in ("top-3", "hierarchy")
+        else head
+    )
     model = torch.onnx.export(
         source, (scores[:3],), dynamic_shapes=BATCH, verbose=False
     ).model_proto
@@ -105,10 +109,26 @@ def test_onnx_holds_standard_operators_and_gives_the_same(name):
     )
 
 
+@pytest.mark.parametrize("strength", [0, 4])
+@pytest.mark.full(when=lambda case: case.strength == 0)
+def test_onnx_takes_images_costs_per_row_and_smoothing(strength):
+    class Pixels(torch.nn.Module):
+        def forward(self, scores, costs):
+            criterion = ConvFYLoss(strength=strength, label_smoothing=0.1)
+            return criterion.predict(scores, costs), ConvFYLayer(strength=strength)(scores, costs)
+
+    torch.manual_seed(0)
+    inputs = torch.randn(5, 3, 2, 4), torch.rand(5, 2, 4, 3, 3)
+    program = torch.onnx.export(
+        Pixels().eval(), tuple(it[:2] for it in inputs), dynamic_shapes=2 * BATCH, verbose=False
+    )
+    assert_close(tuple(program(*inputs)), Pixels()(*inputs), rtol=1e-4, atol=1e-4)
+
+
 def test_what_cannot_be_exported_says_why():
     scores = torch.zeros(3, 4)
-    with pytest.raises(Exception, match="CostMatrix cannot be exported to ONNX"):
-        torch.onnx.export(Head(CASES["matrix-wide"].task), (scores,), verbose=False)
+    with pytest.raises(Exception, match="NDCG cannot be exported to ONNX"):
+        torch.onnx.export(Head(CASES["ndcg"].task), (scores,), verbose=False)
     with pytest.raises(TypeError, match="strength as a number"):
         torch.export.export(ConvFYLayer(strength=torch.tensor(1.0)), (scores,))
     with pytest.raises(TypeError, match="LabelRanking is neither built in nor"):

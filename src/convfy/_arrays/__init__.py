@@ -38,6 +38,8 @@ def _find_backend(array: object) -> Backend:
         from convfy._arrays.jax import JAX
 
         return JAX
+    if (onnx := sys.modules.get("convfy._arrays.onnx.backend")) and type(array) is onnx.Symbolic:
+        return typing.cast(Backend, onnx.ONNX)
     return NUMPY
 
 

@@ -29,6 +29,8 @@ class Backend:
     """Where the CPU kernels run."""
     static_shapes = False
     """Whether shapes must be known before values are."""
+    compiles_slowly = False
+    """Whether each further loop adds noticeably to the first call."""
     sorts_slowly = False
     """Whether a sort costs more than a loop of passes over the row."""
 

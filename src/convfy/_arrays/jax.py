@@ -13,12 +13,14 @@ from jax.experimental.buffer_callback import buffer_callback
 from convfy._arrays import jax_rows as rows
 from convfy._arrays import jax_sharding as sharding
 from convfy._arrays.backend import Backend, Device, HessianProduct, State
+from convfy._arrays.elimination import eliminate
 from convfy._arrays.types import Namespace, SameArray
 
 
 class JaxBackend(Backend):
     xp = cast(Namespace, jnp)
     static_shapes = True
+    compiles_slowly = True
     sorts_slowly = True
     scatter = staticmethod(rows.scatter)
     row_sum = staticmethod(rows.row_sum)
@@ -118,10 +120,8 @@ class JaxBackend(Backend):
     def solve_positive(self, matrices: SameArray, sides: SameArray) -> SameArray:
         # JAX's LAPACK calls wait on its thread pool, and hang when CPU devices have filled that.
         product = partial(self.matmul, matrices)
-        eliminate = partial(_eliminate, self.detach(matrices))
-        return jax.lax.custom_linear_solve(
-            product, sides, lambda _, it: eliminate(it), symmetric=True
-        )
+        solve = partial(eliminate, self.detach(matrices), for_each=partial(jax.lax.fori_loop, 0))
+        return jax.lax.custom_linear_solve(product, sides, lambda _, it: solve(it), symmetric=True)
 
     def take(self, values: SameArray, indices: SameArray) -> SameArray:
         # With the rows as a batch axis, and not as an index, sharded rows stay where they are.
@@ -197,24 +197,6 @@ def _compiled(function: Callable[..., tuple[SameArray, ...]], *arrays: SameArray
     # A user's task may have products too, which accelerators round to 10 bits by default.
     with jax.default_matmul_precision("highest"), _broadcasting(), rows.solving():
         return tuple(function(*arrays))
-
-
-def _eliminate(matrices: SameArray, sides: SameArray) -> SameArray:
-    """Solve by Gauss-Jordan elimination, as far as the last column that is not diagonal."""
-    size = matrices.shape[1]
-    places = jnp.arange(size)
-
-    def clear_column(place: SameArray, system: SameArray) -> SameArray:
-        row = system[:, place]
-        factors = jnp.where(places == place, 0, system[:, :, place] / row[:, place, None])
-        return system - factors[:, :, None] * row[:, None]
-
-    count: SameArray = size
-    if size > 4:  # a smaller system is solved sooner than it is searched
-        is_coupled = jnp.any((matrices != 0) & (places[:, None] != places), axis=(0, 1))
-        count = jnp.max(jnp.where(is_coupled, places + 1, 0), initial=0)
-    system = jax.lax.fori_loop(0, count, clear_column, jnp.concat([matrices, sides], axis=2))
-    return system[:, :, size:] / jnp.diagonal(system[:, :, :size], axis1=1, axis2=2)[:, :, None]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -1,7 +1,6 @@
 """The torch back end."""
 
 import os
-import sys
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -26,11 +25,6 @@ Result = TypeVar("Result")
 def working_dtype(scores: Tensor) -> torch.dtype:
     """Return the type in which floating-point scores are solved, and their loss is returned."""
     return torch.float64 if scores.dtype == torch.float64 else torch.float32
-
-
-def is_exporting_to_onnx() -> bool:
-    """Tell whether either ONNX exporter is at work, without importing them."""
-    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def run_outside_tracing(function: Callable[[], Result], device: torch.device) -> Result:
@@ -106,8 +100,7 @@ class TorchBackend(Backend):
         return array.detach()
 
     def readable(self, array: SameArray) -> bool:
-        is_traced = torch.compiler.is_compiling() or is_exporting_to_onnx()
-        return array.is_cpu and not is_traced and not is_vmapped(array)
+        return array.is_cpu and not torch.compiler.is_compiling() and not is_vmapped(array)
 
     def is_differentiated(self, *arrays: SameArray) -> bool:
         return is_transformed() or (
@@ -188,19 +181,10 @@ class TorchBackend(Backend):
         return blank.scatter(-1, indices, values.expand(indices.shape))
 
     def row_max(self, values: SameArray) -> SameArray:
-        top = torch.amax(values, -1, keepdim=True)
-        if is_exporting_to_onnx():  # onnxruntime's maximum passes over NaN
-            return torch.where(values.isnan().any(-1, keepdim=True), torch.nan, top)
-        return top
+        return torch.amax(values, -1, keepdim=True)
 
     def top_k_values(self, values: SameArray, count: int) -> SameArray:
         return torch.topk(values, count).values
-
-    def argsort_descending(self, values: SameArray) -> SameArray:
-        # ONNX has no stable sort, but its TopK breaks ties by index, as torch's does not.
-        if is_exporting_to_onnx():
-            return torch.topk(values, values.shape[-1]).indices
-        return super().argsort_descending(values)
 
     def group_sums(self, values: SameArray, groups: np.ndarray) -> SameArray:
         blank = values.new_zeros((len(values), int(groups[-1]) + 1))

@@ -1,7 +1,9 @@
 """Every use of a name that torch does not promise to keep. None is looked up on import."""
 
 import ctypes
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import torch
@@ -34,3 +36,24 @@ def openmp_team() -> int:
     """Return the address of `GOMP_parallel` in torch's OpenMP runtime, or 0 if it has none."""
     parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     return ctypes.cast(parallel, ctypes.c_void_p).value or 0 if parallel else 0
+
+
+@cache
+def add_onnx_translation(operator: Any, translate: Callable[..., tuple[list[Any], Any]]) -> None:
+    """Have `torch.onnx.export` write the nodes that `translate` returns with their result.
+
+    Its public ways in are an argument of the user's call, or a registry that is read before any
+    model runs. Filling that when convfy is imported would load the exporter into every program.
+    """
+    from torch.onnx._internal.exporter import _core, _dispatching
+
+    def record(*arguments: Any) -> Any:
+        nodes, result = translate(*arguments)
+        assert _core.current_tracer is not None
+        _core.current_tracer.nodes += nodes
+        return result
+
+    usual = _dispatching.dispatch
+    _dispatching.dispatch = lambda node, registry: (
+        (record, "") if node.target is operator else usual(node, registry)
+    )

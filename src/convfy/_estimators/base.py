@@ -177,7 +177,7 @@ class TaskClassifier(DecidingClassifier):
 
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        scores = scores_from_outputs(self._outputs(X), self._coding.size)
+        scores: np.ndarray = scores_from_outputs(self._outputs(X), self._coding.size)
         if not (finite := np.isfinite(scores).all(axis=1)).all():
             raise ValueError(f"row {finite.argmin()} of X is too large: its scores are not finite")
         return scores

@@ -6,6 +6,8 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.validation import check_consistent_length
 
+from convfy._arrays import namespace
+from convfy._arrays.types import SameArray
 from convfy._labels import Coding
 from convfy.loss import ConvFY
 from convfy.tasks import SingleLabelTask
@@ -115,9 +117,11 @@ class TrainingLabels:
         return np.array([self.task_loss(loss, outputs), self.value_and_grad(loss, outputs)[0]])
 
 
-def scores_from_outputs(outputs: np.ndarray, size: int) -> np.ndarray:
+def scores_from_outputs(outputs: SameArray, size: int) -> SameArray:
     """Give two classes the scores (-output / 2, output / 2); pass other outputs through."""
-    return np.concatenate([-outputs / 2, outputs / 2], -1) if outputs.shape[-1] < size else outputs
+    if outputs.shape[-1] == size:
+        return outputs
+    return namespace(outputs).concat([-outputs / 2, outputs / 2], axis=-1)
 
 
 def default_strength(strength: float | None, has_row_costs: bool, usual: float = 1.0) -> float:

@@ -36,18 +36,16 @@ class Implementation(NamedTuple):
     solver: Callable[[Problem], Solver] = GeneralSolver
     cpu: str | None = None
     triton: str | None = None
-    onnx: bool = False
-    """Whether the solver can take a fixed number of steps, as an ONNX graph needs."""
 
 
 TABLE: dict[type[tasks.Task] | None, Implementation] = {
-    tasks.ZeroOne: Implementation(ZeroOneSolver, "zero_one", "zero_one", onnx=True),
-    tasks.Reject: Implementation(RejectSolver, "reject", "reject", onnx=True),
-    tasks.TopK: Implementation(TopKSolver, "top_k", "top_k", onnx=True),
-    tasks.Ordinal: Implementation(OrdinalSolver, "ordinal", "ordinal", onnx=True),
+    tasks.ZeroOne: Implementation(ZeroOneSolver, "zero_one", "zero_one"),
+    tasks.Reject: Implementation(RejectSolver, "reject", "reject"),
+    tasks.TopK: Implementation(TopKSolver, "top_k", "top_k"),
+    tasks.Ordinal: Implementation(OrdinalSolver, "ordinal", "ordinal"),
     tasks.Hierarchy: Implementation(hierarchy.solver_for, "hierarchy.stages"),
     tasks.Defer: Implementation(DeferSolver, "defer"),
-    tasks.Hamming: Implementation(HammingSolver, "hamming", "hamming", onnx=True),
+    tasks.Hamming: Implementation(HammingSolver, "hamming", "hamming"),
     tasks.PrecisionAtK: Implementation(PrecisionSolver, "precision"),
     tasks.NDCG: Implementation(NDCGSolver, "ndcg"),
     tasks.CostMatrix: Implementation(GeneralSolver, "cost_matrix", "cost_matrix"),

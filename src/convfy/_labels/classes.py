@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 
+from convfy._arrays.types import SameArray
 from convfy._checks import raise_if_any
 from convfy._labels.coding import Coding
 from convfy._labels.names import (
@@ -75,8 +76,12 @@ class ClassCoding(Coding):
         raise_if_any(~np.isfinite(costs), "costs", costs, "costs must be finite")
         if costs.shape[2] != len(self.decisions):
             raise ValueError(f"costs has {costs.shape[2]} decisions, not {len(self.decisions)}")
+        return np.asarray(self.reordered(costs))
+
+    def reordered(self, costs: SameArray) -> SameArray:
+        """Do what `arrange` does, without its checks."""
         costs = costs[:, self.order]
-        return np.asarray(costs[:, :, self.order] if self.decides_classes else costs)
+        return costs[:, :, self.order] if self.decides_classes else costs
 
     def loss(self, predicted: Any, y: Any, costs: Any = None) -> np.ndarray:
         task, y = self.task, column_or_1d(y)

@@ -20,7 +20,7 @@ def capacities(problem: Problem, like: Array) -> list[int]:
     """Return the rising numbers of slots at which rows are solved, until they fit."""
     backend, most, rows = backend_of(like), max_slots(problem), like.shape[0]
     slots, growth, smaller = 4, 2, []
-    if backend.static_shapes:
+    if backend.compiles_slowly:
         # Each capacity is one more loop to compile, which only a batch of many parts repays.
         slots, growth = 4 if most < 32 and backend.rows_per_step(rows) else 16, 8
     while 2 * slots <= most:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from convfy._arrays import namespace
-from convfy._arrays.types import Array
+from convfy._arrays import argmax, namespace, row_max
+from convfy._arrays.types import Array, SameArray
 from convfy.metrics._cutoffs import MIN_ROWS, Budget, Cutoff
 from convfy.metrics._held_out import HeldOut
 from convfy.metrics._ranking import SLACK, Ranking
@@ -37,13 +37,13 @@ class AnswerBudget(Budget):
             "error": (answered - answers.trace(), answered),
         }
 
-    def _priorities(self, probabilities: np.ndarray, costs: Any, order: np.ndarray) -> np.ndarray:
-        return np.asarray(probabilities.max(axis=1))
+    def _priorities(self, probabilities: SameArray, costs: Any, order: np.ndarray) -> SameArray:
+        return row_max(probabilities)[:, 0]
 
     def _decisions(
-        self, probabilities: np.ndarray, taken: np.ndarray, order: np.ndarray
-    ) -> np.ndarray:
-        return np.where(taken, probabilities.argmax(axis=1), len(order))
+        self, probabilities: SameArray, taken: SameArray, order: np.ndarray
+    ) -> SameArray:
+        return namespace(probabilities).where(taken, argmax(probabilities), len(order))
 
     def _task_at(self, cutoff: Cutoff, rows: HeldOut) -> Reject:
         if cutoff.threshold == np.inf:

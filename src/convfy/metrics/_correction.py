@@ -15,6 +15,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy import optimize, special
 
+from convfy._arrays import namespace
+from convfy._arrays.types import SameArray
+from convfy.domains import Simplex
+from convfy.entropies import Shannon
 from convfy.metrics._held_out import HeldOut, effective_count
 
 # How often a part is kept for a model that does not need it.
@@ -37,10 +41,10 @@ class Correction(NamedTuple):
     temperature: float = 1.0
     floor: float = 0.0
 
-    def applied(self, probabilities: np.ndarray) -> np.ndarray:
+    def applied(self, probabilities: SameArray) -> SameArray:
         with np.errstate(divide="ignore"):
-            logits = np.log(probabilities + self.floor) / self.temperature + self.biases
-        return np.asarray(special.softmax(logits, axis=-1))
+            logs = namespace(probabilities).log(probabilities + self.floor)
+        return Simplex().conjugate(Shannon(), logs / self.temperature + self.biases)[1]
 
 
 class LabelCorrections(NamedTuple):
@@ -56,16 +60,17 @@ class LabelCorrections(NamedTuple):
             corrections.append(fit(one) if len(one) else None)
         return cls(corrections) if any(corrections) else None
 
-    def applied(self, probabilities: np.ndarray) -> np.ndarray:
-        result = probabilities.copy()
-        for label, correction in enumerate(self.corrections):
-            if correction is not None:
-                result[..., label] = correction.applied(_both_classes(result[..., label]))[..., 1]
-        return result
+    def applied(self, probabilities: SameArray) -> SameArray:
+        columns = [probabilities[..., label] for label in range(len(self.corrections))]
+        corrected = [
+            column if correction is None else correction.applied(_both_classes(column))[..., 1]
+            for column, correction in zip(columns, self.corrections, strict=True)
+        ]
+        return namespace(probabilities).stack(corrected, axis=-1)
 
 
-def _both_classes(chances: np.ndarray) -> np.ndarray:
-    return np.stack([1 - chances, chances], axis=-1)
+def _both_classes(chances: SameArray) -> SameArray:
+    return namespace(chances).stack([1 - chances, chances], axis=-1)
 
 
 def fit_correction(rows: HeldOut, may_sharpen: bool = True) -> Correction | LabelCorrections | None:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from convfy._arrays.types import SameArray
 from convfy._checks import finite_number
 from convfy.metrics._base import Metric
 from convfy.metrics._hashing import hash_rows
@@ -33,12 +34,10 @@ class Cutoff(NamedTuple):
     threshold: float
     splits_tie: bool = False
 
-    def priorities(self, probabilities: np.ndarray, costs: np.ndarray | None) -> np.ndarray:
+    def priorities(self, probabilities: SameArray, costs: SameArray) -> SameArray:
         return self.budget._priorities(probabilities, costs, self.order)
 
-    def decide(
-        self, probabilities: np.ndarray, costs: np.ndarray | None, features: Any
-    ) -> np.ndarray:
+    def decide(self, probabilities: SameArray, costs: SameArray, features: Any) -> SameArray:
         priorities, hashes = self.priorities(probabilities, costs), None
         if (
             self.splits_tie
@@ -51,7 +50,7 @@ class Cutoff(NamedTuple):
             hashes = hash_rows(features, len(priorities))
         return self.decisions(probabilities, keys_of(priorities, hashes))
 
-    def decisions(self, probabilities: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    def decisions(self, probabilities: SameArray, keys: SameArray) -> SameArray:
         return self.budget._decisions(probabilities, keys >= self.threshold, self.order)
 
     def moved(self, threshold: float, splits_tie: bool) -> "Cutoff":
@@ -96,13 +95,13 @@ class Budget(Metric, ABC):
         """Return each figure as the weight of some rows, and that of the rows they are among."""
 
     @abstractmethod
-    def _priorities(self, probabilities: np.ndarray, costs: Any, order: np.ndarray) -> np.ndarray:
+    def _priorities(self, probabilities: SameArray, costs: Any, order: np.ndarray) -> SameArray:
         """Return a number for each row. The highest are answered, or flagged, first."""
 
     @abstractmethod
     def _decisions(
-        self, probabilities: np.ndarray, taken: np.ndarray, order: np.ndarray
-    ) -> np.ndarray:
+        self, probabilities: SameArray, taken: SameArray, order: np.ndarray
+    ) -> SameArray:
         """Return the decisions, given which rows are above the threshold."""
 
     @abstractmethod

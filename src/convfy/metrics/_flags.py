@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from convfy._arrays import dot, namespace
+from convfy._arrays.types import SameArray
 from convfy._labels.cost_columns import is_cost_function
 from convfy._labels.names import positive_place
 from convfy.metrics._cutoffs import LEAST_SAVING, MIN_ROWS, TO_BREAK_TIES, Budget, Cutoff
@@ -33,15 +35,15 @@ class FlagBudget(Budget):
             "recall": (caught, confusion[1].sum()),
         }
 
-    def _priorities(self, probabilities: np.ndarray, costs: Any, order: np.ndarray) -> np.ndarray:
+    def _priorities(self, probabilities: SameArray, costs: Any, order: np.ndarray) -> SameArray:
         if costs is None:
-            return np.asarray(probabilities[:, order[1]])
-        return np.asarray(np.vecdot(probabilities, costs[..., order[0]] - costs[..., order[1]]))
+            return probabilities[:, order[1]]
+        return dot(probabilities, costs[..., order[0]] - costs[..., order[1]])
 
     def _decisions(
-        self, probabilities: np.ndarray, taken: np.ndarray, order: np.ndarray
-    ) -> np.ndarray:
-        return np.asarray(np.where(taken, order[1], order[0]))
+        self, probabilities: SameArray, taken: SameArray, order: np.ndarray
+    ) -> SameArray:
+        return namespace(probabilities).where(taken, order[1], order[0])
 
     def _cutoff(self, rows: HeldOut) -> Cutoff:
         rows.check_classes()

@@ -9,6 +9,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from convfy._arrays import backend_of
+from convfy._arrays.types import SameArray
 from convfy._labels.cost_columns import TaskOrCosts, cost_function_of, costs_from, is_cost_function
 from convfy._labels.names import indices, level_order, name_array, shown, with_markers
 from convfy._labels.priors import read_prior, weights_for_prior
@@ -227,13 +228,20 @@ class DecisionRule(BaseEstimator):  # type: ignore[misc]
         decisions = decisions.reshape(*values.shape[:-1], *decisions.shape[1:])
         if self.classes_ is None:
             return _like(probabilities, decisions)
-        names, task = self.classes_[self._order], self.task_
-        assert isinstance(task, SingleLabelTask)
-        if task.decision_names is not None:
-            return name_array(task.decision_names)[decisions]
-        names = with_markers(names, task._extra_decisions())
+        return self._decision_names(costs)[decisions]
+
+    def _decision_names(self, costs: SameArray) -> np.ndarray:
+        """Return what `predict` gives for each of the task's decisions."""
+        task = self.task_
+        if not isinstance(task, SingleLabelTask):
+            return np.arange(2)
         count = task.count_decisions(self._size) if costs is None else costs.shape[-1]
-        return names[decisions] if count in (None, len(names)) else decisions
+        if self.classes_ is None:
+            return np.arange(count or self._size)
+        if task.decision_names is not None:
+            return name_array(task.decision_names)
+        names = with_markers(self.classes_[self._order], task._extra_decisions())
+        return names if count in (None, len(names)) else np.arange(count or 0)
 
     def _read(self, probabilities: Any) -> np.ndarray:
         check_is_fitted(self, "_size")
@@ -252,9 +260,7 @@ class DecisionRule(BaseEstimator):  # type: ignore[misc]
             probabilities if self.correction_ is None else self.correction_.applied(probabilities)
         )
 
-    def _decide(
-        self, probabilities: np.ndarray, costs: np.ndarray | None, features: Any
-    ) -> np.ndarray:
+    def _decide(self, probabilities: SameArray, costs: SameArray, features: Any) -> SameArray:
         """Return the task's own decisions for (rows, classes) probabilities."""
         if costs is None and self._needs_costs:
             raise ValueError("this rule was fitted with costs per row, so it needs costs=")
@@ -264,10 +270,10 @@ class DecisionRule(BaseEstimator):  # type: ignore[misc]
         if self._cutoff is not None:
             return self._cutoff.decide(mean, costs, features)
         if costs is None:
-            return np.asarray(self.task_.decide(mean[:, self._order]))
+            return self.task_.decide(mean[:, self._order])
         check_row_costs(self.task_, costs.shape, mean.shape)
         task = RowTables(costs.shape[-1], read_row_costs(costs).table)
-        return np.asarray(task.best_decision(read_probabilities(mean[:, self._order], ZeroOne())))
+        return task.best_decision(ZeroOne()._read_mean(mean[:, self._order], "probabilities"))
 
 
 def check_goal(goal: Any, has_label_sets: bool, size: int | None = None) -> None:

@@ -11,6 +11,10 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import optimize, special
 
+from convfy._arrays import at_least, backend_of, namespace, row_max
+from convfy._arrays.types import SameArray
+from convfy.domains import Simplex
+from convfy.entropies import Shannon
 from convfy.tasks import Task
 
 _MAX_FACTOR, _HALVINGS = 20.0, 12
@@ -27,7 +31,7 @@ class Calibration(NamedTuple):
         cls, scores: np.ndarray, mean: np.ndarray, labels: np.ndarray, weights: np.ndarray
     ) -> Self | None:
         """Minimise the held-out log loss; None if no gain is clear. A weight counts rows."""
-        features, shares = _features(scores, mean), weights / weights.sum()
+        features, shares = np.stack(_features(scores, mean)), weights / weights.sum()
         # Platt's smoothing of the labels, by one row, keeps separable classes from certainty.
         smoothing = 1 / (weights.sum() + 2)
         likely = (1 - smoothing) * features[:, np.arange(len(labels)), labels]
@@ -44,24 +48,38 @@ class Calibration(NamedTuple):
         gain = (log_loss(np.array([1.0, 0.0]))[0] - found.fun) * weights.sum()
         return cls(*found.x.tolist()) if gain > _CLEAR_GAIN else None
 
-    def applied(self, task: Task, scores: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    def applied(self, task: Task, scores: SameArray, mean: SameArray) -> SameArray:
         """Move each mean towards its calibrated one, as far as its Bayes decision stays."""
-        change = special.softmax(np.tensordot(self, _features(scores, mean), 1), axis=1) - mean
-        decisions = task.decide(mean).reshape(len(mean), -1)
-
-        def keeps(rows: np.ndarray, share: np.ndarray) -> np.ndarray:
-            moved = task.decide(mean[rows] + share[:, None] * change[rows])
-            return np.asarray((moved.reshape(decisions[rows].shape) == decisions[rows]).all(axis=1))
+        backend, (logs, below_top) = backend_of(mean), _features(scores, mean)
+        xp, logits = backend.xp, self.by_mean * logs + self.by_scores * below_top
+        change = Simplex().conjugate(Shannon(), logits)[1] - mean
 
         # The means with one decision are a convex set, so each path leaves it only once.
-        shares = np.ones(len(mean))
-        rows = np.flatnonzero(~keeps(np.arange(len(mean)), shares))
-        shares[rows] = 0
-        for step in 0.5 ** np.arange(1, _HALVINGS if len(rows) else 0):
-            shares[rows] += step * keeps(rows, shares[rows] + step)
-        return np.asarray(mean + shares[:, None] * change)
+        def try_step(path: _Path) -> _Path:
+            moved = task.decide(path.mean + (path.share + path.step)[:, None] * path.change)
+            keeps = moved == path.decision
+            keeps = keeps if keeps.ndim == 1 else xp.all(keeps, axis=1)
+            return path._replace(share=path.share + path.step * keeps, step=path.step / 2)
+
+        zeros = xp.zeros_like(mean[:, 0])
+        end = backend.iterate(
+            try_step,
+            _Path(mean, change, task.decide(mean), share=zeros, step=zeros + 1),
+            lambda path: (path.share < 1) & (path.step > 0.5**_HALVINGS),
+            max(mean.shape[0], 1),
+        )
+        return mean + end.share[:, None] * change
 
 
-def _features(scores: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    logs = np.log(np.maximum(mean, np.finfo(np.float64).tiny))
-    return np.stack([logs, scores - scores.max(axis=1, keepdims=True)])
+class _Path(NamedTuple):
+    mean: SameArray
+    change: SameArray
+    decision: SameArray
+    share: SameArray
+    """How much of the change is known to keep the decision."""
+    step: SameArray
+
+
+def _features(scores: SameArray, mean: SameArray) -> tuple[SameArray, SameArray]:
+    logs = namespace(mean).log(at_least(mean, float(np.finfo(np.float64).tiny)))
+    return logs, scores - row_max(scores)

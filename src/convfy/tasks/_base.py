@@ -233,10 +233,6 @@ class Task(ABC):
             f"default, got {self}"
         )
 
-    def _has_table(self) -> bool:
-        """Tell whether the methods read an array of the task's own numbers."""
-        return self.size is not None
-
     def _checkpoint_costs(self) -> np.ndarray | None:
         """Return the field `costs` if a checkpoint restores it, where it compares all others."""
         return None

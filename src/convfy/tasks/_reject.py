@@ -68,8 +68,5 @@ class Reject(SingleLabelTask):
         sure = xp.max(mean, axis=-1) >= 1 - self.cost
         return xp.where(sure, xp.argmax(scores, axis=-1), mean.shape[-1])
 
-    def _has_table(self) -> bool:
-        return False
-
     def _extra_decisions(self) -> list[str]:
         return ["reject"]

@@ -81,7 +81,7 @@ class BaseObjective(ABC):
     def scores(self, outputs: Any) -> np.ndarray:
         """Return the loss's scores for a booster's raw outputs."""
         outputs = self._started(outputs)
-        return scores_from_outputs(outputs, max(outputs.shape[1], 2))
+        return np.asarray(scores_from_outputs(outputs, max(outputs.shape[1], 2)))
 
     def predict(self, outputs: Any, costs: Any = None) -> np.ndarray:
         """Return the decisions for a booster's raw outputs."""

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.model_selection import ParameterGrid
 
+from convfy._arrays.types import SameArray
 from convfy._checks import whole_number
 from convfy._estimators.boosting.classifier import BaseBoostedClassifier
 from convfy._estimators.boosting.early_stopping import BestRound
@@ -175,15 +176,15 @@ class BaseBoostedClassifierCV(TreeClassifier):
             setattr(member, name, getattr(self, name))
         return member._fit_rows(member._settings(evals), train, list(evals))
 
-    def _blended(self, part: Callable[[BaseBoostedClassifier], np.ndarray]) -> np.ndarray:
+    def _blended(self, part: Callable[[BaseBoostedClassifier], SameArray]) -> SameArray:
         members = zip(self.weights_, self.estimators_, strict=True)
-        return np.asarray(sum(weight * part(it) for weight, it in members if it is not None))
+        return sum(weight * part(it) for weight, it in members if it is not None)
 
     def _outputs_of(self, X: Any) -> np.ndarray:
-        return self._blended(lambda member: member._outputs_of(X))
+        return np.asarray(self._blended(lambda member: member._outputs_of(X)))
 
     def _contributions_of(self, X: Any) -> np.ndarray:
-        return self._blended(lambda member: member._contributions_of(X))
+        return np.asarray(self._blended(lambda member: member._contributions_of(X)))
 
     def _gains(self) -> np.ndarray:
-        return self._blended(lambda member: member.feature_importances_)
+        return np.asarray(self._blended(lambda member: member.feature_importances_))

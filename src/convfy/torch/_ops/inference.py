@@ -1,19 +1,19 @@
 """Decisions, probabilities and logits: eager, as a custom operator, or in an exported program.
 
 An exported program holds one operator, whose key spells out the settings. torch runs its
-Python code again whenever it lowers the program. For ONNX the code is then a solver's plain tensor
-operations, and for anything else a call of the kernels.
+Python code again whenever it lowers the program. For ONNX that gives an operator which
+`_ops.onnx` translates, and for anything else a call of the kernels.
 """
 
+import sys
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from convfy._arrays.torch import is_exporting_to_onnx, working_dtype
-from convfy._arrays.torch_private import is_transformed
-from convfy._kernels.table import implementation_of
+from convfy._arrays.torch import working_dtype
+from convfy._arrays.torch_private import add_onnx_translation, is_transformed
 from convfy._kernels.target import laid_out_like, to_rows
 from convfy._problem import scale_at
 from convfy.loss import ConvFY
@@ -64,7 +64,7 @@ def _infer(output: Output, key: str, strength: Tensor, scores: Tensor, costs: An
 
 
 @_infer.register_fake
-def _(output: Output, key: str, strength: Tensor, scores: Tensor, costs: Any) -> Tensor:
+def _result_like(output: Output, key: str, strength: Any, scores: Tensor, costs: Any) -> Tensor:
     if output != "decide":
         return scores.new_empty(scores.shape, dtype=working_dtype(scores))
     task = settings_for(key, 1.0).loss().task
@@ -109,6 +109,11 @@ def _differentiate(ctx: Any, upstream: Tensor) -> Any:
 _infer.register_autograd(_differentiate, setup_context=_save)
 
 
+def _is_exporting_to_onnx() -> bool:
+    """Tell whether either ONNX exporter is at work, without importing them."""
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
 def is_exporting() -> bool:
     """Tell whether a graph is being recorded that will run without this call's Python code."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
@@ -121,10 +126,10 @@ def exported(output: Output, settings: Settings, scores: Tensor, costs: Tensor |
             "an exported program holds its strength as a number: first set the module's strength "
             "to float(module.strength)"
         )
-    if is_exporting_to_onnx() and torch.jit.is_tracing():
+    if _is_exporting_to_onnx() and torch.jit.is_tracing():
         raise NotImplementedError("convfy needs torch.onnx.export(..., dynamo=True)")
-    if is_exporting_to_onnx():
-        return _in_plain_operations(output, settings, scores, costs)
+    if _is_exporting_to_onnx():
+        return _for_onnx(output, settings, scores, costs)
     return torch.ops.convfy.exported(output, _constant_key(*settings), scores, costs)
 
 
@@ -141,28 +146,28 @@ torch.library.define(
 @torch.library.impl("convfy::exported", "CompositeImplicitAutograd")
 def _lowered(output: Output, key: str, scores: Tensor, costs: Tensor | None) -> Tensor:
     settings = settings_in(key)
-    if not is_exporting_to_onnx():
+    if not _is_exporting_to_onnx():
         return traced(output, key_for(settings), settings.strength, scores, costs)
-    task = settings.loss().task
-    if implementation_of(task).onnx and task._has_table():
-        raise NotImplementedError(
-            f"torch cannot add this {type(task).__name__}'s table to a program that is already "
-            "exported: give torch.onnx.export the module itself"
-        )
-    return _in_plain_operations(output, settings, scores, costs)
+    return _for_onnx(output, settings, scores, costs)
 
 
-def _in_plain_operations(
-    output: Output, settings: Settings, scores: Tensor, costs: Tensor | None
-) -> Tensor:
-    if not implementation_of(settings.loss().task).onnx or costs is not None:
-        name = "costs per row" if costs is not None else type(settings.task).__name__
-        raise NotImplementedError(
-            f"{name} cannot be exported to ONNX: only ZeroOne, Reject, TopK, Ordinal and Hamming "
-            "are solved by a fixed list of tensor operations. Use torch.export, or export the "
-            "scores and call convfy.ConvFY(task, strength).predict on them"
-        )
-    return eager(output, settings._replace(kernel="array"), scores.detach(), None)
+@_operator("onnx", "(str output, str key, float strength, Tensor scores, Tensor? costs) -> Tensor")
+def _onnx(output: Output, key: str, strength: float, scores: Tensor, costs: Any) -> Tensor:
+    return traced(output, key, strength, scores, costs)
+
+
+_onnx.register_fake(_result_like)
+
+
+def _for_onnx(output: Output, settings: Settings, scores: Tensor, costs: Tensor | None) -> Tensor:
+    from convfy.torch._ops.onnx import check_exportable, translate
+
+    check_exportable(settings.loss().task)
+    rows = to_rows(scores.detach().to(working_dtype(scores)))
+    if output == "logits" and not settings.strength:
+        return laid_out_like(scores, eager(output, settings, rows, None))
+    add_onnx_translation(torch.ops.convfy.onnx.default, translate)
+    return laid_out_like(scores, _onnx(output, key_for(settings), settings.strength, rows, costs))
 
 
 _uncompiled = torch.compiler.disable(eager)

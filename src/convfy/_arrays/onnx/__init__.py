@@ -1,0 +1,1 @@
+"""Running the array code on symbolic arrays, which record it as an ONNX graph."""
