@@ -127,7 +127,8 @@ def deserialize(stored: Any) -> Any:
             f"{kind!r} is not a registered task or entropy: first import the module that defines "
             "it with @convfy.tasks.register"
         )
-    return _by_name[kind](**{name: deserialize(item) for name, item in value.items()})
+    build = getattr(_by_name[kind], "_from_stored", _by_name[kind])
+    return build(**{name: deserialize(item) for name, item in value.items()})
 
 
 def source_code(value: object) -> str:

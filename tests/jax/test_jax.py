@@ -223,6 +223,6 @@ def test_an_exported_cost_matrix_takes_any_batch():
 
 
 def test_nearly_singular_newton_systems_converge():
-    loss = ConvFY(CASES["matrix-hamming"].task, 64, "squared")
-    scores = np.random.default_rng(0).normal(size=(3000, 8)) * 3
+    loss = ConvFY(CASES["matrix-hamming"].task, 16, "squared", score_scale=1.5)
+    scores = draw_scores(rng_for("matrix-hamming"), 8, ties=False)
     assert_allclose(loss.predict_proba(jnp.asarray(scores)), loss.predict_proba(scores), atol=1e-7)

@@ -230,12 +230,10 @@ def test_names_come_back_and_are_saved(tmp_path):
 @pytest.mark.parametrize(
     ("paths", "message"),
     [
-        ([["a", "x", "1"], ["b", "x", "2"]], "'x' is under 'a' and under 'b'"),
-        ([["a", "x"], ["x", "y"]], "'x' is under 'a' and at the top"),
-        ([["a", "x"], ["b", "x"]], "'x' appears 2 times"),
-        ([["a", "a"], ["b"]], "'a' appears 2 times"),
-        ([["a", None], ["b"]], "missing name"),
-        ([["a", pd.NA], ["b"]], "missing name"),
+        ([["a", "x"], ["a", "x", ""]], r"\['a', 'x'\] 2 times"),
+        ([["a", "x"], ["b", "x"], ["a > x"]], "'a > x' appears 2 times"),
+        ([["a", None, "x"], ["b"]], "missing name"),
+        ([["a", "x"], [pd.NA, "y"]], "missing name"),
         ([["a"], []], "1 to 64 names"),
         ([["a"], range(65)], "1 to 64 names"),
         ([["a"]], "at least 2"),

@@ -35,4 +35,5 @@ def eliminate(matrices: Array, sides: Array, for_each: Callable[..., SameArray])
         place = count - 1 - turn
         return solution - above[:, :, place, None] * solution[:, place, None]
 
-    return for_each(count, substitute, system[:, :, size:] / diagonal)
+    solution: Array = for_each(count, substitute, system[:, :, size:] / diagonal)
+    return solution

@@ -1,6 +1,8 @@
 """What every estimator does with its targets and its scores."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import wraps
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -11,6 +13,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_scalar
 from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
+from convfy._dask import computed, gathered, is_dask, map_rows
 from convfy._estimators.training import TrainingLabels, scores_from_outputs
 from convfy._labels import Coding, bind
 from convfy._labels.cost_columns import CostColumns, cost_function_of, costs_from, is_cost_function
@@ -31,6 +34,23 @@ def refuse_times(X: Any) -> None:
     if times:
         name, dtype = next(iter(times.items()))
         raise TypeError(f"column {name!r} has type {dtype}: turn it into numbers, or drop it")
+
+
+def lazy_on_dask(method: Callable[..., np.ndarray]) -> Callable[..., Any]:
+    """Let `predict` or `predict_proba` answer a Dask collection with a lazy Dask array."""
+
+    @wraps(method)
+    def call(model: "DecidingClassifier", X: Any, costs: Any = None) -> Any:
+        check_is_fitted(model)
+        if not is_dask(X):
+            return method(model, X, costs)
+        empty = np.empty((0, len(model.classes_)))
+        if method.__name__ == "predict":
+            empty = np.empty((0, *model._coding.decision_shape), model.decisions_.dtype)
+        arrays = [] if costs is None else [costs]
+        return map_rows(getattr(model, method.__name__), X, empty, *arrays)
+
+    return call
 
 
 class DecidingClassifier(ClassifierMixin, BaseEstimator, ABC):
@@ -90,7 +110,7 @@ class DecidingClassifier(ClassifierMixin, BaseEstimator, ABC):
             )
         if self.reject_label is not None:
             check_scalar(self.reject_label, "reject_label", (str, Real))
-        y = y if hasattr(y, "__len__") else np.asarray(y)
+        y = computed(y) if hasattr(y, "__len__") else np.asarray(y)
         check_consistent_length(X, y)
         return y
 
@@ -99,7 +119,7 @@ class DecidingClassifier(ClassifierMixin, BaseEstimator, ABC):
         if callable(costs):
             raise TypeError("costs= takes an array. Give a function of X as the estimator's task")
         if (function := cost_function_of(self.task)) is None:
-            return costs
+            return computed(costs)
         if costs is not None:
             raise ValueError("the task is a function that gives the costs, so fit takes no costs=")
         labels = read_column(self._checked_targets(X, y))
@@ -131,6 +151,7 @@ class DecidingClassifier(ClassifierMixin, BaseEstimator, ABC):
             raise ValueError("this model was fitted without costs per row, so it takes no costs=")
         return None if costs is None else self._coding.arrange(costs)
 
+    @lazy_on_dask
     def predict_log_proba(self, X: Any, costs: Any = None) -> np.ndarray:
         """Return the logarithm of `predict_proba`."""
         with np.errstate(divide="ignore"):
@@ -142,8 +163,8 @@ class DecidingClassifier(ClassifierMixin, BaseEstimator, ABC):
         With `class_prior`, the rows are weighed so that the classes have those shares.
         """
         check_is_fitted(self)
-        costs = self._costs_for(X, costs)
-        predicted = self.predict(X, costs)
+        y, sample_weight, costs = map(computed, (y, sample_weight, self._costs_for(X, costs)))
+        predicted = computed(self.predict(X, costs))
         weights = self._coding.weights(y, sample_weight, self.class_prior)
         loss, task = self._coding.mean_loss(predicted, y, weights, costs), self.task_
         is_accuracy = isinstance(task, SingleLabelTask) and task._is_error_rate and costs is None
@@ -177,7 +198,7 @@ class TaskClassifier(DecidingClassifier):
 
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        scores: np.ndarray = scores_from_outputs(self._outputs(X), self._coding.size)
+        scores: np.ndarray = scores_from_outputs(gathered(self._outputs, X), self._coding.size)
         if not (finite := np.isfinite(scores).all(axis=1)).all():
             raise ValueError(f"row {finite.argmin()} of X is too large: its scores are not finite")
         return scores
@@ -191,6 +212,7 @@ class TaskClassifier(DecidingClassifier):
         is_binary = isinstance(self.task_, SingleLabelTask) and scores.shape[-1] == 2
         return scores[..., 1] - scores[..., 0] if is_binary else scores
 
+    @lazy_on_dask
     def predict(self, X: Any, costs: Any = None) -> np.ndarray:
         """Return the decision for each row.
 
@@ -199,6 +221,7 @@ class TaskClassifier(DecidingClassifier):
         scores = self._scores(X)
         return self._coding.decode(self.loss_.predict(scores, costs=self._arranged(X, costs)))
 
+    @lazy_on_dask
     def predict_proba(self, X: Any, costs: Any = None) -> np.ndarray:
         """Return the estimated probability of each class, or label, in `classes_`."""
         scores = self._scores(X)

@@ -118,6 +118,7 @@ def match_classes(
     n_decisions: int | None,
 ) -> Coding:
     """Match `task` with the sorted classes `found`. `levels` is their order, if they have one."""
+    task = task._for_labels(found)
     names = _class_names(task, found, levels)
     indices(found, names, "y", "the levels" if task._is_ordered else "the task's classes")
     task.check_size(size := len(names))

@@ -1,6 +1,7 @@
 """How an estimator translates between a user's targets and a task's labels."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from scipy import sparse
 from sklearn.utils.validation import check_array, check_consistent_length
 
 from convfy._checks import read_weights
+from convfy._dask import gathered
 from convfy._labels.names import (
     classes_by_place,
     distinct_classes,
@@ -16,6 +18,7 @@ from convfy._labels.names import (
     places,
     with_markers,
 )
+from convfy.entropies import Shannon
 from convfy.tasks import LabelSetTask, Task
 from convfy.tasks._label_sets import read_indicators
 
@@ -31,6 +34,12 @@ class Coding:
     """What the columns of `predict_proba` stand for."""
     decisions: np.ndarray
     """The values that a prediction can hold."""
+
+    @property
+    def decision_shape(self) -> tuple[int, ...]:
+        """The shape of one row's prediction."""
+        mean = self.task.domain(self.size).conjugate(Shannon(), np.zeros(self.size))[1]
+        return tuple(self.task.decide(mean).shape)
 
     def encode(self, y: Any) -> np.ndarray:
         """Return the task's labels for the targets `y`."""
@@ -64,7 +73,7 @@ class Coding:
         """
         classes = classifier.classes_ if classes is None else classes
         known = indices(classes, self.classes, "the estimator", "the classes")
-        probabilities = classifier.predict_proba(X, **options)
+        probabilities = gathered(partial(classifier.predict_proba, **options), X)
         mean = np.zeros((len(probabilities), self.size))
         mean[:, known] = probabilities
         return self.by_score(mean)

@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 
 import narwhals as nw
 import numpy as np
-from narwhals.dependencies import is_into_dataframe
+from narwhals.dependencies import is_dask_dataframe, is_into_dataframe
 
 from convfy._checks import check_takes_one, raise_if_any
+from convfy._dask import gathered, is_dask
 from convfy._labels.names import positive_place
 from convfy._serialization import register
 from convfy.tasks import Task
@@ -77,7 +78,7 @@ class CostColumns:
 
     def dropped_from(self, X: Any) -> Any:
         """Return the table without the columns that this reads."""
-        if not is_into_dataframe(X):
+        if not (is_into_dataframe(X) or is_dask_dataframe(X)):
             return X
         return nw.from_native(X).drop(self.columns, strict=False).to_native()
 
@@ -133,6 +134,10 @@ def costs_from(function: Any, X: Any, classes: np.ndarray, is_fitted: bool = Fal
     The rows that a fitted model predicts may be few or unusual, so their costs are not judged.
     """
     check_takes_one(function, "X")
+    if is_dask(X):
+        return np.asarray(
+            gathered(lambda block: costs_from(function, block, classes, is_fitted), X)
+        )
     if isinstance(function, CostColumns) and not is_fitted:
         for name in function.columns:
             _refuse_scaled(name, _column(X, name))

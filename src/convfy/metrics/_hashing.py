@@ -8,11 +8,14 @@ import pandas as pd
 from narwhals.dependencies import is_into_dataframe
 from scipy import sparse
 
+from convfy._dask import gathered, is_dask
 from convfy.metrics._held_out import as_numpy
 
 
 def hash_rows(features: Any, count: int) -> np.ndarray:
     """Return a number from 0 to 1 for each of `count` rows, whatever their container and types."""
+    if is_dask(features):
+        return np.asarray(gathered(lambda block: hash_rows(block, block.shape[0]), features))
     if sparse.issparse(features):
         features = features.tocsr() @ np.sqrt(np.arange(2, features.shape[1] + 2))
     if is_into_dataframe(features):

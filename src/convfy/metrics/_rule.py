@@ -172,7 +172,10 @@ class DecisionRule(BaseEstimator):  # type: ignore[misc]
             return self.goal
         if self.goal is None or is_cost_function(self.goal):
             return Hamming() if rows.has_label_sets else ZeroOne()
-        check_goal(task := self.goal, rows.has_label_sets, rows.size)
+        task = self.goal
+        if isinstance(task, SingleLabelTask) and rows.classes is not None:
+            task = task._for_labels(rows.names)
+        check_goal(task, rows.has_label_sets, rows.size)
         assert isinstance(task, Task)
         if rows.classes is not None and task.class_names:
             names = name_array(task.class_names)

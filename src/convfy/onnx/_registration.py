@@ -6,7 +6,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
 from skl2onnx import update_registered_converter
 from skl2onnx.common.data_types import DoubleTensorType, _guess_numpy_type
 from skl2onnx.common.shape_calculator import calculate_linear_classifier_output_shapes
@@ -67,8 +66,9 @@ def _parse(scope: Any, model: Any, inputs: list[Any], custom_parsers: Any = None
     """Declare the estimator's operator, with its two outputs."""
     operator = scope.declare_local_operator(_alias(type(model)), model)
     operator.inputs = inputs
-    shape = model.task_.decide(np.full(model._coding.size, 1 / model._coding.size)).shape
-    decisions = _guess_numpy_type(decision_names(model).dtype, [None, *shape])
+    decisions = _guess_numpy_type(
+        decision_names(model).dtype, [None, *model._coding.decision_shape]
+    )
     probabilities = DoubleTensorType([None, len(model.classes_)])
     operator.outputs.append(scope.declare_local_variable("decision", decisions))
     operator.outputs.append(scope.declare_local_variable("probabilities", probabilities))

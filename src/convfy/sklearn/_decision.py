@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 import narwhals as nw
 import numpy as np
-from narwhals.dependencies import is_into_dataframe
+from narwhals.dependencies import is_dask_dataframe, is_into_dataframe
 from sklearn import get_config
 from sklearn.base import MetaEstimatorMixin
 from sklearn.frozen import FrozenEstimator
@@ -22,7 +22,8 @@ from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, has_fit_parameter
 
 from convfy._checks import read_weights
-from convfy._estimators.base import DecidingClassifier
+from convfy._dask import computed, is_dask, local_model
+from convfy._estimators.base import DecidingClassifier, lazy_on_dask
 from convfy._estimators.tuning import Fold, make_folds, progress_bar
 from convfy._labels import Coding, bind
 from convfy._labels.classes import match_classes
@@ -131,6 +132,7 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
         (X,), y = indexable(X), self._checked_targets(X, y)
         levels = None if has_label_sets(y) else ordered_categories(y)
         y = read_rows(y) if has_label_sets(y) else y if levels else read_column(y)
+        groups = computed(groups)
         weights = None if sample_weight is None else read_weights(sample_weight, len(y))
         features = self._features(X)
         if self._is_frozen:
@@ -139,7 +141,7 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
                 raise TypeError(
                     f"a frozen estimator is not fitted, so it takes no {sorted(params)}"
                 )
-            data, fitted = None, Fitted(self.estimator)
+            data, fitted = None, Fitted(local_model(self.estimator))
         else:
             self._read(X, y, levels, weights, costs, None)  # refuse bad targets before any long fit
             params = self._estimator_params(weights, groups, params)
@@ -233,6 +235,8 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
         if self.class_prior is not None and groups is None and isinstance(self.cv, Integral | None):
             groups = groups_of_copies(data.X, rows.labels)
         folds = make_folds(self.cv, data.X, data.y, rows.labels, groups, self.random_state)
+        if is_dask(data.X):  # its rows can be taken only in their order
+            folds = [(np.sort(train), np.sort(test)) for train, test in folds]
         return usable_folds(folds, rows, needs_every_class=bool(self._metric))
 
     def _cross_predict(
@@ -289,7 +293,7 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
     def _features(self, X: Any) -> Any:
         """Also leave out the columns of costs if a frozen model was trained without them."""
         costs = cost_function_of(self.task)
-        if not (self._is_frozen and costs and is_into_dataframe(X)):
+        if not (self._is_frozen and costs and (is_into_dataframe(X) or is_dask_dataframe(X))):
             return super()._features(X)
         table, names = nw.from_native(X), list(getattr(self.estimator, "feature_names_in_", ()))
         if names and set(names) < set(table.columns):
@@ -302,17 +306,17 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
     def _probabilities(self, coding: Coding, features: Any) -> np.ndarray:
         return coding.mean_of(self.estimator_, features, self._estimator_classes)
 
+    @lazy_on_dask
     def predict(self, X: Any, costs: Any = None) -> np.ndarray:
         """Return the decision for each row."""
-        check_is_fitted(self)
         features, costs = self._features(X), self._arranged(X, costs)
         mean = self._probabilities(self._coding, features)
         check_consistent_length(mean, costs)
         return self._coding.decode(self.rule_._decide(mean, costs, features))
 
+    @lazy_on_dask
     def predict_proba(self, X: Any, costs: Any = None) -> np.ndarray:
         """Return the probabilities that the decisions rest on, for each class in `classes_`."""
-        check_is_fitted(self)
         mean = self._probabilities(self._coding, self._features(X))
         return self._coding.by_class(self.rule_._corrected(mean))
 
@@ -321,9 +325,9 @@ class DecisionClassifier(MetaEstimatorMixin, DecidingClassifier):
         check_is_fitted(self)
         if self._metric is None:
             return super().score(X, y, sample_weight, costs)
-        costs = self._costs_for(X, costs)
+        y, sample_weight, costs = map(computed, (y, sample_weight, self._costs_for(X, costs)))
         weights = self._coding.weights(y, sample_weight, self.class_prior)
-        return metric_score(self._metric, self, self.predict(X, costs), y, weights, costs)
+        return metric_score(self._metric, self, computed(self.predict(X, costs)), y, weights, costs)
 
     @property
     def reached_(self) -> dict[str, float] | None:

@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.utils import get_tags
 
+from convfy._dask import is_dask, local_model, split_like, take_frame_rows
 from convfy._labels import Coding
 from convfy._labels.names import indices
 
@@ -48,8 +49,15 @@ class TrainingData:
             copy = clone(self.estimator)
         except RuntimeError:  # its constructor changes an argument, as CatBoost's does with a list
             copy = deepcopy(self.estimator)
-        copy.fit(self._features(rows, rows), y, **params)
-        return Fitted(copy, classes)
+        X = self._features(rows, rows)
+        if is_dask(X):  # the boosters' own Dask classifiers take nothing else
+            params = {
+                name: split_like(X, it) if _length(it) == len(y) else it
+                for name, it in params.items()
+            }
+            y = split_like(X, y)
+        copy.fit(X, y, **params)
+        return Fitted(local_model(copy), classes)
 
     def held_out(self, coding: Coding, train: np.ndarray, *tests: np.ndarray) -> list[np.ndarray]:
         """Fit on the rows `train`, and return the probabilities of each set of other rows."""
@@ -74,6 +82,8 @@ def take_rows(values: Any, rows: np.ndarray | None) -> Any:
         return values
     if isinstance(values, list | tuple):
         return [values[row] for row in rows]
+    if is_dask(values) and hasattr(values, "iloc"):
+        return take_frame_rows(values, rows)
     if hasattr(values, "iloc") or type(values).__module__.startswith("pyarrow"):
         return values.take(rows)
     return values[rows] if hasattr(values, "__getitem__") else np.asarray(values)[rows]

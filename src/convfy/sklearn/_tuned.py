@@ -9,6 +9,7 @@ import numpy as np
 from sklearn.utils.parallel import Parallel
 
 from convfy._checks import mean_weight, positive_number, whole_number
+from convfy._estimators.base import lazy_on_dask
 from convfy._estimators.training import TrainingLabels, default_strength, scores_from_outputs
 from convfy._estimators.tuning import Fold, progress_bar, weighted_folds
 from convfy._labels.cost_columns import TaskOrCosts
@@ -135,10 +136,11 @@ class ConvFYClassifierCV(LinearClassifier):
         self.calibration_ = self._calibration(paths, targets)
         return self
 
+    @lazy_on_dask
     def predict_proba(self, X: Any, costs: Any = None) -> np.ndarray:
         """Return the calibrated probability of each class, or label, in `classes_`."""
         if self.calibration_ is None:
-            return super().predict_proba(X, costs)
+            return np.asarray(super().predict_proba(X, costs))
         scores = self._scores(X)
         mean = self.loss_.predict_proba(scores, costs=self._arranged(X, costs))
         return self._coding.probabilities(self.calibration_.applied(self.task_, scores, mean))

@@ -215,7 +215,7 @@ class Task(ABC):
     # The front ends ask the rest, so that none of them needs to know which task it has.
 
     def _for_labels(self, labels: np.ndarray) -> Self:
-        """Return the task with any sizes that these training labels settle."""
+        """Return the task with any sizes and names that these training labels settle."""
         return self
 
     def _extra_decisions(self) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,8 +14,9 @@ from convfy._arrays.types import Array, ArrayLike, SameArray
 from convfy._serialization import is_built_in, register
 from convfy.tasks._base import run_built_in_init
 from convfy.tasks._names import Names
+from convfy.tasks._paths import paths_for_labels, read_paths
 from convfy.tasks._single_label import SingleLabelTask
-from convfy.tasks._taxonomy import Taxonomy, read_paths
+from convfy.tasks._taxonomy import Taxonomy
 
 
 @register
@@ -26,10 +27,10 @@ class Hierarchy(SingleLabelTask):
     A decision is an index into `nodes`, which lists the classes and then the inner nodes.
 
     Args:
-        paths: for each class, the names of its ancestors from the top down, and then its own. Each
-            name is one node, so it has one parent. Paths may differ in length, up to 64, and a
-            class may be another's ancestor. If they start at several names, those hang from a
-            node named "(root)".
+        paths: for each class, the names of its ancestors from the top down, and then its own: as
+            a list, as text such as "dog > pug", or as a row of a table of levels. A path ends at
+            its last name, and has up to 64. A node is its whole path, so names may repeat, and a
+            class may be another's ancestor. Paths that start at several names hang from "(root)".
         back_off: whether inner nodes are decisions too, such as "dog" when the breed is unsure.
 
     >>> task = Hierarchy([["dog", "pug"], ["dog", "collie"], ["cat"], ["fish"]], back_off=True)
@@ -52,7 +53,9 @@ class Hierarchy(SingleLabelTask):
         if not isinstance(back_off, bool | np.bool_):
             raise TypeError(f"back_off must be True or False, got {back_off!r}")
         vars(self).update(paths=read_paths(paths), back_off=bool(back_off))
-        vars(self).update(_taxonomy=Taxonomy(self.paths))  # this refuses paths that form no tree
+        vars(self).update(
+            _taxonomy=Taxonomy(self.paths)
+        )  # this refuses nodes that cannot be told apart
 
     def __hash__(self) -> int:
         return self._hash
@@ -71,7 +74,10 @@ class Hierarchy(SingleLabelTask):
 
     @property
     def nodes(self) -> Names:
-        """The classes, and then the inner nodes in the order of their first mention."""
+        """The classes, and then the inner nodes in the order of their first mention.
+
+        A node whose name is not unique is named by its whole path, as in "dog > other".
+        """
         return self._taxonomy.names
 
     @property
@@ -81,6 +87,26 @@ class Hierarchy(SingleLabelTask):
     @property
     def decision_names(self) -> Names:
         return *self.class_names, *self.nodes[self.size : self.count_decisions(self.size)]
+
+    def _for_labels(self, labels: np.ndarray) -> Self:
+        if set(labels.tolist()) <= set(self.class_names):
+            return self
+        paths = paths_for_labels(self._taxonomy.paths, self.nodes, self.size, labels.tolist())
+        return self._replaced(paths=paths)
+
+    def _unseen_class_loss(self, decisions: np.ndarray, labels: np.ndarray, size: int) -> Any:
+        if not set(labels.tolist()) <= set(self.nodes):
+            return None
+        nodes = np.array([self.nodes.index(label) for label in labels.tolist()], int)
+        return self.class_loss(decisions, nodes, size)
+
+    @classmethod
+    def _from_stored(cls, **fields: Any) -> Self:
+        if not any("" in path for path in fields["paths"]):
+            return cls(**fields)
+        task = object.__new__(cls)  # a stored task may have a node whose name is empty
+        vars(task).update(fields)
+        return task
 
     def _for_classes(self, names: np.ndarray) -> Self:
         if not is_built_in(type(self)):  # a subclass's methods may rely on its order

@@ -1,71 +1,31 @@
-"""Reading the paths of a `Hierarchy` into trees."""
+"""The trees that the paths of a `Hierarchy` form."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from convfy._arrays.tree import Tree
-from convfy.tasks._names import Names, read_names
-
-ROOT = "(root)"
-# The array code has a step for each level, and JAX compiles every one.
-MAX_DEPTH = 64
-
-
-def read_paths(paths: Any) -> tuple[Names, ...]:
-    """Check the form of each path. A mapping's keys are the classes, or else their indices."""
-    if isinstance(paths, Mapping):
-        by_index = set(paths) == set(range(len(paths)))
-        listed = read_paths([paths[key] for key in (range(len(paths)) if by_index else paths)])
-        for key, path in () if by_index else zip(paths, listed, strict=True):
-            if key != path[-1]:
-                raise ValueError(f"the path of {key!r} must end with that name, got {list(path)}")
-        return listed
-    if isinstance(paths, str) or not isinstance(paths, Iterable) or hasattr(paths, "columns"):
-        raise TypeError(f"paths must have a list of names for each class, got {paths!r:.100}")
-    listed = tuple(read_names(f"paths[{place}]", it, None) or () for place, it in enumerate(paths))
-    for place, path in enumerate(listed):
-        if not 0 < len(path) <= MAX_DEPTH:
-            raise ValueError(f"paths[{place}] must have 1 to {MAX_DEPTH} names, got {len(path)}")
-        if any(name is None or str(name == name) != "True" for name in path):
-            raise ValueError(f"paths[{place}] has a missing name: {list(path)}. Leave it out")
-    if len(listed) < 2:
-        raise ValueError(f"paths needs at least 2 classes, got {len(listed)}")
-    read_names("the classes at the ends of paths", (path[-1] for path in listed), None)
-    return listed
+from convfy.tasks._names import Names
+from convfy.tasks._paths import name_nodes, prefixes
 
 
 class Taxonomy:
-    """The nodes of some paths, numbered with the classes first."""
+    """The nodes of some paths, numbered with the classes first. A node is its whole path."""
 
     def __init__(self, paths: tuple[Names, ...]) -> None:
-        has_one_top = len({path[0] for path in paths}) == 1
-        above: dict[Hashable, Hashable] = {}
-        for path in paths:
-            for parent, name in zip((None, *path), path, strict=False):
-                if (first := above.setdefault(name, parent)) != parent:
-                    places = [
-                        f"under {it!r}" if it is not None else "at the top"
-                        for it in (first, parent)
-                    ]
-                    raise ValueError(
-                        f"paths contradict each other: {name!r} is {places[0]} and {places[1]}"
-                    )
-        if ROOT in above and not has_one_top:
-            raise ValueError(f"{ROOT!r} names the node above all paths, so it cannot be in one")
-        self.names = tuple(
-            dict.fromkeys([*(it[-1] for it in paths), *above, *([] if has_one_top else [ROOT])])
-        )
-        self.size, numbers = len(paths), {name: number for number, name in enumerate(self.names)}
-        self.root = numbers[paths[0][0] if has_one_top else ROOT]
+        mentioned = dict.fromkeys(node for path in paths for node in prefixes(path))
+        root = paths[0][:1] if len({path[0] for path in paths}) == 1 else ()
+        self.paths, self.size = list(dict.fromkeys([*paths, *mentioned, root])), len(paths)
+        self.names = name_nodes(self.paths, self.size)
+        numbers = {path: number for number, path in enumerate(self.paths)}
+        self.root = numbers[root]
         self.parents = np.full(len(self.names), -1)
         self.children: list[list[int]] = [[] for _ in self.names]
-        for name, parent in above.items():
-            if (node := numbers[name]) != self.root:
-                self.parents[node] = self.root if parent is None else numbers[parent]
-                self.children[self.parents[node]].append(node)
+        for path in mentioned:
+            if path != root:
+                self.parents[numbers[path]] = numbers[path[:-1]]
+                self.children[numbers[path[:-1]]].append(numbers[path])
 
     @cached_property
     def ancestors(self) -> np.ndarray:

@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
+from convfy._dask import is_dask, split_like
 from convfy._estimators.boosting import model_file
 from convfy._estimators.boosting.early_stopping import EarlyStopping
-from convfy._estimators.boosting.features import is_dask
 from convfy._estimators.boosting.model_file import replace_file
 from convfy._estimators.boosting.objective import BaseObjective
 from convfy._estimators.boosting.settings import OWN_NAMES, BoosterSettings, read_settings
@@ -158,8 +158,8 @@ class BaseBoostedClassifier(TreeClassifier):
         eval_set = eval_set or ()
         if not all(isinstance(entry, tuple | list) and 2 <= len(entry) <= 4 for entry in eval_set):
             raise ValueError("eval_set must be a list of (X, y), each with any weights and costs")
-        if is_dask(X) and (eval_set or costs is not None or is_cost_function(self.task)):
-            raise ValueError("eval_set and costs per row do not work with Dask collections")
+        if is_dask(X) and eval_set:
+            raise ValueError("eval_set does not work with Dask collections")
         settings = self._settings(eval_set)
         train = self._read_training(X, y, sample_weight, costs)
         return self._fit_rows(
@@ -180,11 +180,7 @@ class BaseBoostedClassifier(TreeClassifier):
             self.booster_, self.n_iter_, stopping = self._train(objective, settings, train, evals)
             self._curves = stopping.curves
         else:
-            import dask.array
-
-            columns = (
-                dask.array.from_array(a, (X.chunks[0],)) for a in (targets.labels, targets.weights)
-            )
+            columns = (split_like(X, it) for it in (objective.share(targets), targets.weights))
             self.booster_ = self._train_on_dask(objective, settings, X, *columns)
             self.n_iter_, self._curves = settings.rounds, []
         self.evals_result_ = [[task_loss for task_loss, _ in curve] for curve in self._curves]

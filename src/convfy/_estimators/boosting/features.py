@@ -11,6 +11,8 @@ import pandas as pd
 from scipy import sparse
 from sklearn.utils.validation import check_array
 
+from convfy._dask import is_dask
+
 Categories = dict[int, list[str]]
 """For the position of each text or categorical column, its values as text."""
 
@@ -79,10 +81,6 @@ def allowed_names(names: Any, refused: str) -> list[str]:
             taken.add(changed)
         allowed.append(changed)
     return allowed
-
-
-def is_dask(X: Any) -> bool:
-    return hasattr(X, "__dask_graph__")
 
 
 def _as_frame(X: Any, categories: Categories) -> Any:

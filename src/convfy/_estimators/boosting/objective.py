@@ -16,6 +16,8 @@ from convfy.tasks._single_label import read_indices
 
 # XGBoost's own floor. A Hessian of exactly 0 gives an all-zero model with no error.
 _MIN_CURVATURE = 1e-16
+# The libraries keep labels as float32, which holds every whole number up to this.
+_MAX_SHARED_ROWS = 2**24
 
 
 class BaseObjective(ABC):
@@ -27,6 +29,7 @@ class BaseObjective(ABC):
 
     # Older pickles lack these attributes.
     _has_default_strength = False
+    _shared_targets: TrainingLabels | None = None
     weight_unit: float | None = None
     """The weight that counts as one row. With None, each data set's own weights decide."""
 
@@ -77,6 +80,22 @@ class BaseObjective(ABC):
         if targets.costs is not None:
             data.convfy_targets = targets
             self._expect_row_costs(True)
+
+    def share(self, targets: TrainingLabels) -> np.ndarray:
+        """Return the labels to give to distributed workers, which get a copy of this objective.
+
+        The libraries pass only labels and weights to a worker. So where training needs costs per
+        row, each label is the number of its row, by which the objective looks both up.
+        """
+        if targets.costs_for(self.loss) is None:
+            return targets.labels
+        if len(targets.labels) > _MAX_SHARED_ROWS:
+            raise ValueError(
+                f"on Dask, costs per row at a strength above 0 take at most {_MAX_SHARED_ROWS:,} "
+                f"rows, got {len(targets.labels):,}: train at strength 0"
+            )
+        self._shared_targets = targets
+        return np.arange(len(targets.labels))
 
     def scores(self, outputs: Any) -> np.ndarray:
         """Return the loss's scores for a booster's raw outputs."""
@@ -133,6 +152,8 @@ class BaseObjective(ABC):
     def _targets(self, outputs: Any, labels: Any, weights: Any, data: Any = None) -> TrainingLabels:
         """Return the targets for these labels and weights, with any costs attached to `data`."""
         weights = np.ones(len(labels)) if weights is None else weights
+        if self._shared_targets is not None:
+            return self._shared_targets[np.asarray(labels, np.int64)]
         if self.has_row_costs:
             attached = getattr(data, "convfy_targets", None)
             if isinstance(attached, TrainingLabels) and np.array_equal(attached.labels, labels):

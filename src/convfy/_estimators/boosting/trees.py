@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from convfy._dask import computed, is_dask
 from convfy._estimators.base import TaskClassifier, refuse_times
 from convfy._estimators.boosting.features import (
     Categories,
     as_numbers,
     as_pandas,
     find_categories,
-    is_dask,
     with_zeros,
 )
 from convfy._estimators.boosting.objective import weight_unit
@@ -102,24 +102,19 @@ class TreeClassifier(TaskClassifier):
         self._categories = {place: list(values) for place, values in found.items()}
         self._category_values = {place: list(values.values()) for place, values in found.items()}
         X = as_numbers(X, self._categories)
-        y, sample_weight = (a.compute() if is_dask(a) else a for a in (y, sample_weight))
-        targets = self._read_targets(np.empty((X.shape[0], 0)), y, sample_weight, costs)
+        targets = self._read_targets(np.empty((X.shape[0], 0)), y, computed(sample_weight), costs)
         return TrainingSet.counted(X, targets)
 
     def _read_features(self, X: Any) -> Any:
         X = as_pandas(self._features(X))
         refuse_times(X)
-        if not is_dask(X) and not hasattr(X, "iloc") and not self._categories:
+        if not hasattr(X, "iloc") and not self._categories:
             X = as_numbers(X, {})
-        validate_data(self, _header(X), skip_check_array=True, reset=False)
+        validate_data(self, X, skip_check_array=True, reset=False)
         return as_numbers(X, self._categories)
 
     def _outputs(self, X: Any) -> np.ndarray:
-        X = self._read_features(X)
-        if not is_dask(X):
-            return self._outputs_of(X)
-        chunks = X.chunks[0], self._outputs_of(np.zeros((1, X.shape[1]))).shape[1:]
-        return np.asarray(X.map_blocks(self._outputs_of, chunks=chunks, meta=np.empty((0, 0))))
+        return self._outputs_of(self._read_features(X))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -9,9 +9,9 @@ from sklearn.model_selection import ParameterGrid
 
 from convfy._arrays.types import SameArray
 from convfy._checks import whole_number
+from convfy._dask import is_dask
 from convfy._estimators.boosting.classifier import BaseBoostedClassifier
 from convfy._estimators.boosting.early_stopping import BestRound
-from convfy._estimators.boosting.features import is_dask
 from convfy._estimators.boosting.trees import TrainingSet, TreeClassifier
 from convfy._estimators.training import default_strength
 from convfy._estimators.tuning import Fold, progress_bar, weighted_folds
