@@ -34,7 +34,7 @@ jobs:
           uv venv --seed --python ${{ matrix.python }}
           uv pip compile pyproject.toml --extra torch --extra jax --extra lightgbm --extra xgboost \
             --extra plots --resolution ${{ matrix.resolution }} --output-file "$RUNNER_TEMP/pins.txt"
-          grep -E '^(array-api-compat|duckdb|jax|lightgbm|matplotlib|narwhals|numba|numpy|openpyxl|pandas|scikit-learn|scipy|threadpoolctl|torch|tqdm|xgboost)==' \
+          grep -E '^(array-api-compat|jax|lightgbm|matplotlib|narwhals|numba|numpy|openpyxl|pandas|scikit-learn|scipy|skops|threadpoolctl|torch|tqdm|xgboost)==' \
             "$RUNNER_TEMP/pins.txt" > "$RUNNER_TEMP/direct.txt"
           uv pip install --editable . --group test ${{ matrix.tools }} --requirements "$RUNNER_TEMP/direct.txt"
           touch .venv/ready

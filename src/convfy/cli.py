@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -13,10 +13,15 @@ from convfy import __version__, tasks
 from convfy.errors import ConvergenceError
 
 _TASKS = (
-    "zero-one, reject:COST, top:K, ordinal, ordinal:squared, macro-f1, balanced-accuracy, kappa, "
-    "matthews, coverage:SHARE or selective-error:RATE"
+    "zero-one, reject:COST, top:K, ordinal, ordinal:squared, hierarchy, macro-f1, "
+    "balanced-accuracy, kappa, matthews, coverage:SHARE or selective-error:RATE"
 )
-_EXTRAS = {"lightgbm": "lightgbm", "xgboost": "xgboost", "matplotlib": "plots"}
+_EXTRAS = {
+    "lightgbm": "lightgbm",
+    "xgboost": "xgboost",
+    "matplotlib": "plots",
+    "pyarrow": "parquet",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,6 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if options.command == "demo":
             import_module("convfy._demo").demo()
+        elif options.command == "predict":
+            _predict(options)
         else:
             _compare(options)
     except ModuleNotFoundError as error:
@@ -65,43 +72,73 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--positive", metavar="CLASS", help="for --cost-columns (default: the later in order)")
     add("--ancestors", nargs="+", metavar="COLUMN", help="the label's taxonomy, from the top down")
-    add("--back-off", action="store_true", help="let the answer be one of those ancestors")
+    add("--back-off", action="store_true", help="let the answer be an inner node of the taxonomy")
     add("--groups", metavar="COLUMN", help="keep the rows of one value in one fold")
     add("--time", metavar="COLUMN", help="test on later rows than those of training")
     add("--levels", nargs="+", metavar="LEVEL", help="ordered labels, lowest first")
     columns: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLUMN"}
     add("--drop", help="columns to leave out", **columns)
-    add("--keep", help="columns to take as they are, though a note says otherwise", **columns)
+    add("--keep", help="columns to take as they are, also those of costs", **columns)
+    add("--missing", nargs="+", default=[], metavar="WORD", help="words for an empty cell")
     add("--model", choices=["linear", "lightgbm", "xgboost"], default="linear")
-    add("--decimal", choices=[".", ","], help="the decimal mark, if the file leaves it open")
-    add("--encoding", default="utf-8", help="of text files, such as cp1252 or utf-16")
     add("--json", action="store_true", help="print the results as JSON")
     add("--plot", metavar="FILE", help="draw the loss against the strength")
+    add("--save", metavar="FILE", help="fit the winner on all rows, for convfy predict")
+    _add_file_options(add)
+
+    summary = "score a table with a model from compare --save"
+    add = commands.add_parser("predict", help=summary, description=summary).add_argument
+    add("model", help="the saved model")
+    add("file", help="a table with the model's columns; it needs no label")
+    add("--output", required=True, metavar="CSV", help="for the decisions and probabilities")
+    add("--copy", help="columns to repeat in the output, such as an identifier", **columns)
+    _add_file_options(add)
     return parser
+
+
+def _add_file_options(add: Callable[..., object]) -> None:
+    add("--decimal", choices=[".", ","], help="the decimal mark, if the file leaves it open")
+    add("--encoding", default="utf-8", help="of text files, such as cp1252 or utf-16")
+
+
+def _predict(options: argparse.Namespace) -> None:
+    from convfy.compare._table_model import TableModel, check_output
+
+    check_output(options.output, options.model)
+    notes = TableModel.load(options.model).predict_file(
+        options.file,
+        options.output,
+        copy=_listed(options.copy),
+        decimal=options.decimal,
+        encoding=options.encoding,
+    )
+    for note in notes:
+        print("Note:", note, file=sys.stderr)
 
 
 def _compare(options: argparse.Namespace) -> None:
     import pandas as pd
 
     from convfy._labels import bind
-    from convfy.compare import read_hierarchy, read_table
+    from convfy.compare import read_table
     from convfy.compare._contest import compare_tidy
     from convfy.compare._splitting import Splitting
+    from convfy.compare._table_model import check_output
 
     # What can fail without the data fails before the work.
     if options.model != "linear":
         import_module(f"convfy.{options.model}")
     if options.plot:
         import_module("convfy.plots._canvas").check_target(Path(options.plot))
+    if options.save:
+        check_output(options.save, options.file, options.costs)
     splitting, costs = Splitting(options.groups, options.time), _cost_columns(options)
+    keep = _listed(options.keep)
     given = {
         "drop": _listed(options.drop),
-        "keep": [
-            *_listed(options.keep),
-            *splitting.columns,
-            *(ancestors := _listed(options.ancestors or [])),
-            *(it for it in costs if isinstance(it, str)),
-        ],
+        "keep": [*keep, *splitting.columns, *(it for it in costs if isinstance(it, str))],
+        "missing": options.missing,
+        "ancestors": _listed(options.ancestors or []),
         "decimal": options.decimal,
         "encoding": options.encoding,
     }
@@ -114,14 +151,7 @@ def _compare(options: argparse.Namespace) -> None:
     ]
     source = f"table = compare.read_table({', '.join(arguments)})"
     labels = table[options.label].to_numpy()
-    if ancestors or options.back_off:
-        if not ancestors or options.task or options.costs or options.levels or costs:
-            raise ValueError("--ancestors is a task of its own, and --back-off goes only with it")
-        goal = read_hierarchy(table, options.label, ancestors, options.back_off)
-        unused = [name for name in ancestors if name not in (options.label, *splitting.columns)]
-        table, source = table.drop(columns=unused), f"{source}.drop(columns={unused!r})"
-    else:
-        goal = _goal(options, labels, costs)
+    goal = _goal(options, labels, costs)
     if options.task == "kappa" and options.levels:
         levels = _levels(options, labels)
         bind(tasks.Ordinal(levels=levels), labels)  # names a label that is no level
@@ -129,9 +159,11 @@ def _compare(options: argparse.Namespace) -> None:
         column = f"table[{options.label!r}]"
         source += f"\n{column} = {column}.astype('category').cat.set_categories({levels}, True)"
     result = replace(
-        compare_tidy(table, options.label, goal, options.model, splitting), source=source
+        compare_tidy(table, options.label, goal, options.model, splitting, keep), source=source
     )
     print(json.dumps(result.to_dict(), indent=2) if options.json else result)
+    if options.save:
+        result.fit().save(options.save)
     if options.plot:
         import_module("convfy.plots").loss_against_strength(result).savefig(options.plot, dpi=150)
 
@@ -166,6 +198,10 @@ def _goal(options: argparse.Namespace, labels: Any, costs: list[Any]) -> Any:
     from convfy.compare import read_costs
     from convfy.sklearn import CostColumns
 
+    if options.ancestors or options.back_off or options.task == "hierarchy":
+        if options.task not in (None, "hierarchy") or options.costs or options.levels or costs:
+            raise ValueError("--ancestors and --back-off go only with --task hierarchy")
+        return tasks.Hierarchy(sorted(set(map(str, labels))), options.back_off)
     if (options.costs or costs) and (options.task or options.levels or (options.costs and costs)):
         raise ValueError("costs are a task of their own: give one kind, without --task or --levels")
     if options.costs:

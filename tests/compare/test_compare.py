@@ -3,7 +3,6 @@
 import gzip
 import json
 
-import duckdb
 import numpy as np
 import pandas as pd
 import pytest
@@ -39,6 +38,7 @@ SAVED = {
     "title.csv": ("Loans by risk, 2024\n\n" + EUROPEAN).encode(),
     "padded-title.csv": ("Loans;;;\n;;;\n" + EUROPEAN + ";;;\n;;;\n").encode(),
     "empty-rows.csv": (CLEAN.replace("\n", "\n\n", 5) + "  \nTotal: 120 rows\n").encode(),
+    "excel.csv": ("sep=;\n" + EUROPEAN).encode(),
     "quoted.csv": TABLE.to_csv(index=False, sep=";", quoting=1).encode(),
     "row-numbers.csv": TABLE.to_csv(na_rep="NA").encode(),
     "formatted.csv": TABLE.assign(amount=TABLE.amount.map("${:,.2f}".format))
@@ -59,9 +59,7 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(name, tmp_path):
     if name in SAVED:
         (tmp_path / name).write_bytes(SAVED[name])
     else:
-        duckdb.from_df(TABLE.astype({"city": object, "risk": object})).write_parquet(
-            str(tmp_path / name)
-        )
+        TABLE.to_parquet(tmp_path / name)
     table = read_table(tmp_path / name, "risk")
     assert_frame_equal(table, TABLE.astype({"city": object, "risk": object}))
     assert "read as categories: ['city']" in table.attrs["notes"]
@@ -171,7 +169,7 @@ def test_the_verdict_needs_two_standard_errors(difference, verdict, winner):
         (CLEAN, ["--task", "top:3"], "k must be less than the 3 classes"),
         (CLEAN, ["--plot", "loss.txt"], "needs the ending of an image"),
         (CLEAN + "about 5,1,Lyon,low\n", [], "column 'amount' holds numbers, but also 'about 5'"),
-        (CLEAN + "5,1,Paris, Texas,low\n", [], "more cells than the header"),
+        (CLEAN + "5,1,Paris, Texas,low\n", [], "'low' in column 5, which has no name"),
         ("a,risk\n1,low\n2,low\n", [], "only one class, 'low'"),
         ("a,risk\n", [], "no labelled rows"),
         ("a,a,risk\n1,2,low\n", [], "2 columns are named 'a'"),

@@ -10,10 +10,11 @@ import pytest
 from sklearn.metrics import f1_score
 
 from convfy.cli import main
+from convfy.compare import TableModel, compare, read_table
 from convfy.compare import _judging as judging
-from convfy.compare import compare
 from convfy.compare._splitting import Splitting, in_time_order
 from convfy.metrics import MacroF1
+from convfy.sklearn import CostColumns
 
 rng = np.random.default_rng(0)
 SIGNAL = rng.normal(size=300)
@@ -64,12 +65,18 @@ def run(tmp_path, capsys, label, *options):
 )
 @pytest.mark.full(when=lambda case: case.options[2] in ("macro-f1", "selective-error:0.05"))
 def test_each_goal_is_judged_and_its_code_runs(options, tmp_path, capsys):
-    result, names = json.loads(run(tmp_path, capsys, *options, "--json")[1].out), {}
+    printed = run(tmp_path, capsys, *options, "--json", "--save", str(tmp_path / "model"))[1]
+    result, names = json.loads(printed.out), {}
     exec(result["code"], names)
     assert names["model"][0].feature_names_in_.tolist() == ["x"]
+    TABLE[["amount", "x"]].to_csv(tmp_path / "new.csv", index=False)
+    saved = TableModel.load(tmp_path / "model")
+    saved.predict_file(tmp_path / "new.csv", tmp_path / "scored.csv")
+    decisions = pd.read_csv(tmp_path / "scored.csv").decision
+    assert decisions.tolist() == names["predict"](tmp_path / "new.csv").tolist()
     argmax, bayes, ours = result["methods"]
     if "coverage:0.7" in options:
-        assert bayes["budget"] == pytest.approx(0.7, abs=0.03)
+        assert bayes["budget"] == ours["budget"] == pytest.approx(0.7)
         assert argmax["budget"] == 1
         assert bayes["loss"] < argmax["loss"]
     elif "selective-error:0.05" in options:
@@ -81,7 +88,7 @@ def test_each_goal_is_judged_and_its_code_runs(options, tmp_path, capsys):
         )
     elif "--ancestors" in options:
         assert 0.3 < bayes["loss"] < 0.6
-        assert "['upper', 'high']" in result["code"] or "argmax" in result["winner"]
+        assert "('upper', 'high')" in result["code"] or "argmax" in result["winner"]
     else:
         assert 0.05 < bayes["loss"] < 0.35
         assert 0.05 < ours["loss"] < 0.35
@@ -126,7 +133,7 @@ def test_a_metrics_loss_and_error():
         (["status", "--cost-columns", "1", "amount"], "with --positive"),
         (["status", "--time", "customer"], "write times as numbers"),
         (["status", "--time", "day", "--groups", "customer"], "not both"),
-        (["grade", "--ancestors", "status"], "has two paths"),
+        (["grade", "--ancestors", "band", "--task", "kappa"], "only with --task hierarchy"),
         (["status", "--groups", "grade"], "more than 5 groups"),
     ],
 )
@@ -153,3 +160,41 @@ def test_early_rows_of_one_class_and_columns_named_twice():
         compare(table, "y", time="t", drop="t")
     with pytest.raises(ValueError, match=r"month\.year"):
         compare(table.assign(t=1.2020 + table.t % 12), "y", time="t")
+
+
+@pytest.mark.parametrize(
+    "form", ["%d/%m/%Y", "%d.%m.%Y %H:%M", "%d %b %Y", "%m/%d/%y", "%B %d, %Y"]
+)
+def test_dates_as_people_write_them_give_the_order(form):
+    ordered = in_time_order(TABLE.assign(text=TABLE.day.dt.strftime(form)), "text")
+    assert ordered.day.is_monotonic_increasing
+
+
+@pytest.mark.parametrize("days", [["01/02/2024", "03/04/2024"], ["13/02/2024", "02/13/2024"]])
+def test_a_day_that_could_be_a_month_is_refused(days):
+    with pytest.raises(ValueError, match="the day or the month first"):
+        in_time_order(pd.DataFrame({"day": days}), "day")
+
+
+def test_a_row_without_a_group_is_its_own():
+    units = Splitting("who").units(pd.DataFrame({"who": ["a", None, "b", None, "a"]}))
+    assert units.tolist() == [0, 2, 1, 3, 0]
+
+
+def test_a_column_of_costs_may_have_a_unit_and_is_a_feature_if_it_is_kept():
+    table = TABLE[["x"]].assign(amount="EUR " + TABLE.amount.astype(str) + ".5")
+    table["y"], costs = TABLE.amount > 250, CostColumns(10, "amount")
+    without, kept = (compare(table, "y", costs, keep=it, folds=2) for it in ([], ["amount"]))
+    assert kept.table.amount.tolist() == (TABLE.amount + 0.5).tolist()
+    assert kept.methods[1].loss < without.methods[1].loss / 2
+
+
+def test_ragged_levels_with_repeated_names_lose_no_row(tmp_path, capsys):
+    paths = [["Food", "Other", None], ["Toys", "Other", "Kite"], ["Toys", "Toys", None]]
+    table = pd.DataFrame(paths * 20, columns=["top", "middle", "low"])
+    table.assign(x=np.arange(60) % 3).to_csv(tmp_path / "table.csv", index=False)
+    table = read_table(tmp_path / "table.csv", "low", ancestors=["top", "middle"])
+    assert table.low.tolist() == ["Food > Other", "Toys > Other > Kite", "Toys > Toys"] * 20
+    table.to_csv(tmp_path / "paths.csv", index=False)
+    assert main(["compare", str(tmp_path / "paths.csv"), "--label=low", "--task=hierarchy"]) == 0
+    assert "60 rows, linear model, Hierarchy([['Food', 'Food > Other'], " in capsys.readouterr().out

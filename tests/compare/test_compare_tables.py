@@ -1,6 +1,5 @@
 """Tables and cost files that are easy to misread."""
 
-import duckdb
 import numpy as np
 import pandas as pd
 import pytest
@@ -47,14 +46,45 @@ def test_padded_codes_stay_apart_as_features_and_whole_labels_still_merge(read):
     assert table.to_dict("list") == {"a": ["0110", "110", "200"], "b": [1, 2, 3], "y": [1, 1, 2]}
 
 
-@pytest.mark.parametrize("labels", [["TRUE", "FALSE"], [1, 2], ["-", "None"]])
+@pytest.mark.parametrize("labels", [["TRUE", "FALSE"], [1, 2]])
 @pytest.mark.parametrize("mark", ["NA", r"\N"])
-def test_a_missing_label_is_no_class_unless_it_is_kept(read, labels, mark):
+def test_among_numbers_a_missing_label_is_no_class_unless_it_is_kept(read, labels, mark):
     content = pd.DataFrame({"a": 0, "y": [*labels, mark]})
     table = read(content)
     assert table.y.tolist() == labels
-    assert f"left out 1 row(s) without a label, counting {[mark]}" in notes(table)
+    assert "left out 1 row(s) without a label" in notes(table)
     assert read(content, keep=["y"]).y.tolist() == [*map(str, labels), mark]
+
+
+def test_everything_in_doubt_goes_into_one_question(read):
+    table = TABLE.assign(
+        rank=rng.permutation(80) + 1,
+        day=DAYS,
+        size=TABLE.amount.astype(str).where(TABLE.index != 7, "unknown"),
+        y=TABLE.y.where(TABLE.index % 3 > 0, "NA"),
+    )
+    with pytest.raises(ValueError, match="--keep y for classes, or --missing NA") as error:
+        read(table)
+    for question in ("--keep rank", "--time day", "but also 'unknown'"):
+        assert question in str(error.value)
+    answered = read(table, keep=["y", "rank"], drop=["day"], missing=["unknown"])
+    assert answered.y.tolist() == table.y.tolist()
+    assert answered["rank"].tolist() == table["rank"].tolist()
+    assert answered["size"].isna().tolist() == [row == 7 for row in range(80)]
+    assert set(read(table[["rate", "y"]], missing=["NA"]).y) == {"bad", "good"}
+
+
+def test_a_sorted_salary_is_a_feature(read):
+    salary = np.sort(rng.choice(np.arange(20_000, 90_000), 80, replace=False))
+    table = read(TABLE.assign(salary=salary))
+    assert table.salary.tolist() == salary.tolist()
+    assert compare(table, "y", folds=2).methods[1].loss < 0.15
+
+
+def test_durations_and_truth_values_are_numbers(read):
+    table = read("time,is_new,y\n3:07,true,a\n12:00,FALSE,b\n1:00:05,,a\n")
+    assert table.time.tolist() == [187, 720, 3605]
+    assert table.is_new.tolist()[:2] == [1, 0]
 
 
 def titles(separator, changes):
@@ -83,22 +113,27 @@ def test_a_cell_in_quotes_may_hold_lines_separators_and_quotes(read, separator):
 @pytest.mark.parametrize(
     ("cells", "reason"),
     [
-        (1001 + 7 * np.arange(80), "identifiers"),
-        (rng.permutation(80), "identifiers"),
-        ([f"C{row}" for row in range(80)], "text that differs in most rows"),
+        (1001 + np.arange(80), "may number the rows"),
+        (rng.permutation(80), "may number the rows"),
+        ([f"C{row}" for row in range(80)], "holds text that differs in most rows"),
         *(
-            (DAYS.strftime(form), "dates or times")
-            for form in ("%Y-%m-%d", "%d.%m.%Y %H:%M", "%m/%d/%y", "%d-%b-%y", "%B %d, %Y", "%H:%M")
+            (DAYS.strftime(form), "holds dates")
+            for form in ("%Y-%m-%d", "%d.%m.%Y %H:%M", "%m/%d/%y", "%d-%b-%y", "%B %d, %Y")
         ),
     ],
 )
-def test_a_column_that_is_no_feature_is_left_out_unless_it_is_kept(read, cells, reason):
-    table = read(TABLE.assign(extra=cells))
-    assert_frame_equal(table, TABLE)
-    assert f"left out column 'extra', which holds {reason}" in notes(table)
+def test_a_column_that_may_be_no_feature_is_asked_about(read, cells, reason):
+    with pytest.raises(ValueError, match=f"'extra' {reason}: give --drop extra, or --keep extra"):
+        read(TABLE.assign(extra=cells))
+    assert_frame_equal(read(TABLE.assign(extra=cells), drop=["extra"]), TABLE)
     assert "extra" in read(TABLE.assign(extra=cells), keep=["extra"])
-    with pytest.raises(ValueError, match="no feature is left: left out column 'extra'"):
-        read(TABLE[["y"]].assign(extra=cells))
+
+
+@pytest.mark.parametrize("name", ["id", "Customer ID", "loanId"])
+def test_a_column_that_is_called_an_identifier_and_never_repeats_is_left_out(read, name):
+    table = read(TABLE.assign(**{name: 1001 + 7 * np.arange(80), "paid": rng.random(80)}))
+    assert list(table) == [*TABLE, "paid"]
+    assert f"left out column {name!r}, which holds identifiers" in notes(table)
 
 
 def test_an_identifier_does_not_give_a_sorted_label_away(read):
@@ -111,7 +146,6 @@ def test_an_identifier_does_not_give_a_sorted_label_away(read):
     "rows",
     [
         f"{TABLE.amount.sum()},0.5,Total",
-        f"{TABLE.amount.sum()},0.5,Gesamt",
         "Total,12,80\nAverage,0.5,1",
     ],
 )
@@ -121,9 +155,16 @@ def test_a_row_of_totals_is_no_example(read, rows):
     assert "totals" in notes(table)
 
 
+def test_a_last_row_with_a_label_of_its_own_is_asked_about(read):
+    text = TABLE.to_csv(index=False) + f"{TABLE.amount.sum()},0.5,Gesamt"
+    with pytest.raises(ValueError, match="--missing Gesamt"):
+        read(text)
+    assert_frame_equal(read(text, missing=["Gesamt"]), TABLE)
+
+
 def test_a_short_row_and_labels_that_look_alike_get_a_note(read):
     table = read("y,a,b\ngood,1,2\nbad,3\nGood.,4,5\n")
-    assert "1 row(s) have fewer cells than the header, first on line 3" in notes(table)
+    assert "1 row(s) are short, first on line 3" in notes(table)
     assert "['Good.', 'good'] look alike" in notes(table)
 
 
@@ -142,7 +183,9 @@ def test_amounts_in_one_unit_are_numbers(read, form):
 @pytest.mark.parametrize("units", [("EUR ", "USD "), ("$", "€"), ("EUR ", "about ")])
 def test_amounts_in_several_units_are_refused(read, units):
     cells = [f"{units[row == 5]}{amount}" for row, amount in enumerate(TABLE.amount)]
-    with pytest.raises(ValueError, match="column 'amount' holds amounts that do not share a unit"):
+    with pytest.raises(
+        ValueError, match=r"column 'amount' holds numbers, but (in the units|also 'about)"
+    ):
         read(TABLE.assign(amount=cells))
 
 
@@ -152,7 +195,7 @@ def test_a_workbook_is_read_with_its_own_numbers(tmp_path):
         typed = TABLE.assign(amount=TABLE.amount.map("{:.0f},0".format), rate=TABLE.rate + 1)
         pd.DataFrame(["Exported today"]).to_excel(book, sheet_name="cover")
         typed.assign(day=DAYS).to_excel(book, sheet_name="loans", startrow=2, index=False)
-    table = read_table(tmp_path / "table.xlsx", "y")
+    table = read_table(tmp_path / "table.xlsx", "y", drop=["day"])
     assert_frame_equal(table, TABLE.assign(rate=TABLE.rate + 1))
     assert "only the sheet 'loans'" in notes(table)
     pd.DataFrame([[0, 0.5], [7, 0]], [1, 2], [1, 2]).to_excel(tmp_path / "costs.xlsx")
@@ -162,21 +205,29 @@ def test_a_workbook_is_read_with_its_own_numbers(tmp_path):
         read_table(tmp_path / "table.xlsx", "y")
 
 
-def test_a_header_as_r_writes_it_gets_the_true_reason_and_a_cure(read):
-    text = TABLE.to_csv(index_label=False)
-    with pytest.raises(ValueError, match=r"line 2 of .* as R writes them, start the header with"):
-        read(text)
-    assert_frame_equal(read("," + text), TABLE)
+@pytest.mark.parametrize("separator", [" ", "\t", ","])
+def test_a_table_as_r_writes_it(read, separator):
+    table = TABLE.assign(town=pd.Series(["New York", "Lyon"] * 40, dtype=object))
+    named = table.set_axis([str(row + 1) for row in range(80)])
+    assert_frame_equal(read(named.to_csv(sep=separator, index_label=False, quoting=2)), table)
+
+
+@pytest.mark.parametrize("separator", [" ", ","])
+def test_costs_as_r_writes_them(separator, tmp_path):
+    text = '"lend" "refuse"\n"bad" 5 0\n"good" 0 1.5\n'
+    (tmp_path / "costs.txt").write_text(text.replace(" ", separator))
+    expected = CostMatrix([[5, 0], [0, 1.5]], ["bad", "good"], ["lend", "refuse"])
+    assert read_costs(tmp_path / "costs.txt", ["bad", "good"]) == expected
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("bad,good\nbad,0,5\ngood,1,0\n", "column 3 of .* no name in the header.* as R writes"),
-        (",bad,good,why\nbad,0,5,lost\ngood,1,0,\n", r"column 4 \('why'\) .* text, \['lost'\]"),
-        (",bad,good\nbad,0,5,lost\ngood,1,0\n", "column 4 of .* remove it if it is remarks"),
-        (",bad,good\n,EUR,EUR\nbad,0,5\ngood,1,0\n", "a row that names no class"),
-        (",bad,good\nbad,0,\ngood,1,0\n", r"column 3 \('good'\) .* needs a number for each class"),
+        (",bad,good,why\nbad,0,5,lost\ngood,1,0,\n", "column 'why' .* but has 'lost'"),
+        (",bad,good\nbad,0,5,lost\ngood,1,0\n", "needs a name above each column"),
+        (",bad,good\n,EUR,EUR\nbad,0,5\ngood,1,0\n", "a class before each row"),
+        (",bad,good\nbad,0,\ngood,1,0\n", "column 'good' .* needs a number for each class"),
+        (",bad,good\nbad,0,$5\ngood,1%,0\n", "several units"),
     ],
 )
 def test_a_cost_file_is_refused_for_the_true_reason(text, message, tmp_path):
@@ -185,10 +236,10 @@ def test_a_cost_file_is_refused_for_the_true_reason(text, message, tmp_path):
         read_costs(tmp_path / "costs.csv", ["bad", "good"])
 
 
-@pytest.mark.parametrize("value", ["[1, 2]", "{'a': 1}"])
+@pytest.mark.parametrize("value", [[1, 2], {"a": 1}])
 def test_a_nested_parquet_column_is_refused_by_name(value, tmp_path):
     path = tmp_path / "table.parquet"
-    duckdb.sql(f"select 1 as a, {value} as tags, 'x' as y").write_parquet(str(path))
+    pd.DataFrame({"a": [1], "tags": [value], "y": ["x"]}).to_parquet(path)
     with pytest.raises(ValueError, match="column 'tags' holds lists"):
         read_table(path, "y")
     assert list(read_table(path, "y", drop=["tags"])) == ["a", "y"]

@@ -22,7 +22,9 @@ PATHS = [
     ["Toys"],
 ]
 TEXTS = [" > ".join(path) for path in PATHS]
-LEVELS = pd.DataFrame([path + [None] * (3 - len(path)) for path in PATHS], columns=["top", "middle", "low"])
+LEVELS = pd.DataFrame(
+    [path + [None] * (3 - len(path)) for path in PATHS], columns=["top", "middle", "low"]
+)
 
 
 @pytest.mark.parametrize(

@@ -1,192 +1,127 @@
-"""Reading the numbers among a table's text cells."""
+"""Reading the numbers among a column's cells."""
 
 import re
-from collections.abc import Collection
-from numbers import Real
+import unicodedata
+from collections.abc import Collection, Iterable
+from numbers import Number
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-# These mark a missing cell even among text labels, where a dash or "none" may be a class.
-_NO_VALUE = {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "\\n", "?"}
-_NO_NUMBER = _NO_VALUE | {"none", "-", "--", "\u2013", "\u2014", "."}
-_SIGN = r"[$\u20ac\u00a3\u00a5%]"
-# Currency and percent signs, and the spaces and apostrophes that group digits.
-_DECORATION = rf"{_SIGN}|(?<=\d)[\s'\u2019](?=\d{{3}}\b)"
-# A currency's code before a number, or any word after it. "A11" and "Zone 1" are names.
-_AMOUNT = r"[-+(\u2212]?[\d.,][\d.,\s'\u2019]*?\)?"
-_WITH_UNIT = re.compile(
-    rf"(?P<before>[A-Z]{{3}})\s+{_AMOUNT}|{_AMOUNT}\s+(?P<after>[^\W\d][\w/.]*)"
+NO_VALUE = frozenset({"na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "\\n", "?"})
+"""Words for a missing cell. Among numbers, "none" and a dash are too."""
+_NO_NUMBER = NO_VALUE | {"none", "-", "--", "\u2013", "\u2014", "."}
+_TRUTH = {"true": "1", "false": "0"}
+_CURRENCIES = "$\u20ac\u00a3\u00a5"
+# A currency before a number, or any word after it. "A11" and "Zone 1" are names.
+_AMOUNT = re.compile(
+    rf"(?P<sign>[-+]?)(?P<before>[{_CURRENCIES}]|[A-Z]{{3}} )? ?"
+    r"(?P<number>[-+]?[\d.,]+(?:[ '\u2019]\d{3}[\d.,]*)*(?:[eE][-+]?\d+)?)"
+    rf"(?P<after> ?[{_CURRENCIES}%]| [^\W\d][\w/.]*)?"
 )
-# With more distinct numbers than this, a column that also has text is no set of categories.
-_MAX_NUMERIC_CATEGORIES = 12
+_DURATION = re.compile(r"\d+(?::[0-5]\d){1,2}(?:\.\d+)?")
+_THOUSANDS = {".": ",", ",": "."}
+_NUMBER = {
+    mark: re.compile(
+        rf"[-+]?(?=\D?\d)(?:\d*|[1-9]\d?\d?(?:\{group}\d{{3}})+)(?:\{mark}\d*)?(?:[eE].+)?"
+    )
+    for mark, group in _THOUSANDS.items()
+}
 
 
-def _pattern(decimal: str, group: str) -> re.Pattern[str]:
-    point, digits = re.escape(decimal), rf"\d+|[1-9]\d{{0,2}}(?:{re.escape(group)}\d{{3}})+"
-    return re.compile(rf"[+-]?(?:(?:{digits})(?:{point}\d*)?|{point}\d+)(?:[eE][+-]?\d+)?")
+def text_of(cell: Any) -> str:
+    """Return a cell as text. A workbook may hold the code 12 as 12.0, and macOS splits accents."""
+    is_whole = isinstance(cell, float) and cell.is_integer()
+    return unicodedata.normalize("NFC", str(int(cell) if is_whole else cell).strip())
 
 
-_GROUP = {".": ",", ",": "."}
-_NUMBER = {decimal: _pattern(decimal, group) for decimal, group in _GROUP.items()}
+def read_cell(cell: Any) -> tuple[float, float, str]:
+    """Return its number with a decimal point and with a decimal comma, or NaN; and its unit."""
+    if isinstance(cell, Number | np.bool_):
+        return float(cell), float(cell), ""  # type: ignore[arg-type]
+    text = unicodedata.normalize("NFKC", str(cell)).strip().replace("\u2212", "-")
+    if text.startswith("(") and text.endswith(")"):  # an accountant's minus
+        text = f"-{text[1:-1]}"
+    if _DURATION.fullmatch(text):
+        seconds = float(np.polyval([float(part) for part in text.split(":")], 60))
+        return seconds, seconds, "m:ss"
+    if not (amount := _AMOUNT.fullmatch(_TRUTH.get(text.lower(), text))):
+        return np.nan, np.nan, ""
+    number = amount["sign"] + re.sub("[ '\u2019]", "", amount["number"])
+    with_point, with_comma = (
+        float(number.replace(group, "").replace(mark, "."))
+        if _NUMBER[mark].fullmatch(number)
+        else np.nan
+        for mark, group in _THOUSANDS.items()
+    )
+    return with_point, with_comma, f"{amount['before'] or ''}{amount['after'] or ''}".strip()
 
 
-class _Column:
-    """The distinct cells of a text column, and what each is under either decimal mark."""
+def units_agree(units: Collection[str]) -> bool:
+    """Tell whether there is only one. People leave a currency sign out at will, but no other."""
+    named = set(units) - {""}
+    return len(set(units)) <= 1 or (len(named) == 1 and named <= set(_CURRENCIES))
 
-    def __init__(self, name: Any, cells: pd.Series, takes_units: bool) -> None:
+
+class Cells:
+    """The distinct cells of a column, as text and as numbers. `missing` are words for no value."""
+
+    def __init__(self, column: pd.Series, missing: Collection[str] = ()) -> None:
+        self.name, self._index = column.name, column.index
         try:
-            self.name, (self.codes, distinct) = name, pd.factorize(cells)
+            self._codes, distinct = pd.factorize(column.mask(column.isin(["", *missing])))
         except TypeError as error:
-            raise ValueError(
-                f"column {name!r} holds lists or other values that are neither numbers nor text: "
-                "leave it out with --drop"
-            ) from error
-        self.texts = np.array([str(cell).strip() for cell in distinct], object)
-        self.missing = np.array([text.lower() in _NO_NUMBER for text in self.texts], bool)
-        self.unit = _shared_unit(name, self.texts[~self.missing]) if takes_units else ""
-        bare = [re.sub(_DECORATION, "", text.replace(self.unit, "")) for text in self.texts]
-        bare = [text.strip().replace("\u2212", "-") for text in bare]
-        bare = [re.sub(r"^\((.+)\)$", r"-\1", text) for text in bare]  # an accountant's minus
-        self.values = {mark: np.array([_number(text, mark) for text in bare]) for mark in _GROUP}
-        # A workbook's own numbers are the same under either mark.
-        self.is_typed = np.array([_is_typed_number(cell) for cell in distinct], bool)
-        for values in self.values.values():
-            values[self.is_typed] = np.asarray(distinct)[self.is_typed]
-        readable = {mark: ~np.isnan(values) for mark, values in self.values.items()}
-        self.is_number = readable["."] | readable[","]
-        self.is_numeric = bool(self.is_number.any() and (self.is_number | self.missing).all())
-        # The marks under which every number can be read.
-        self.marks = {mark for mark in _GROUP if (readable[mark] == self.is_number).all()}
+            raise ValueError(f"column {self.name!r} holds lists: --drop {self.name}") from error
+        self.texts = np.array([text_of(cell) for cell in distinct], object)
+        read = pd.DataFrame([read_cell(cell) for cell in distinct], columns=[".", ",", "unit"])
+        self._values = {mark: read[mark].to_numpy(float) for mark in _THOUSANDS}
+        self.numbers = np.fmax(*self._values.values())
+        is_number = ~np.isnan(self.numbers)
+        self.words = [text for text in self.texts[~is_number] if text.lower() not in _NO_NUMBER]
+        self.units = set(read["unit"][is_number & (self.numbers != 0)])
+        self.are_numbers = bool(is_number.any()) and not self.words and units_agree(self.units)
+        self.marks = {it for it in _THOUSANDS if not np.isnan(self._values[it][is_number]).any()}
+        """The decimal marks with which every number can be read."""
 
-    def _merges(self, among: np.ndarray, spellings: list[Any]) -> bool:
-        """Tell whether two of the cells `among` have one value, but differ in their `spellings`."""
-        values = self.values[max(self.marks, default=".")][among]
-        return len(set(values)) < len(set(zip(values, np.array(spellings)[among], strict=True)))
+    def as_text(self) -> pd.Series:
+        return pd.Series(np.append(self.texts, np.nan)[self._codes], self._index, object)
 
-    def are_codes(self) -> bool:
-        """Tell whether reading numbers would merge codes, such as 0110 and 110."""
-        padding = [len(text) - len(re.sub(r"^0+(?=\d)", "", text)) for text in self.texts]
-        return self._merges(self.is_number, padding)
-
-    def are_levels(self) -> bool:
-        """Tell numeric labels from names, such as 1.1 and 1.10, or 1, 2 and None."""
-        # 1 and 1.0 are one class, but 1E3 and 10E2, or numbers too long for a float, are not.
-        spellings = [re.sub(r"^\+|[.,]0{0,2}$|[.,](?=\d{3}\b)", "", text) for text in self.texts]
-        is_named = any(text.lower() == "none" for text in self.texts)
-        return not is_named and not self._merges(self.is_number, spellings)
-
-    def spread_out(self, values: np.ndarray) -> np.ndarray:
-        return np.asarray(np.append(values, np.nan)[self.codes])
-
-    def as_text(self, missing: Collection[str]) -> np.ndarray:
-        is_missing = [text.lower() in missing for text in self.texts]
-        return self.spread_out(np.where(is_missing, np.nan, self.texts))
-
-    def refuse_stray_text(self) -> None:
-        odd = ~(self.is_number | self.missing)
-        if odd.any() and self.is_number.sum() > max(_MAX_NUMERIC_CATEGORIES, odd.sum()):
-            raise ValueError(
-                f"column {self.name!r} holds numbers, but also {self.texts[odd][0]!r}: correct "
-                "or empty that cell, or leave the column out with --drop"
-            )
-
-    def as_numbers(
-        self, marks_elsewhere: set[str], decimal: str | None, doubted: str
-    ) -> np.ndarray:
-        marks = self.marks & {decimal} if decimal else self.marks
-        if len(marks) == 2 and len(marks_elsewhere) == 1:
-            marks = marks_elsewhere
-        written = self.texts[self.is_number & ~self.is_typed]
-        if len(signs := {sign for text in written for sign in re.findall(_SIGN, text)}) > 1:
-            raise _several_units(self.name, signs)
-        unclear = [text for text in written if set(doubted) & set(text.replace(self.unit, ""))]
-        if len(marks) == 2 and unclear:
+    def as_numbers(self, file_marks: set[str]) -> pd.Series:
+        """Return the numbers. A cell such as 1,234 is read with the file's one decimal mark."""
+        marks = self.marks if len(self.marks) < 2 else file_marks
+        unclear = self.texts[(self._values["."] != self._values[","]) & ~np.isnan(self.numbers)]
+        if len(marks) != 1 and len(unclear):
             raise ValueError(
                 f"{unclear[0]!r} in column {self.name!r} could have a decimal mark or a thousands "
-                "separator: say which mark is the decimal one with --decimal"
+                "separator: write all numbers one way, and give --decimal"
             )
-        if not marks:
-            mark = f"the decimal mark {decimal!r}" if decimal else "one decimal mark"
-            raise ValueError(f"column {self.name!r} does not keep to {mark}")
-        return self.spread_out(self.values["." if "." in marks else ","])
+        if np.isinf(values := self._values[max(marks, default=".")]).any():
+            raise ValueError(f"column {self.name!r} has an infinite value")
+        return pd.Series(np.append(values, np.nan)[self._codes], self._index)
 
 
-def _is_typed_number(cell: Any) -> bool:
-    return isinstance(cell, Real) and not isinstance(cell, bool)
+def shown_marks(columns: Iterable[Cells]) -> set[str]:
+    """Return the decimal marks that some of these columns can only be read with."""
+    return {mark for it in columns if it.are_numbers and len(it.marks) == 1 for mark in it.marks}
 
 
-def _shared_unit(name: Any, texts: np.ndarray) -> str:
-    """Return the unit that every cell has, or "". Refuse many amounts in several units."""
-    found = [_WITH_UNIT.fullmatch(text) for text in texts if text != "0"]
-    units = [it["before"] or it["after"] for it in found if it]
-    if len(set(units)) == 1 and len(units) == len(found):
-        return str(units[0])
-    if len(units) > max(_MAX_NUMERIC_CATEGORIES, len(found) / 2):
-        others = [text for text in texts if text != "0" and not _WITH_UNIT.fullmatch(text)]
-        raise _several_units(name, {*units, *others[:1]})
-    return ""
-
-
-def _several_units(name: Any, units: set[str]) -> ValueError:
-    return ValueError(
-        f"column {name!r} holds amounts that do not share a unit, with {sorted(units)[:5]}: "
-        "convert them to one, or leave the column out with --drop"
-    )
-
-
-def _number(text: str, decimal: str) -> float:
-    if not _NUMBER[decimal].fullmatch(text):
-        return np.nan
-    return float(text.replace(_GROUP[decimal], "").replace(decimal, "."))
-
-
-def with_numbers(
-    table: pd.DataFrame, label: Any = None, decimal: str | None = None, keep: Collection[Any] = ()
-) -> pd.DataFrame:
-    """Return `table` with only float and text columns; the `label` column may also be integers.
-
-    A text column whose cells are all numbers, or marks of a missing one, becomes floats. Notes on
-    the units that were taken off are in `attrs["units"]`. In the columns `keep`, words stay words.
-    """
-    texts = {
-        name: _Column(name, cells, takes_units=name not in (label, *keep))
-        for name, cells in table.items()
-        if cells.dtype.kind not in "biuf"
-        and not (name == label and getattr(cells.dtype, "ordered", False))
-    }
-    marks = {mark for c in texts.values() if c.is_numeric and len(c.marks) == 1 for mark in c.marks}
-    # Semicolons are the habit of those who write a thousand as 1.000.
-    result, doubted = table.copy(), ",." if table.attrs.get("separator") == ";" else ","
-    result.attrs["units"] = []
-    for name, column in texts.items():
-        is_numeric = column.is_numeric and not column.are_codes()
-        if name == label:
-            has_kept_marks = label in keep and column.missing.any()
-            is_numeric = is_numeric and column.are_levels() and not has_kept_marks
-        elif name not in keep:
-            column.refuse_stray_text()
-        if is_numeric:
-            result[name] = column.as_numbers(marks, decimal, doubted)
-            if column.unit:
-                result.attrs["units"].append(f"read column {name!r} as numbers of {column.unit!r}")
-        else:
-            missing = _NO_VALUE if name == label and label not in keep else {""}
-            result[name] = pd.Series(column.as_text(missing), table.index, object)
-    for name, cells in table.items():
-        if name not in texts and name != label:
-            result[name] = cells.to_numpy(float, na_value=np.nan)
-    return result
+def decimal_marks(
+    given: str | None, shown: set[str], separator: str | None, earlier: str | None = None
+) -> set[str]:
+    """Return the decimal marks that a file may have."""
+    if given or shown or earlier:
+        return {given} if given else shown or {str(earlier)}
+    return set() if separator == ";" else {"."}  # with semicolons, 1.000 may be a thousand
 
 
 def as_names(texts: list[str], classes: np.ndarray) -> list[Any]:
     """Read typed class names as the label column's were: as numbers, if those are."""
+    known = {text_of(name): name for name in set(classes.tolist())}
     if classes.dtype.kind not in "iuf":
-        known = {str(name): name for name in set(classes.tolist())}
-        return [known.get(text.strip(), text.strip()) for text in texts]
-    numbers = [_number(text.strip(), "," if "," in text else ".") for text in texts]
+        return [known.get(text_of(text), text_of(text)) for text in texts]
+    numbers = [np.fmin(*read_cell(text)[:2]).item() for text in texts]
     return [
-        text if np.isnan(n) else int(n) if n.is_integer() else n
-        for text, n in zip(texts, numbers, strict=True)
+        text if np.isnan(number) else int(number) if number.is_integer() else number
+        for text, number in zip(texts, numbers, strict=True)
     ]

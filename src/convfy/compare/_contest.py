@@ -20,7 +20,7 @@ from convfy.compare._models import TUNERS, Goal, Recipe, losses_by_strength, mak
 from convfy.compare._report import ARGMAX, BAYES, CONVFY, Comparison, Method
 from convfy.compare._splitting import Splitting, in_time_order
 from convfy.compare._tidying import tidy
-from convfy.metrics import Metric
+from convfy.metrics import Coverage, Metric
 from convfy.metrics._flags import FlagBudget
 from convfy.tasks import Ordinal, SingleLabelTask, Task, ZeroOne
 
@@ -38,6 +38,7 @@ def compare(
     model: str = "linear",
     drop: Iterable[Any] = (),
     keep: Iterable[Any] = (),
+    missing: Iterable[str] = (),
     folds: int = 5,
     groups: Any = None,
     time: Any = None,
@@ -53,20 +54,21 @@ def compare(
         table: the features and the labels.
         label: the column of the labels.
         task: a task with one class in each row, a `Metric` or `CostColumns`; `ZeroOne()` by
-            default. Columns of costs are no features.
+            default. Columns of costs are no features unless they are in `keep`.
         model: "linear", "lightgbm" or "xgboost".
         drop: columns to leave out, such as identifiers.
-        keep: columns to take as they are, where they would be left out as identifiers, dates or
-            free text. If the label is one, "NA" and "Total" are classes like any other.
+        keep: columns to take as they are, though they look like identifiers, dates or free
+            text. If the label is one, "NA" and "Total" are classes like any other.
+        missing: further words that stand for an empty cell.
         folds: the number of outer folds.
         groups: a column whose rows of one value stay in one fold.
-        time: a column of numbers or ISO dates. Each fold then trains on earlier rows than it tests.
+        time: a column of numbers or dates. Each fold then trains on earlier rows than it tests.
         random_state: the seed of the folds.
         progress: a function, such as `print`, that gets a line for each fold.
     """
-    splitting, keep = Splitting(groups, time), [keep] if isinstance(keep, str) else keep
-    table = tidy(table, label, drop, [*keep, *splitting.columns, *_cost_columns(task)])
-    return compare_tidy(table, label, task, model, splitting, progress, folds, random_state)
+    splitting, keep = Splitting(groups, time), [keep] if isinstance(keep, str) else list(keep)
+    table = tidy(table, label, drop, [*keep, *splitting.columns, *_cost_columns(task)], missing)
+    return compare_tidy(table, label, task, model, splitting, keep, progress, folds, random_state)
 
 
 def compare_tidy(
@@ -75,6 +77,7 @@ def compare_tidy(
     goal: Goal | None,
     model: str,
     splitting: Splitting,
+    keep: list[Any],
     progress: Callable[[str], object] = lambda line: None,
     folds: int = 5,
     random_state: int = 0,
@@ -90,7 +93,8 @@ def compare_tidy(
     table = table if splitting.time is None else in_time_order(table, splitting.time)
     if label in (*splitting.columns, *_cost_columns(goal)):
         raise ValueError(f"column {label!r} is the label, so it cannot give folds or costs")
-    others = list(dict.fromkeys([label, *splitting.columns, *_cost_columns(goal)]))
+    only_costs = [name for name in _cost_columns(goal) if name not in keep]
+    others = list(dict.fromkeys([label, *splitting.columns, *only_costs]))
     X, y = table.drop(columns=others), np.asarray(table[label])
     if not X.shape[1]:
         raise ValueError(f"the table has no feature beside the columns {others}")
@@ -121,7 +125,10 @@ def compare_tidy(
                 mean = coding.mean_of(fit, held_out, **new)
                 truth = mean[np.arange(len(test)), coding.encode(y[test])]
                 log_losses[side] -= np.log(np.maximum(truth, _MIN_PROBABILITY)).sum()
-                predicted[1 + side].append(fit.predict(held_out, **new))
+                if isinstance(goal, Coverage):
+                    predicted[1 + side].append(_at_coverage(goal.share, mean, fit))
+                else:
+                    predicted[1 + side].append(fit.predict(held_out, **new))
                 if side == 0:
                     predicted[0].append(coding.decode(argmax_decision(coding.task, mean)))
                 by_strength |= losses_by_strength(getattr(fit, "estimator_", fit))
@@ -149,7 +156,9 @@ def compare_tidy(
     notes.append(f"rows in each class: {dict(Counter(y.tolist()).most_common(30))}")
     # Folds can climb to different strengths.
     tried = pd.DataFrame(validation).dropna(axis=1).sort_index(axis=1)
-    return Comparison(recipe, len(y), methods, tried.columns.tolist(), tried.to_numpy(), notes)
+    return Comparison(
+        recipe, len(y), methods, tried.columns.tolist(), tried.to_numpy(), notes, table
+    )
 
 
 def _cost_columns(goal: Goal | None) -> list[str]:
@@ -160,6 +169,14 @@ def _task_to_train(goal: Goal | None) -> Task | None:
     if isinstance(goal, Metric):
         return Ordinal("squared") if goal.is_ordered else ZeroOne()
     return None if isinstance(goal, CostColumns) else goal
+
+
+def _at_coverage(share: float, mean: np.ndarray, model: Any) -> np.ndarray:
+    """Answer exactly that share of the rows, since a method that answers fewer errs less."""
+    decisions = mean.argmax(axis=1)
+    surest_first = np.argsort(-mean.max(axis=1), kind="stable")
+    decisions[surest_first[round(share * len(mean)) :]] = mean.shape[1]
+    return np.asarray(model.decisions_[decisions])
 
 
 def _judged(

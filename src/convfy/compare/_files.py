@@ -1,194 +1,178 @@
-"""Reading tables and cost files."""
+"""Reading the cells of a table, a block of rows at a time. csv, openpyxl and pyarrow parse it."""
 
-import glob
+import csv
 import gzip
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 from zipfile import BadZipFile
 
-import duckdb
-import numpy as np
+import openpyxl
 import pandas as pd
 
-from convfy._labels.names import shown
-from convfy.compare._cells import as_names, with_numbers
-from convfy.compare._delimited import split_cells
-from convfy.compare._tidying import tidy
-from convfy.tasks import CostMatrix
+FilePath: TypeAlias = str | os.PathLike[str]
+Rows: TypeAlias = Iterator[tuple[int, list[Any]]]
+"""The number of each row's first line, and its cells. An empty cell is None."""
 
-_PARQUET = "from read_parquet(?, hive_partitioning = false)"
-_SHORT_HEADER = (
-    "If the first column holds row names, as R writes them, start the header with a separator"
-)
+# A later one is likelier to stand inside a cell, so it loses a tie.
+_SEPARATORS = "\t;|,"
+_HEAD = 100
+"""The header is among this many first rows."""
 
 
-def read_table(
-    path: str | os.PathLike[str],
-    label: str,
-    *,
-    drop: Iterable[str] = (),
-    keep: Iterable[str] = (),
-    decimal: str | None = None,
-    encoding: str = "utf-8",
-) -> pd.DataFrame:
-    """Read a CSV, TSV, gzip, Excel or Parquet file into the table that `compare` works on.
+class TableFile:
+    """A CSV, TSV, gzip, Excel or Parquet file. Its header is the row that has most of `names`."""
 
-    The header is the first row that has `label`. What was left out, such as identifiers, dates or
-    rows without a label, is listed in `attrs["notes"]`. `drop` and `keep` are as for `compare`.
-    """
-    table = cells = _read(path, encoding, label)
-    if not _is_parquet(path):
-        has_label = (cells == label).any(axis=1) & (cells.notna().sum(axis=1) > 1)
-        first = int(has_label.argmax() if has_label.any() else cells.notna().sum(axis=1).argmax())
-        table = _under_header(cells, first, path)
-    return tidy(table, label, drop, keep, decimal)
+    def __init__(self, path: FilePath, names: Collection[Any], encoding: str) -> None:
+        if not Path(path).is_file():
+            raise ValueError(f"there is no file {os.fspath(path)!r}")
+        self.path, self.encoding = Path(path), encoding
+        self.separator: str | None = None
+        self.notes: list[str] = []
+        self._names = {str(name).casefold() for name in names}
 
+    def blocks(self, cells_at_once: int | None = None) -> Iterator[pd.DataFrame]:
+        """Yield the rows under the header, with their line numbers as the index."""
+        rows = self.rows()
+        head = list(islice(rows, _HEAD))
+        if not any(cells for _, cells in head):
+            raise ValueError(f"{self.path} is empty")
+        first = max(range(len(head)), key=lambda place: self._count_names(head[place][1]))
+        header = [name if name is None else str(name) for name in head[first][1]]
+        below = [cells for _, cells in head[first + 1 :] if any(cells)]
+        if header[0] and below and all(self._has_row_name(cells, header) for cells in below):
+            header.insert(0, None)
+        if header[0] is None:
+            self.notes.append("left out the first column, which has no name")
+        data = self._data_rows(chain(head[first + 1 :], rows), header)
+        size = cells_at_once and max(1, cells_at_once // len(header))
+        block = dict(islice(data, size))
+        while True:
+            table = pd.DataFrame(list(block.values()), list(block), header, object)
+            yield table.loc[:, table.columns.notna()]
+            if not (block := dict(islice(data, size))):
+                return
 
-def read_costs(
-    path: str | os.PathLike[str],
-    classes: Any,
-    *,
-    decimal: str | None = None,
-    encoding: str = "utf-8",
-) -> CostMatrix:
-    """Read costs with the true classes down the first column and the decisions across the header.
+    def _count_names(self, cells: list[Any]) -> int:
+        """Count the wanted names. A row of one cell is a title, unless all rows have one."""
+        filled = [str(cell).casefold() for cell in cells if cell is not None]
+        return 2 * len(self._names.intersection(filled)) + (len(filled) > 1)
 
-    The rows must name exactly the distinct values of `classes`.
-    """
-    classes, table = np.unique(classes), _read(path, encoding)
-    if not _is_parquet(path):
-        cells = table[table.notna().sum(axis=1) > 1].dropna(how="all", axis=1)  # not titles
-        if len(cells) < 2:
-            raise ValueError(f"{path} needs a header of decisions, and a row for each class")
-        table = cells.iloc[1:].set_axis(cells.iloc[0], axis=1)
-    if table.iloc[:, 0].isna().any():
-        raise ValueError(f"{path} has a row that names no class in its first column")
-    rows = as_names([str(name) for name in table.iloc[:, 0]], classes)
-    for name in rows:
-        if name not in classes.tolist():
+    def _has_row_name(self, cells: list[Any], header: list[Any]) -> bool:
+        """R starts each row with a name, or by default a number, that the header lacks."""
+        is_one_longer = len(cells) == len(header) + 1 and cells[-1] is not None
+        return is_one_longer and (self.separator != "," or str(cells[0]).isdecimal())
+
+    def _data_rows(self, rows: Rows, header: list[Any]) -> Rows:
+        """Leave out what is no data, and make each row as long as the header."""
+        width, skipped, short = len(header), [], []
+        unnamed = [place for place in range(1, width) if header[place] is None]
+        for line, cells in rows:
+            is_remark = len(cells) == 1 and width > 2
+            if is_remark or cells == header or cells.count(None) == len(cells):
+                skipped += [line] if cells else []
+                continue
+            for place in chain(unnamed, range(width, len(cells))):
+                if place < len(cells) and cells[place] is not None:
+                    raise ValueError(
+                        f"line {line} of {self.path} has {cells[place]!r} in column {place + 1}, "
+                        "which has no name in the header: is a separator in a cell without quotes?"
+                    )
+            short += [line] if len(cells) < width else []
+            yield line, cells[:width] + [None] * (width - len(cells))
+        for lines, note in (
+            (
+                skipped,
+                "left out {} row(s) that are empty, a remark or the header, first on line {}",
+            ),
+            (short, "{} row(s) are short, first on line {}; their last cells count as empty"),
+        ):
+            if lines:
+                self.notes.append(note.format(len(lines), lines[0]))
+
+    def rows(self) -> Rows:
+        """Yield all rows, also those above the header."""
+        readers = {
+            ".xlsx": self._sheet,
+            ".xlsm": self._sheet,
+            ".parquet": self._parquet,
+            ".pq": self._parquet,
+        }
+        try:
+            for line, cells in readers.get(self.path.suffix.lower(), self._text)():
+                yield line, [(it.strip() or None) if isinstance(it, str) else it for it in cells]
+        except UnicodeError as error:
             raise ValueError(
-                f"{path} has the class {name!r}, but the data's classes are {shown(classes)}"
-            )
-    for name in set(classes.tolist()) - set(rows):
-        raise ValueError(f"{path} has no row for the class {name!r}")
-    costs = _read_cost_columns(table.iloc[:, 1:], decimal, path)
-    columns = as_names([str(name) for name in table.columns[1:]], classes)
-    return CostMatrix(pd.DataFrame(costs, rows, columns), classes)
+                f"{self.path} is not {self.encoding} text: give its --encoding"
+            ) from error
+        except (ValueError, LookupError, EOFError, zlib.error, BadZipFile) as error:
+            raise ValueError(f"cannot read {self.path}: {error}") from error
+
+    def _parquet(self) -> Rows:
+        import pyarrow.parquet
+
+        with pyarrow.parquet.ParquetFile(self.path) as file:
+            batches = (it.to_pydict().values() for it in file.iter_batches(4096))
+            rows = (row for columns in batches for row in zip(*columns, strict=True))
+            yield from enumerate(chain([file.schema_arrow.names], rows))
+
+    def _sheet(self) -> Rows:
+        def most_names(sheet: Any) -> int:
+            return max(map(self._count_names, islice(sheet.values, _HEAD)), default=0)
+
+        with self.path.open("rb") as file:
+            sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
+            sheet = max(sheets, key=most_names)
+            if len(sheets) > 1:
+                self.notes.append(f"read only the sheet {sheet.title!r}")
+            yield from enumerate(sheet.values, 1)
+
+    def _text(self) -> Rows:
+        head = list(islice(self._lines(), _HEAD))
+
+        def fit(separator: str) -> tuple[int, int]:
+            rows = [[it.strip() for it in next(_reader([line], separator))] for line in head]
+            counts = [self._count_names(cells) for cells in rows if len(cells) > 1]
+            return max(counts, default=0), sum(counts)
+
+        # R separates by spaces, but so do the words of any title.
+        self.separator = max(_SEPARATORS, key=fit)
+        if fit(self.separator)[0] <= 1 < fit(" ")[0]:
+            self.separator = " "
+        return self._records(self.separator)
+
+    def _records(self, separator: str) -> Rows:
+        reader, line = _reader(self._lines(), separator, strict=True), 1
+        try:
+            for cells in reader:
+                if reader.line_num > line and _holds_rows(cells, separator):
+                    raise csv.Error
+                yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            if separator != "\t":
+                raise ValueError(
+                    f"line {line} has a quote that is not closed at the end of its cell: put that "
+                    "cell in quotes, and double the quotes inside it"
+                ) from error
+            # Many programs write TSV without quoting, so from here on a quote is text.
+            rest = (text.split("\t") for text in islice(self._lines(), line - 1, None))
+            yield from enumerate(rest, line)
+
+    def _lines(self) -> Iterator[str]:
+        opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
+        with opener(self.path, "rt", encoding=self.encoding.replace("utf-8", "utf-8-sig")) as file:
+            yield from file
 
 
-def _read_cost_columns(cells: pd.DataFrame, decimal: str | None, path: Any) -> np.ndarray:
-    names = [
-        f"column {place}" if pd.isna(name) else f"column {place} ({name!r})"
-        for place, name in enumerate(cells.columns, 2)
-    ]
-    costs = with_numbers(cells.set_axis(names, axis=1), None, decimal)
-    for header, (name, column) in zip(cells.columns, costs.items(), strict=True):
-        if column.dtype == object and column.notna().any():
-            raise ValueError(
-                f"{name} of {path} holds text, {shown(column.dropna().to_numpy())}: each column "
-                "after the first is a decision, so give it numbers, or remove it if it is remarks"
-            )
-        if pd.isna(header):
-            raise ValueError(f"{name} of {path} has no name in the header. {_SHORT_HEADER}")
-        if column.isna().any():
-            raise ValueError(f"{name} of {path} needs a number for each class")
-    return np.asarray(costs)
+def _reader(lines: Any, separator: str, strict: bool = False) -> Any:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
-def _is_parquet(path: str | os.PathLike[str]) -> bool:
-    return Path(path).suffix.lower() in (".parquet", ".pq")
-
-
-def _read(path: str | os.PathLike[str], encoding: str, label: str | None = None) -> pd.DataFrame:
-    """Return a Parquet file's table, or another file's cells with line numbers as the index."""
-    # The libraries would also take a URL or a pattern.
-    if not Path(path).is_file():
-        raise ValueError(f"there is no file {os.fspath(path)!r}")
-    try:
-        if _is_parquet(path):
-            return _read_parquet(Path(path))
-        is_workbook = Path(path).suffix.lower() in (".xlsx", ".xlsm")
-        cells = (
-            _read_workbook(path, label)
-            if is_workbook
-            else split_cells(_text(path, encoding), label)
-        )
-    except (ValueError, KeyError, duckdb.Error, EOFError, zlib.error, BadZipFile) as error:
-        cause = str(error).partition("\n")[0]
-        raise ValueError(f"cannot read {path}: {cause}") from error
-    return _without_blanks(cells, path)
-
-
-def _read_parquet(path: Path) -> pd.DataFrame:
-    with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
-        return connection.execute(_PARQUET, [glob.escape(str(path.resolve()))]).df()
-
-
-def _read_workbook(path: str | os.PathLike[str], label: str | None) -> pd.DataFrame:
-    """Return the cells of the first sheet that has `label`, or else of the first sheet."""
-    sheets = pd.read_excel(
-        path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl"
-    )
-    name, cells = max(sheets.items(), key=lambda sheet: (sheet[1] == label).any(axis=None))
-    cells.index += 1
-    if len(sheets) > 1:
-        cells.attrs["notes"] = [f"read only the sheet {name!r}"]
-    return cells
-
-
-def _text(path: str | os.PathLike[str], encoding: str) -> str:
-    opener: Any = gzip.open if Path(path).suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rt", encoding=encoding) as file:
-            return str(file.read().removeprefix("\ufeff"))
-    except (UnicodeError, LookupError) as error:
-        raise ValueError(
-            f"it is not {encoding} text: give its --encoding, or save it as CSV or .xlsx"
-        ) from error
-
-
-def _without_blanks(cells: pd.DataFrame, path: Any) -> pd.DataFrame:
-    strip = np.frompyfunc(lambda it: (it.strip() or None) if isinstance(it, str) else it, 1, 1)
-    stripped = pd.DataFrame(strip(cells.to_numpy()), cells.index, dtype=object)
-    stripped = stripped.dropna(how="all").dropna(how="all", axis=1)
-    if stripped.empty:
-        raise ValueError(f"{path} is empty")
-    stripped.attrs = cells.attrs
-    return stripped
-
-
-def _under_header(cells: pd.DataFrame, first: int, path: Any) -> pd.DataFrame:
-    """Return the rows after row `first`, with its cells as their names."""
-    cells = cells.iloc[first:].dropna(how="all", axis=1)
-    header, rows, notes = cells.iloc[0], cells.iloc[1:], list(cells.attrs.get("notes", []))
-    is_header = (rows == header).loc[:, header.notna()].all(axis=1)
-    is_remark = (rows.notna().sum(axis=1) == 1) & (header.notna().sum() > 2)
-    if (is_header | is_remark).any():
-        notes.append(
-            f"left out {(is_header | is_remark).sum()} row(s) with one cell or the header's"
-        )
-    rows = rows[~(is_header | is_remark)]
-    for column in cells.columns[header.isna() & rows.notna().any()]:
-        if column != cells.columns[0]:
-            raise _unnamed_column(rows[column], column > header.last_valid_index(), path)
-        notes.append("left out the first column, which has no name")
-    table = rows.loc[:, header.notna()].set_axis([str(it) for it in header.dropna()], axis=1)
-    table.attrs = cells.attrs | {"notes": notes}
-    return table
-
-
-def _unnamed_column(cells: pd.Series, is_past_header: bool, path: Any) -> ValueError:
-    line = cells.first_valid_index()
-    place = f"line {line} of {path} has {cells[line]!r} in column {cells.name + 1}"
-    if not is_past_header:
-        return ValueError(f"{place}, which has no name in the header")
-    if cells.notna().mean() > 0.5:
-        return ValueError(
-            f"{place}, and most rows have more cells than the header. {_SHORT_HEADER}"
-        )
-    return ValueError(
-        f"{place}, so more cells than the header: is a separator inside a cell that lacks quotes?"
-    )
+def _holds_rows(cells: list[str], separator: str) -> bool:
+    """Tell whether two stray quotes have made one cell of whole rows."""
+    gaps = len(cells) - 1
+    return gaps > 1 and any(1 < cell.count("\n") == cell.count(separator) / gaps for cell in cells)

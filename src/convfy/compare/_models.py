@@ -1,19 +1,24 @@
 """The models that are compared, each tuned on its own training rows."""
 
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from convfy._labels import Coding
+from convfy._labels import Coding, bind
 from convfy._labels.cost_columns import CostColumns
 from convfy._serialization import is_built_in, source_code
+from convfy.compare._reading import reading_of
 from convfy.compare._splitting import Splitting
+from convfy.compare._table_model import TableModel
 from convfy.metrics import Metric
 from convfy.sklearn import DecisionClassifier
 from convfy.sklearn._tuned import default_strengths
@@ -95,43 +100,69 @@ class Recipe:
             return tuner
         return DecisionClassifier(tuner, self.goal, cv=self.splitting.inner_cv, **shared)
 
-    def code(self, settings: dict[str, Any], source: str, by_argmax: bool) -> str:
-        """Return lines that fit that model, or one that takes the likeliest class, on a table."""
-        (module, name) = TUNERS[self.model]
-        (groups, time) = self.splitting
-        label = self.other_columns[0]
+    def for_argmax(self) -> "Recipe":
+        """Return the recipe of a model that takes the likeliest class."""
+        return replace(self, task=ZeroOne(), goal=ZeroOne())
+
+    def fit(self, settings: dict[str, Any], table: pd.DataFrame) -> TableModel:
+        """Fit that model on all rows of a tidy table."""
+        X, y = table.drop(columns=self.other_columns), table[self.other_columns[0]]
+        costs = self.goal if isinstance(self.goal, CostColumns) else None
+        options = {} if costs is None else {"costs": costs(table, y)}
+        if self.splitting.groups is not None:
+            options["groups"] = self.splitting.units(table)
+        preprocessor, estimator = make_preprocessor(), self.build(settings, bind(self.task, y), 0)
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            estimator.fit(preprocessor.fit_transform(X), y, **options)
+        reading = reading_of(table.drop(columns=self._unread_columns))
+        return TableModel(make_pipeline(preprocessor, estimator), reading, costs)
+
+    @property
+    def _unread_columns(self) -> list[Any]:
+        """The columns that a new file need not have."""
+        needed = self.goal.columns if isinstance(self.goal, CostColumns) else []
+        return [name for name in self.other_columns if name not in needed]
+
+    def code(self, settings: dict[str, Any], source: str) -> str:
+        """Return lines that fit that model on a table, and that score a new file."""
+        (module, name), (groups, time) = TUNERS[self.model], self.splitting
+        label, task = self.other_columns[0], self.task
+        home = "convfy.tasks" if is_built_in(type(task)) else type(task).__module__
         imports = [
             "from sklearn.pipeline import make_pipeline",
             "from convfy import compare",
+            f"from {module} import {name}",
+            f"from {home} import {type(task).__name__}",
         ]
-        imports.append(f"from {module} import {name}")
-        task = ZeroOne() if by_argmax else self.task
-        home = "convfy.tasks" if is_built_in(type(task)) else type(task).__module__
-        imports.append(f"from {home} import {type(task).__name__}")
-        lines = [*filter(None, [source]), f"task = {source_code(task)}"]
+        lines = [source, f"task = {source_code(task)}"]
         estimator = f"{name}(task{''.join(f', {key}={it!r}' for key, it in settings.items())})"
-        options = {"groups": f"table[{groups!r}]"} if groups is not None else {}
+        options, new_costs = {}, ""
+        if groups is not None:
+            options["groups"] = f"table.groupby({groups!r}, dropna=False).ngroup()"
         if time is not None:
             imports.insert(0, "from sklearn.model_selection import TimeSeriesSplit")
             lines.append(f"table = compare.in_time_order(table, {time!r})")
-        if isinstance(self.goal, Metric) and not by_argmax:
+        if isinstance(self.goal, Metric):
             imports += [
                 "from convfy import metrics",
                 "from convfy.sklearn import DecisionClassifier",
             ]
             name, cv = "DecisionClassifier", self.splitting.inner_cv
             estimator = f"{name}({estimator}, metrics.{self.goal!r}, cv={cv!r})"
-        if isinstance(self.goal, CostColumns) and not by_argmax:
+        if isinstance(self.goal, CostColumns):
             imports.append("from convfy.sklearn import CostColumns")
-            lines.append(
-                f"costs = {self.goal!r}(table, table[{label!r}])  # predict takes costs= too"
-            )
-            options["costs"] = "costs"
+            lines.append(f"costs = {self.goal!r}")
+            options["costs"] = f"costs(table, table[{label!r}])"
+            new_costs = ", costs=costs(new, model.classes_)"
         given = "".join(f", {name.lower()}__{key}={it}" for key, it in options.items())
-        lines.append(f"model = make_pipeline(compare.make_preprocessor(), {estimator})")
-        lines.append(
-            f"model.fit(table.drop(columns={self.other_columns!r}), table[{label!r}]{given})"
-        )
+        lines += [
+            f"model = make_pipeline(compare.make_preprocessor(), {estimator})",
+            f"model.fit(table.drop(columns={self.other_columns!r}), table[{label!r}]{given})",
+            "",
+            "def predict(path):",
+            f"    new = compare.read_like(path, table.drop(columns={self._unread_columns!r}))",
+            f"    return model.predict(new{new_costs})",
+        ]
         return "\n".join([*imports, "", *lines])
 
 

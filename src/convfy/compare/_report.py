@@ -4,8 +4,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from convfy.compare._models import Goal, Recipe
+from convfy.compare._table_model import TableModel
 from convfy.metrics import Coverage, Metric, SelectiveError
 
 ARGMAX, BAYES, CONVFY = "cross-entropy, argmax", "cross-entropy, Bayes decision", "convfy"
@@ -54,7 +56,9 @@ class Comparison:
     validation: np.ndarray
     """The least loss while tuning, as (folds, strengths)."""
     notes: list[str]
-    source: str = ""
+    table: pd.DataFrame | None = None
+    """The rows as they were read."""
+    source: str = "table = result.table"
     """Python that sets `table`, for `code`."""
 
     @property
@@ -92,8 +96,16 @@ class Comparison:
 
     @property
     def code(self) -> str:
-        """The lines that fit the winner on the whole table."""
-        return self.recipe.code(self.winner.settings, self.source, self.winner.name == ARGMAX)
+        """The lines that fit the winner on the whole table, and score a new file."""
+        return self._winning_recipe.code(self.winner.settings, self.source)
+
+    def fit(self) -> TableModel:
+        """Fit the winner on all rows."""
+        return self._winning_recipe.fit(self.winner.settings, self.table)
+
+    @property
+    def _winning_recipe(self) -> Recipe:
+        return self.recipe.for_argmax() if self.winner.name == ARGMAX else self.recipe
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `--json` prints."""

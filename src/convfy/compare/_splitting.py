@@ -1,5 +1,6 @@
 """How the rows are split: shuffled, by group, or in the order of time."""
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,15 @@ from convfy._estimators.tuning import Fold, make_folds
 
 # Three, since every outer fold tunes twice.
 INNER_FOLDS = 3
+
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DAY_AND_MONTH = r"(\d\d?)[-/.](\d\d?)[-/.](?:\d{4}|\d\d)\b"
+DATE = re.compile(
+    rf"\d{{4}}(?:[-/.]\d\d?[-/.]\d|-(?:0\d|1[0-2])$)|{_DAY_AND_MONTH}"
+    rf"|\d\d?\.?[ -]{_MONTH}[ -]\d\d|{_MONTH} \d\d?,? \d{{4}}",
+    re.IGNORECASE,
+)
+"""The start of a date, in the forms that people write."""
 
 
 class Splitting(NamedTuple):
@@ -34,7 +44,9 @@ class Splitting(NamedTuple):
         """Return a number for each row, shared by the rows that depend on each other."""
         if self.groups is None:
             return np.arange(len(table))
-        return np.asarray(pd.factorize(_whole(table, self.groups))[0])
+        units = np.asarray(pd.factorize(table[self.groups])[0])
+        # A row without a group is a group of its own.
+        return np.where(units < 0, units.max() + np.cumsum(units < 0), units)
 
     def folds(self, table: pd.DataFrame, y: np.ndarray, count: int, seed: int) -> list[Fold]:
         """Return the outer folds. With `time`, the table is in that order."""
@@ -59,24 +71,32 @@ class Splitting(NamedTuple):
 
 
 def in_time_order(table: pd.DataFrame, time: Any) -> pd.DataFrame:
-    """Return the rows from first to last, by a column of numbers or of ISO 8601 dates."""
+    """Return the rows from first to last, by a column of numbers or of dates."""
     return table.iloc[np.argsort(_moments(table, time).to_numpy(), kind="stable")]
 
 
 def _moments(table: pd.DataFrame, time: Any) -> pd.Series:
-    column = _whole(table, time)
+    column = table[time]
+    if count := column.isna().sum():
+        raise ValueError(f"column {time!r} decides the folds, but {count} of its cells are empty")
     if column.dtype.kind in "iuf":
         if column.between(1, 13).all() and (column * 1e4 % 1e4).round().between(1900, 2100).all():
             raise ValueError(f"column {time!r} looks like month.year: write it as 2024-12")
         return column
-    moments = pd.to_datetime(column, format="ISO8601", errors="coerce", utc=True)
+    texts = column.astype(str)
+    first, second = texts.str.extract(f"^{_DAY_AND_MONTH}").astype(float).dropna().to_numpy().T
+    is_day_first, is_month_first = bool((first > 12).any()), bool((second > 12).any())
+    if is_day_first == is_month_first and (first != second).any():
+        raise ValueError(
+            f"column {time!r} could have the day or the month first: write dates as 2024-12-31"
+        )
+    moments = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True)
+    others = texts[moments.isna() & texts.str.match(DATE)]
+    if len(others):
+        moments = moments.fillna(
+            pd.to_datetime(others, format="mixed", dayfirst=is_day_first, errors="coerce", utc=True)
+        )
     if moments.isna().any():
-        cell = column[moments.isna()].tolist()[0]
-        raise ValueError(f"column {time!r} has {cell!r}: write times as numbers or as 2024-12-31")
+        cell = texts[moments.isna()].iloc[0]
+        raise ValueError(f"column {time!r} has {cell!r}: write times as numbers or as dates")
     return moments
-
-
-def _whole(table: pd.DataFrame, name: Any) -> pd.Series:
-    if count := table[name].isna().sum():
-        raise ValueError(f"column {name!r} decides the folds, but {count} of its cells are empty")
-    return table[name]

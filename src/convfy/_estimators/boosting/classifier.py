@@ -231,7 +231,7 @@ class BaseBoostedClassifier(TreeClassifier):
         if hasattr(self.class_prior, "items"):  # such as a pandas Series
             state["params"]["class_prior"] = dict(self.class_prior.items())
         content = self._serialized(model_file.dumps(state), Path(path))
-        replace_file(Path(path), model_file.with_checksum(content))
+        replace_file(Path(path), [model_file.with_checksum(content)])
 
     @classmethod
     def load_model(cls, path: str | os.PathLike[str]) -> Self:

@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import stat
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -65,13 +66,14 @@ def verify_checksum(content: bytes) -> bool:
     return True
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    """Write `content` to `path`. If that fails, whatever was there stays whole.
+def replace_file(path: Path, pieces: Iterable[bytes]) -> None:
+    """Write `pieces` to `path`. If that fails, whatever was there stays whole.
 
     As with a plain write, a link is followed, and a file keeps its permissions.
     """
     if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
-        path.write_bytes(content)
+        with path.open("wb") as stream:
+            stream.writelines(pieces)
         return
     target = path.resolve()
     if target.exists() and not os.access(target, os.W_OK):
@@ -81,7 +83,7 @@ def replace_file(path: Path, content: bytes) -> None:
         with partial.open("xb") as file:
             if target.exists():
                 _copy_permissions(target.stat(), partial)
-            file.write(content)
+            file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())  # some file systems report a full disk only now
         partial.replace(target)
