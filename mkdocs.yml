@@ -48,7 +48,8 @@ nav:
       - Hugging Face: hugging-face.md
       - GPU: gpu.md
       - JAX: jax.md
-      - Compare: compare.md
+      - Compare and predict: compare.md
+      - ONNX: onnx.md
       - Your own task: extending.md
   - Evidence:
       - Wrong labels: noisy-labels.md
@@ -66,6 +67,7 @@ nav:
       - sklearn: api/sklearn.md
       - lightgbm, xgboost: api/boosting.md
       - compare: api/compare.md
+      - onnx: api/onnx.md
       - plots: api/plots.md
       - entropies, domains, testing: api/extending.md
   - Project:

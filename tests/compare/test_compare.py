@@ -65,9 +65,10 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(name, tmp_path):
     assert "read as categories: ['city']" in table.attrs["notes"]
 
 
-def test_a_comma_that_could_be_either_needs_other_cells_or_the_option(tmp_path):
+@pytest.mark.parametrize("separator", ";\t")
+def test_a_comma_that_could_be_either_needs_other_cells_or_the_option(separator, tmp_path):
     path = tmp_path / "table.csv"
-    path.write_text("a;b;y\n1,234;2;x\n5,678;3;y\n")
+    path.write_text("a;b;y\n1,234;2;x\n5,678;3;y\n".replace(";", separator))
     with pytest.raises(ValueError, match=r"'1,234' in column 'a'.*--decimal"):
         read_table(path, "y")
     assert read_table(path, "y", decimal=".").a.tolist() == [1234, 5678]

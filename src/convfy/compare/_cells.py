@@ -20,6 +20,7 @@ _AMOUNT = re.compile(
     r"(?P<number>[-+]?[\d.,]+(?:[ '\u2019]\d{3}[\d.,]*)*(?:[eE][-+]?\d+)?)"
     rf"(?P<after> ?[{_CURRENCIES}%]| [^\W\d][\w/.]*)?"
 )
+_PLAIN_DECIMAL = re.compile(r"-?\d+\.(?:\d\d?|\d{4,})")
 _DURATION = re.compile(r"\d+(?::[0-5]\d){1,2}(?:\.\d+)?")
 _THOUSANDS = {".": ",", ",": "."}
 _NUMBER = {
@@ -40,6 +41,8 @@ def read_cell(cell: Any) -> tuple[float, float, str]:
     """Return its number with a decimal point and with a decimal comma, or NaN; and its unit."""
     if isinstance(cell, Number | np.bool_):
         return float(cell), float(cell), ""  # type: ignore[arg-type]
+    if _PLAIN_DECIMAL.fullmatch(str(cell)):  # most distinct cells, so they take a short way
+        return float(cell), np.nan, ""
     text = unicodedata.normalize("NFKC", str(cell)).strip().replace("\u2212", "-")
     if text.startswith("(") and text.endswith(")"):  # an accountant's minus
         text = f"-{text[1:-1]}"
@@ -90,7 +93,11 @@ class Cells:
     def as_numbers(self, file_marks: set[str]) -> pd.Series:
         """Return the numbers. A cell such as 1,234 is read with the file's one decimal mark."""
         marks = self.marks if len(self.marks) < 2 else file_marks
-        unclear = self.texts[(self._values["."] != self._values[","]) & ~np.isnan(self.numbers)]
+        unclear = list(
+            self.texts[(self._values["."] != self._values[","]) & ~np.isnan(self.numbers)]
+        )
+        if len(self.marks) == len(marks) == 2:  # 1.234 is then the usual decimal point
+            unclear = [text for text in unclear if "," in text]
         if len(marks) != 1 and len(unclear):
             raise ValueError(
                 f"{unclear[0]!r} in column {self.name!r} could have a decimal mark or a thousands "
@@ -109,10 +116,10 @@ def shown_marks(columns: Iterable[Cells]) -> set[str]:
 def decimal_marks(
     given: str | None, shown: set[str], separator: str | None, earlier: str | None = None
 ) -> set[str]:
-    """Return the decimal marks that a file may have."""
+    """Return the marks that a file may have. With none, even 1.000 may be a thousand."""
     if given or shown or earlier:
         return {given} if given else shown or {str(earlier)}
-    return set() if separator == ";" else {"."}  # with semicolons, 1.000 may be a thousand
+    return set() if separator == ";" else {".", ","}
 
 
 def as_names(texts: list[str], classes: np.ndarray) -> list[Any]:

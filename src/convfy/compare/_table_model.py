@@ -1,6 +1,7 @@
 """A fitted model with the rules for reading its columns: scoring files, saving and loading."""
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,8 +20,8 @@ from convfy.compare._files import FilePath, TableFile
 from convfy.compare._reading import Reading, select
 
 FORMAT = 1
-# About 60 MB as Python's strings.
-_CELLS_AT_ONCE = 500_000
+# A block then takes about 25 MB, and larger ones are no faster.
+_CELLS_AT_ONCE = 100_000
 _NUMBER_OR_DATE = re.compile(r"[\d.,:/-]*\d([eE][-+]?\d+|%)?")
 _FORMULA = re.compile(r"[=+\-@\t\r]")
 
@@ -94,7 +95,7 @@ class TableModel:
         """How many cells to read at once. Encoding makes a row wider, and so do its classes."""
         estimator = self.pipeline[-1]
         width = estimator.n_features_in_ + 8 * len(estimator.classes_)
-        return min(_CELLS_AT_ONCE, 4 * _CELLS_AT_ONCE * len(self.reading.units) // width)
+        return min(_CELLS_AT_ONCE, 16 * _CELLS_AT_ONCE * len(self.reading.units) // width)
 
     def _categories(self) -> dict[Any, np.ndarray]:
         _, encoder, names = self.pipeline[0].transformers_[1]
@@ -102,25 +103,21 @@ class TableModel:
 
     def save(self, path: FilePath) -> None:
         """Write a skops file. If that fails, an earlier file of that name stays whole."""
-        import skops.io
-
         content = {
             "convfy_format": FORMAT,
             "pipeline": self.pipeline,
             "reading": self.reading._asdict(),
             "costs": self.costs,
         }
-        replace_file(Path(path), [skops.io.dumps(content, compression=ZIP_DEFLATED)])
+        replace_file(Path(path), [_skops().dumps(content, compression=ZIP_DEFLATED)])
 
     @classmethod
     def load(cls, path: FilePath) -> Self:
         """Open what `save` wrote. A file that names any class beyond a model's own is refused."""
-        import skops.io
-
         data = Path(path).read_bytes()
         try:
-            named = skops.io.get_untrusted_types(data=data)
-            content = skops.io.loads(data, trusted=list(filter(_is_part_of_a_model, named)))
+            named = _skops().get_untrusted_types(data=data)
+            content = _skops().loads(data, trusted=list(filter(_is_part_of_a_model, named)))
             version = content["convfy_format"]
         except (ModuleNotFoundError, MemoryError):
             raise
@@ -133,6 +130,17 @@ class TableModel:
                 f"{path} has format {version!r}, but this convfy reads {FORMAT}: upgrade it"
             )
         return cls(content["pipeline"], Reading(**content["reading"]), content["costs"])
+
+
+def _skops() -> Any:
+    """Import skops, which goes through all of scikit-learn and would load 200 MB of torch."""
+    hidden = {"torch", "dask"} - sys.modules.keys()
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        return import_module("skops.io")
+    finally:
+        for name in hidden:
+            del sys.modules[name]
 
 
 _OTHER_PARTS = {
