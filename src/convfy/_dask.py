@@ -35,7 +35,7 @@ def split_like(X: Any, values: Any) -> Any:
     """Return an array with an entry for each row as a Dask array with the blocks of `X`."""
     import dask.array
 
-    values = values if is_dask(values) else dask.array.from_array(np.asarray(values))
+    values = values if is_dask(values) else dask.array.from_array(np.asarray(values), chunks=-1)
     return values.rechunk((_lengths(X), *values.shape[1:]))
 
 

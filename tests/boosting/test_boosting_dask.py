@@ -149,3 +149,11 @@ def test_a_decision_classifier_fits_and_predicts_on_the_cluster(inner, goal, is_
     assert (probabilities.compute().argmax(axis=1) == LABELS).mean() > 0.5
     if isinstance(goal, Coverage):
         assert np.mean(decisions.compute() >= 0) == pytest.approx(0.7, abs=0.08)
+
+
+def test_a_decision_classifier_takes_text_labels(client):
+    names = np.array(list("abcdefgh"), object)[LABELS]
+    rows = dask.dataframe.from_pandas(FRAME.assign(y=names), npartitions=2)
+    model = DecisionClassifier(lightgbm.BoostedClassifier(n_estimators=5, learning_rate=0.5), cv=2)
+    model.fit(rows.drop(columns="y"), rows.y)
+    assert (model.predict(FRAME) == names).mean() > 0.5

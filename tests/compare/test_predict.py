@@ -189,3 +189,24 @@ def test_a_file_that_is_cut_newer_or_names_other_code_is_refused(predict, model)
         TableModel.load("newer")
     Path("model").write_bytes(Path("model").read_bytes()[:-100])
     assert predict(NEW) == 2
+
+
+STORED = Path(__file__).parents[1] / "data" / "table_format_1.model"
+"""Fitted on the amounts 100, 200, ..., 8,000 as whole numbers, with "high" from 4,000 on."""
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_a_stored_model_opens_and_does_not_guess_a_thousands_mark(tmp_path):
+    model, new, scored = TableModel.load(STORED), tmp_path / "new.tsv", tmp_path / "scored.csv"
+    new.write_text("amount\tshop\n5.848\t\n950\t\n")
+    with pytest.raises(ValueError, match=r"'5\.848' .* give --decimal"):
+        model.predict_file(new, scored)
+    notes = model.predict_file(new, scored, decimal=",")
+    assert pd.read_csv(scored).decision.tolist() == ["high", "low"]
+    assert notes == ["the columns ['shop'] are empty in every row"]
+    with pytest.raises(ValueError, match="plain CSV"):
+        model.predict_file(new, tmp_path / "scored.xlsx")
+
+
+def test_the_columns_of_whole_numbers_are_recorded(model):
+    assert set(model.reading.whole) - {"y"} == {"is_owner"}

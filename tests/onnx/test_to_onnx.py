@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_digits
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
@@ -290,6 +290,51 @@ def test_ties_that_the_graph_cannot_break_are_not_hidden():
 def test_what_cannot_be_exported_is_refused_by_name(model, labels, message):
     with pytest.raises(NotImplementedError, match=message):
         to_onnx(fitted(model, X, labels), X)
+
+
+def with_later_gaps(table):
+    """The first rows, which are the export's sample, stay whole."""
+    return table.mask((rng.random(table.shape) < 0.1) & (np.arange(ROWS) >= 5)[:, None])
+
+
+@pytest.mark.parametrize("trees", [20, 50])
+def test_a_forest_decides_its_unanimous_rows_and_those_with_gaps(trees):
+    rows = with_later_gaps(pd.DataFrame(X)).to_numpy()
+    forest = RandomForestClassifier(trees, random_state=0)
+    model = fitted(DecisionClassifier(forest, tasks.Reject(0.21), cv=2), rows, X[:, 0] > 0)
+    assert (model.estimator_.predict_proba(rows[NEW]) == 1).any()
+    assert_agrees(model, rows)
+
+
+@pytest.mark.parametrize("gap", ["", "nan", "None"])
+@pytest.mark.parametrize(
+    "encoder",
+    [
+        OneHotEncoder(handle_unknown="ignore"),
+        OneHotEncoder(handle_unknown="infrequent_if_exist", max_categories=4),
+        make_pipeline(SimpleImputer(strategy="most_frequent"), OneHotEncoder(drop="first")),
+    ],
+    ids=["plain", "infrequent", "imputed"],
+)
+@pytest.mark.each_value
+def test_encoders_take_missing_text_and_fractions(encoder, gap):
+    table = with_later_gaps(pd.DataFrame({"city": TABLE.city, "size": TABLE["count"] / 2}))
+    if isinstance(encoder, OneHotEncoder):
+        table.iloc[-3:] = "Rome", 1.25
+    columns = make_column_transformer((encoder, ["city"]), (encoder, ["size"]))
+    model = fitted(make_pipeline(columns, ConvFYClassifier(COSTS)), table, GRADE)
+    found = run(to_onnx(model, table[:5]), table[NEW].fillna({"city": gap}))
+    assert_array_equal(found[0], model.predict(table[NEW]))
+    assert_allclose(found[1], model.predict_proba(table[NEW]), atol=1e-9)
+
+
+def test_a_row_that_python_would_refuse_gets_no_decision():
+    encoded = fitted(make_pipeline(OneHotEncoder(), ConvFYClassifier()), X[:, 1:2], GRADE)
+    boosted = DecisionClassifier(GradientBoostingClassifier(n_estimators=3), COSTS, cv=2)
+    for model, bad in ((encoded, 0.5), (fitted(boosted, X[:, 1:2], GRADE), np.nan)):
+        decisions, probabilities = run(to_onnx(model, X[:5, 1:2]), np.array([[1.0], [bad]]))
+        assert decisions.tolist() == [model.predict([[1.0]])[0], ""]
+        assert np.isnan(probabilities).all(axis=1).tolist() == [False, True]
 
 
 def test_the_file_runs_without_convfy(tmp_path):

@@ -215,7 +215,7 @@ def test_names_come_back_and_are_saved(tmp_path):
     )
     numbered = Hierarchy([[*path[:-1], place] for place, path in enumerate(PETS)], back_off=True)
     assert ConvFYClassifier(numbered).fit(X, y).predict([[1.5, 0], [0, 12]]).tolist() == ["dog", 4]
-    with pytest.raises(ValueError, match="not among the task's classes"):
+    with pytest.raises(ValueError, match="the label 0 is no node"):
         ConvFYClassifier(task).fit(X, y)
     table = pd.DataFrame(model.predict_proba(X), columns=model.classes_)
     assert_allclose(

@@ -18,6 +18,8 @@ class Reading(NamedTuple):
     decimal: str | None = None
     separator: str | None = None
     missing: tuple[str, ...] = ()
+    whole: tuple[Any, ...] = ()
+    """The columns that held only whole numbers. In them, 5.848 may well have a thousands mark."""
 
     def apply(self, cells: Cells, marks: set[str]) -> pd.Series:
         """Return a column as text or as numbers, and refuse cells that do not fit its rule."""
@@ -33,7 +35,7 @@ class Reading(NamedTuple):
             raise ValueError(
                 f"column {name!r} needs the unit {unit!r}, but has {sorted(cells.units)}"
             )
-        return cells.as_numbers(marks)
+        return cells.as_numbers(set() if name in self.whole and len(marks) == 2 else marks)
 
     def blocks(
         self, file: TableFile, decimal: str | None, cells_at_once: int | None = None

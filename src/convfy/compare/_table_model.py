@@ -66,8 +66,11 @@ class TableModel:
         Memory does not grow with the file. If a row cannot be read, `output` stays as it was.
         """
         check_output(output, path)
+        if Path(output).suffix.lower() in (".xlsx", ".xls", ".parquet", ".gz", ".zip"):
+            raise ValueError(f"the output is plain CSV, so it cannot be named {output}")
         file, unseen = TableFile(path, self.reading.units, encoding), Counter[Any]()
         examples: dict[Any, str] = {}
+        empty = dict.fromkeys(self.reading.units)
 
         def scored_blocks() -> Iterator[bytes]:
             for number, (cells, table) in enumerate(
@@ -77,6 +80,8 @@ class TableModel:
                     if len(new := table[name][table[name].notna() & ~table[name].isin(known)]):
                         unseen[name] += len(new)
                         examples.setdefault(name, new.iloc[0])
+                for name in table.columns[table.notna().any()]:
+                    empty.pop(name, None)
                 result = self.predict(table)
                 for name in result.columns[result.columns.str.startswith("decision")]:
                     result[name] = result[name].map({it: _as_text(it) for it in set(result[name])})
@@ -85,6 +90,8 @@ class TableModel:
                 yield result.to_csv(index=False, header=number == 0, float_format="%.9g").encode()
 
         replace_file(Path(output), scored_blocks())
+        if empty:
+            file.notes.append(f"the columns {list(empty)} are empty in every row")
         return file.notes + [
             f"{count} row(s) have a new category in {name!r}, such as {examples[name]!r}"
             for name, count in unseen.items()

@@ -116,6 +116,8 @@ def tidy(
     if twins := sorted(columns[label].texts[names.duplicated(keep=False)]):
         notes.append(f"the labels {twins} look alike, but were taken as separate classes")
     table = pd.DataFrame(result).reset_index(drop=True)
+    whole = [name for name, it in table.select_dtypes(float).items() if not (it % 1 > 0).any()]
+    reading = reading._replace(whole=tuple(whole))
     table.attrs = {"notes": list(dict.fromkeys(notes)), "keep": keep, "reading": reading}
     return table
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
+import pandas as pd
 from scipy import sparse
 
 import convfy
@@ -80,9 +81,11 @@ def _first_rows(X: Any) -> Any:
 
 
 def _as_input(values: Any) -> np.ndarray:
-    """Return numbers in their own type, and anything else as text."""
+    """Return numbers in their own type, and anything else as text, which is empty if missing."""
     array = values.toarray() if sparse.issparse(values) else np.asarray(values)
-    return array if array.dtype.kind in "biuf" else array.astype(str).astype(object)
+    if array.dtype.kind in "biuf":
+        return array
+    return np.where(pd.isna(array), "", array.astype(str)).astype(object)
 
 
 def _predicted(model: Any, final: Any, X: Any, options: dict[str, Any]) -> tuple[Any, Any]:

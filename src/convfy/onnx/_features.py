@@ -16,6 +16,13 @@ def is_text(array: Symbolic) -> bool:
     return bool(array.dtype == object)
 
 
+def is_missing(column: Symbolic) -> Symbolic:
+    """Text is missing if it is empty, or what `astype(str)` makes of a missing cell."""
+    if is_text(column):
+        return ~xp.isnan(category_indices(column, ["", "nan", "None", "<NA>"]))
+    return xp.isnan(astype(column, np.float64))
+
+
 def columns_of(features: Features, names: Sequence[Any] | None) -> list[Symbolic]:
     """Return a table's columns of these names, or else all columns in their order."""
     if isinstance(features, Symbolic):
@@ -32,7 +39,7 @@ def as_matrix(
     parts = []
     for place, column in enumerate(columns_of(features, getattr(model, "feature_names_in_", None))):
         if categories and place in categories:
-            column = _category_indices(column, categories[place])
+            column = category_indices(column, categories[place])
         elif is_text(column):
             raise NotImplementedError(
                 f"column {place} holds text, which {type(model).__name__} cannot take in ONNX: "
@@ -42,12 +49,13 @@ def as_matrix(
     return xp.concat(parts, axis=1)
 
 
-def _category_indices(column: Symbolic, categories: list[str]) -> Symbolic:
+def category_indices(column: Symbolic, categories: list[str]) -> Symbolic:
+    """Return each cell's place among the categories as a float, or NaN if it is not among them."""
     if is_text(column):
         return record(
             "LabelEncoder",
             [column],
-            np.zeros((0, 1), np.float32),
+            np.zeros((0, column.shape[1]), np.float32),
             domain="ai.onnx.ml",
             keys_strings=categories,
             values_floats=[float(place) for place in range(len(categories))],

@@ -5,17 +5,22 @@ from typing import Any
 
 import numpy as np
 import onnx
-import pandas as pd
+import onnxruntime
 import skl2onnx
 from skl2onnx.common.data_types import DoubleTensorType, StringTensorType, _guess_numpy_type
-from skl2onnx.operator_converters.imputer_op import convert_sklearn_imputer
 from sklearn.compose import ColumnTransformer
+from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
 from sklearn.impute import SimpleImputer
+from sklearn.preprocessing import OneHotEncoder
+from sklearn.tree import DecisionTreeClassifier
+from sklearn.utils import get_tags
 
+from convfy._arrays import fill_rows
 from convfy._arrays.onnx import functions as xp
 from convfy._arrays.onnx import graph
 from convfy._arrays.onnx.array import Symbolic, astype
-from convfy.onnx._features import Features, as_matrix, is_text
+from convfy.onnx._features import Features, as_matrix, columns_of, is_text
+from convfy.onnx._preprocessing import encode_one_hot, impute
 
 
 def transformed(transformer: Any, features: Features) -> Features:
@@ -42,7 +47,11 @@ def probabilities_of(classifier: Any, features: Features) -> Symbolic:
         places = [place for place, column in enumerate(features.values()) if is_text(column)]
         categories = dict(zip(places, classifier.booster_.pandas_categorical, strict=False))
     matrix = as_matrix(features, None, np.float32, categories)
-    return astype(_converted(classifier, {"X": matrix}, {"zipmap": False}), np.float64)
+    found: Any = astype(_converted(classifier, {"X": matrix}, {"zipmap": False}), np.float64)
+    if not get_tags(classifier).input_tags.allow_nan:  # Python would raise
+        found = fill_rows(xp.any(xp.isnan(matrix), axis=1), np.nan, found)
+    # A forest's votes can add up to a little over 1 in float32.
+    return xp.clip(found, 0.0, 1.0)
 
 
 def _converted(model: Any, inputs: dict[str, Symbolic], options: Any) -> Symbolic:
@@ -56,16 +65,31 @@ def _converted(model: Any, inputs: dict[str, Symbolic], options: Any) -> Symboli
             initial_types=types,
             options=options,
             target_opset=graph.OPSETS,
-            custom_conversion_functions={SimpleImputer: _convert_imputer},
-            custom_shape_calculators={SimpleImputer: _imputer_shape},
+            custom_conversion_functions=_OWN_CONVERTERS,
+            custom_shape_calculators=dict.fromkeys(_OWN_CONVERTERS, _declare_output),
         )
-    except RuntimeError as error:
+        onnxruntime.InferenceSession(converted.SerializeToString())
+    except Exception as error:  # each converter, and the runtime, has errors of its own
         cause = str(error).partition("\n")[0]
         raise NotImplementedError(f"skl2onnx cannot export {model!r:.200}: {cause}") from error
+    _route_missing_values(model, converted)
     example = _example(converted.graph.output[-1].type.tensor_type)
     return Symbolic(
         graph.current().include(converted, [it.value for it in inputs.values()], example)
     )
+
+
+def _route_missing_values(model: Any, converted: onnx.ModelProto) -> None:
+    """Send NaN the way that scikit-learn's trees do, which skl2onnx leaves out."""
+    if not isinstance(
+        model, DecisionTreeClassifier | RandomForestClassifier | ExtraTreesClassifier
+    ):
+        return
+    goes_left = [tree.tree_.missing_go_to_left for tree in getattr(model, "estimators_", [model])]
+    (node,) = (it for it in converted.graph.node if it.op_type == "TreeEnsembleClassifier")
+    lists = {attribute.name: attribute.ints for attribute in node.attribute}
+    places = zip(lists["nodes_treeids"], lists["nodes_nodeids"], strict=True)
+    lists["nodes_missing_value_tracks_true"][:] = [goes_left[tree][it] for tree, it in places]
 
 
 def add_to_container(
@@ -95,27 +119,25 @@ def _example(declared: onnx.TypeProto.Tensor) -> np.ndarray:
     return np.zeros((0, declared.shape.dim[-1].dim_value), dtype)
 
 
-def _convert_imputer(scope: Any, operator: Any, container: Any) -> None:
-    """Fill in missing numbers. ONNX's own operator has no float64, and adds no indicators."""
-    imputer = operator.raw_operator
-    if isinstance(operator.inputs[0].type, StringTensorType):
-        convert_sklearn_imputer(scope, operator, container)
-        return
+def _converter(transform: Callable[[Any, list[Symbolic]], list[Symbolic]]) -> Any:
+    """Return a converter for skl2onnx, from a function of a transformer and its columns."""
 
-    def impute(features: Features) -> list[Symbolic]:
-        X, fills = as_matrix(features, None, np.float64), imputer.statistics_.astype(float)
-        is_missing = xp.isnan(X) if pd.isna(imputer.missing_values) else imputer.missing_values == X
-        parts = [xp.where(is_missing, fills, X)[:, np.flatnonzero(~np.isnan(fills))]]
-        if imputer.add_indicator:
-            parts.append(is_missing[:, imputer.indicator_.features_])
-        return [xp.concat(parts, axis=1)]
+    def convert(scope: Any, operator: Any, container: Any) -> None:
+        def record(features: Features) -> list[Symbolic]:
+            parts = columns_of(features, None)
+            columns = [column for part in parts for column in columns_of(part, None)]
+            return [xp.concat(transform(operator.raw_operator, columns), axis=1)]
 
-    add_to_container(operator, container, impute)
+        add_to_container(operator, container, record)
+
+    return convert
 
 
-def _imputer_shape(operator: Any) -> None:
-    is_for_text = isinstance(operator.inputs[0].type, StringTensorType)
-    width = len(operator.raw_operator.get_feature_names_out())
-    operator.outputs[0].type = (StringTensorType if is_for_text else DoubleTensorType)(
-        [None, width]
-    )
+def _declare_output(operator: Any) -> None:
+    transformer = operator.raw_operator
+    has_text = isinstance(operator.inputs[0].type, StringTensorType)
+    kind = StringTensorType if has_text and type(transformer) is SimpleImputer else DoubleTensorType
+    operator.outputs[0].type = kind([None, len(transformer.get_feature_names_out())])
+
+
+_OWN_CONVERTERS = {SimpleImputer: _converter(impute), OneHotEncoder: _converter(encode_one_hot)}

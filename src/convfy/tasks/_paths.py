@@ -12,7 +12,7 @@ from convfy.tasks._names import Names, column_names, read_names
 ROOT, SEPARATOR = "(root)", " > "
 # The array code has a step for each level, and JAX compiles every one.
 MAX_DEPTH = 64
-_ANY_SEPARATOR = re.compile(r"\s*>\s*")
+_ANY_SEPARATOR = re.compile(r"\s*[-=>]*>\s*")  # also "->", "=>" and ">>"
 
 
 def read_paths(paths: Any) -> tuple[Names, ...]:
@@ -31,12 +31,14 @@ def read_paths(paths: Any) -> tuple[Names, ...]:
         raise TypeError(f"paths must be a list with a path for each class, got {paths!r:.100}")
     rows = list(paths if column_names(paths) is None else np.asarray(paths, object))
     if rows and all(isinstance(row, str) for row in rows):
-        # Where the separators have spaces, a name may hold the sign, as in "income > >50K".
-        separator = SEPARATOR if any(SEPARATOR in row for row in rows) else ">"
-        if not any(separator in row for row in rows):
+        separators = _ANY_SEPARATOR.findall("\0".join(rows))
+        if not separators:
             raise ValueError(
                 f"each path must be a list of names, or text such as 'dog > pug', got {rows[0]!r}"
             )
+        # Where the separators have spaces, a name may hold the sign, as in "income > >50K".
+        spaced = [f" {it.strip()} " for it in separators if it[0] == it[-1] == " "]
+        separator = spaced[0] if spaced else separators[0].strip()
         rows = [[name.strip() for name in row.split(separator)] for row in rows]
     listed = tuple(_read_path(f"paths[{place}]", row) for place, row in enumerate(rows))
     if len(listed) < 2:

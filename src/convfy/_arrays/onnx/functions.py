@@ -31,7 +31,7 @@ minimum = partial(elementwise, "Min", np.minimum)
 
 
 def __getattr__(name: str) -> Any:
-    if name.startswith("_"):
+    if not hasattr(np, name) or name.startswith("_"):
         raise AttributeError(name)
     raise NotImplementedError(f"the array function {name} cannot be exported to ONNX")
 
