@@ -29,6 +29,7 @@ class Inputs:
     weighted: bool = False
     soft: bool = False
     row_costs: bool = False
+    strength: float = 1.0
 
     def __str__(self):
         name = type(self.task).__name__ + getattr(self.task, "error", "").title()
@@ -39,6 +40,7 @@ class Inputs:
             "weights": self.weighted,
             "probabilities": self.soft,
             "costs per row": self.row_costs,
+            f"strength {self.strength:g}": self.strength != 1,
         }
         shape = " x ".join(map(str, (self.rows, self.size, *self.image)))
         return ", ".join([name, *filter(extras.get, extras), shape, f"scale {self.scale:g}"])
@@ -94,7 +96,7 @@ def through_torch(inputs):
         if inputs.is_multilabel
         else torch.nn.CrossEntropyLoss(**options)
     )
-    ours = ConvFYLoss(inputs.task, entropy=inputs.entropy, **options)
+    ours = ConvFYLoss(inputs.task, strength=inputs.strength, entropy=inputs.entropy, **options)
     return {
         "peer": training_step(peer, scores, peers),
         "ours": training_step(ours, scores, labels, costs),
@@ -147,3 +149,45 @@ def prediction(method, inputs):
     scores, _, _, costs, _ = _tensors(inputs)
     predict = getattr(ConvFYLoss(inputs.task, entropy=inputs.entropy), method)
     return {"peer": through_torch(inputs)["ours"], "ours": partial(predict, scores.detach(), costs)}
+
+
+def whole_run(inputs):
+    """Train a linear head on 384 features for 300 steps of AdamW, in batches of `inputs.rows`.
+
+    The classes are Gaussian clusters that overlap, as embeddings of texts do.
+    """
+    generator, steps = torch.Generator().manual_seed(0), 300
+    centres = torch.randn(inputs.size, 384, generator=generator)
+    labels = torch.randint(inputs.size, (steps // 10, inputs.rows), generator=generator)
+    features = 0.2 * centres[labels] + torch.randn(*labels.shape, 384, generator=generator)
+
+    def train(criterion):
+        torch.manual_seed(0)
+        head = torch.nn.Linear(384, inputs.size)
+        optimizer = torch.optim.AdamW(head.parameters())
+        for step in range(steps):
+            optimizer.zero_grad()
+            criterion(head(features[step % len(labels)]), labels[step % len(labels)]).backward()
+            optimizer.step()
+
+    ours = ConvFYLoss(inputs.task, strength=inputs.strength)
+    return {"peer": partial(train, torch.nn.CrossEntropyLoss()), "ours": partial(train, ours)}
+
+
+def method_of_the_loss(method, inputs):
+    """Time a method of `ConvFY` on tensors. The peer is convfy's own training call."""
+    scores, loss = _tensors(inputs)[0].detach(), ConvFY(inputs.task)
+    arguments = {
+        "regret": [loss.predict_proba(scores.flip(0))],
+        "hvp": [scores.flip(0)],
+        "sample": [torch.Generator()],
+    }
+    call = partial(getattr(loss, method), scores, *arguments.get(method, []))
+    return {"peer": through_torch(inputs)["ours"], "ours": call}
+
+
+def mixture(inputs):
+    """The peer fills arrays of the shapes that `mixture` returns."""
+    call = method_of_the_loss("mixture", inputs)["ours"]
+    result = call()
+    return {"peer": lambda: [torch.ones_like(it) for it in result], "ours": call}

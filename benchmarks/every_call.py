@@ -11,11 +11,14 @@ import torch
 from calls import (
     Inputs,
     beside_a_product,
+    method_of_the_loss,
+    mixture,
     prediction,
     through_jax,
     through_numpy,
     through_the_layer,
     through_torch,
+    whole_run,
 )
 from timing import keep_freed_memory, print_header, print_machine, print_row, ratio, side_by_side
 
@@ -44,6 +47,15 @@ class Draws:
             costs = self.rng.random((size, size))
             # With few classes one random decision may beat all the others.
             return tasks.CostMatrix(costs * (1 - np.eye(size)) if size < 10 else costs)
+        if name == "uneven tree":
+            # A fifth as many inner nodes as classes, each under a random earlier one.
+            inner = [[0]]
+            for node in range(1, max(2, size // 5)):
+                inner.append([*inner[self.rng.integers(node)], node])
+            parents = self.rng.integers(len(inner), size=size)
+            return tasks.Hierarchy(
+                [[*inner[it], f"class {place}"] for place, it in enumerate(parents)]
+            )
         if name == "tree":
             # Ten children to a node, and one unit for each level up to the common ancestor.
             ancestors = np.arange(size) // 10 ** np.arange(3)[:, None]
@@ -223,6 +235,30 @@ def groups(draws):
         through_jax,
         [one(name, (512, 2048), (5, 50)) for name in (*LABEL_ROWS, "defer", "F-beta")],
     )
+    yield (
+        "JAX, 12 and 80 costs",
+        15,
+        through_jax,
+        [one("matrix", (512, 4096), (size, size), it) for size in (12, 80) for it in SCALES],
+    )
+    yield from strong_losses(draws)
+    for method in ("solve", "sample", "regret", "hvp"):
+        cases = [one(name, (512, 4096), (5, 500)) for name in ("0-1", *OTHER_TASKS, "uneven tree")]
+        yield f"{method}, over training", 10, partial(method_of_the_loss, method), cases
+    cases = [one(name, (256, 1024), (10, 100)) for name in 2 * ("top-k", *LABEL_ROWS)]
+    yield "mixture, over writing its result", 2, mixture, cases
+
+
+def strong_losses(draws):
+    """Yield the groups at the strengths that the manual advises."""
+    for name, goals in (("uneven tree", (1.3, 1.7, 2.5)), ("matrix", (1.3, 1.8, 5))):
+        for strength, goal in zip((4, 16, 64), goals, strict=True):
+            size = draws.between(80, 100)
+            inputs = Inputs(draws.task(name, size), 128, size, 1, strength=strength)
+            yield f"a whole run, {name}, strength {strength}", goal, whole_run, [inputs]
+    for name, goal in (("uneven tree", 50), ("matrix", 300), ("F-beta", 500)):
+        cases = [draws.inputs(name, (400, 650), (80, 120), 2, strength=64) for _ in range(2)]
+        yield f"strength 64, {name}", goal, through_torch, cases
 
 
 def main():
@@ -240,7 +276,8 @@ def main():
         for inputs in cases if re.search(options.pattern, name) else ():
             # NumPy arrays run on another pool than the peer, whose workers would hold its cores.
             pause = 0.05 if calls is through_numpy else 0.0
-            times = side_by_side(calls(inputs), 1 if goal == 10_000 else 7, 0.02, pause)
+            rounds = 1 if goal == 10_000 else 3 if calls is whole_run else 7
+            times = side_by_side(calls(inputs), rounds, 0.02, pause)
             ratios.append(ratio(times, "ours", "peer"))
             if options.all:
                 ours, peer = (1e3 * np.median(times[who]) for who in ("ours", "peer"))
