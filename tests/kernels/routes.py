@@ -83,6 +83,9 @@ def counted_routes():
 
     def count_stage(task, status, request):
         counts[f"{STATUS_NAMES[status]} in {task.effort.dtype}"] += len(request.scores)
+        if status == UNSOLVED and task.effort.dtype == np.float64:
+            retry = task.in_float64(is_retry=True).stages.solve
+            counts["surer method"] += len(request.scores) * (retry is not task.stages.solve)
         return next_stage(task, status, request)
 
     def count_array_code(solver, request):

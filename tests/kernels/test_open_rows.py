@@ -64,7 +64,8 @@ each_share = pytest.mark.parametrize("share", [0.3, 1])
 def test_rows_that_go_to_float64_and_on_to_the_array_code(name, share):
     routes = rows_by_stage(name, share, lambda *_: UNSOLVED)
     assert routes[f"unsolved in {first_tiles(name)}"] > 50
-    assert routes["unsolved in float64"] == routes["array code"] > 50
+    assert routes["unsolved in float64"] == routes["array code"] + routes["surer method"]
+    assert routes["array code"] > 50
     if share < 1 and name in (*CLASS_CASES, "costs per row"):  # only these work in place
         assert routes["unwritten in float32"] > 5
 

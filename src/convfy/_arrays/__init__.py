@@ -71,6 +71,8 @@ def _dispatched(
     return typing.cast(Callable[Arguments, Result], call)
 
 
+at_least = _dispatched(Backend.at_least)
+at_most = _dispatched(Backend.at_most)
 take = _dispatched(Backend.take)
 argsort_descending = _dispatched(Backend.argsort_descending)
 top_k_indices = _dispatched(Backend.top_k_indices)
@@ -127,16 +129,6 @@ def dot_with_scores(scores: Array, weights: Array) -> Array:
     return dot(xp.where((scores == -xp.inf) & (weights == 0), 0.0, scores), weights)
 
 
-def at_least(values: Array, floor: float) -> Array:
-    """Raise `values` to `floor`. NaN stays NaN."""
-    return namespace(values).where(values < floor, floor, values)
-
-
-def at_most(values: Array, ceiling: float) -> Array:
-    """Lower `values` to `ceiling`. NaN stays NaN."""
-    return namespace(values).where(values > ceiling, ceiling, values)
-
-
 def cast(values: Array, dtype: Any) -> Array:
     """Convert `values` to `dtype`, with no copy if it has that type."""
     return values if values.dtype == dtype else namespace(values).astype(values, dtype)
@@ -151,6 +143,13 @@ def fill_rows(rows: Array, fill: Array | float, values: SameArray) -> Array:
     """Return `values` with `fill` wherever `rows`, a mask over its leading axes, is set."""
     mask = rows[(..., *[None] * (values.ndim - rows.ndim))]
     return namespace(values).where(mask, fill, values)
+
+
+def fill_rare_rows(rows: Array, fill: float, values: Array) -> Array:
+    """Like `fill_rows`, but `values` itself comes back if the mask is known to be empty."""
+    backend = backend_of(rows)
+    is_empty = not backend.static_shapes and backend.readable(rows) and not backend.xp.any(rows)
+    return values if is_empty else fill_rows(rows, fill, values)
 
 
 def pad_slots(values: Array, slots: int, fill: Array | None = None) -> Array:

@@ -124,6 +124,14 @@ class Backend:
         """Solve (rows, n, n) positive definite systems for (rows, n, count) right-hand sides."""
         return self.xp.linalg.solve(matrices, sides)
 
+    def at_least(self, values: Array, floor: float) -> Array:
+        """Raise `values` to `floor`. NaN stays NaN."""
+        return self.xp.where(values < floor, floor, values)
+
+    def at_most(self, values: Array, ceiling: float) -> Array:
+        """Lower `values` to `ceiling`. NaN stays NaN."""
+        return self.xp.where(values > ceiling, ceiling, values)
+
     def take(self, values: Array, indices: Array) -> Array:
         """Return `values[row, indices[row, j]]`. Further axes of `values` are kept."""
         rows = self.xp.arange(values.shape[0], device=self.device(values))

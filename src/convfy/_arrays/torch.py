@@ -176,6 +176,17 @@ class TorchBackend(Backend):
         with without_autocast(left):
             return (left.to(wide) @ right.to(wide)).to(left.dtype)
 
+    def at_least(self, values: SameArray, floor: float) -> SameArray:
+        return values.clamp(min=floor)
+
+    def at_most(self, values: SameArray, ceiling: float) -> SameArray:
+        return values.clamp(max=ceiling)
+
+    def take(self, values: SameArray, indices: SameArray) -> SameArray:
+        if values.ndim > 2:
+            return super().take(values, indices)
+        return values.gather(1, indices.long().expand(len(values), -1))
+
     def scatter(self, indices: SameArray, values: SameArray, size: int) -> SameArray:
         blank = torch.zeros((*indices.shape[:-1], size), dtype=values.dtype, device=indices.device)
         return blank.scatter(-1, indices, values.expand(indices.shape))
@@ -185,6 +196,16 @@ class TorchBackend(Backend):
 
     def top_k_values(self, values: SameArray, count: int) -> SameArray:
         return torch.topk(values, count).values
+
+    def top_k_indices(self, values: SameArray, count: int) -> SameArray:
+        # `torch.topk` would break ties by chance, and on a CPU a sort takes as long as 20 passes.
+        if count > 16 or not values.is_cpu or not values.is_floating_point():
+            return super().top_k_indices(values, count)
+        rest, found = values.nan_to_num(torch.finfo(values.dtype).min), []
+        for _ in range(min(count, values.shape[-1])):
+            found.append(rest.argmax(-1, keepdim=True))
+            rest = rest.scatter(-1, found[-1], -torch.inf)
+        return torch.cat(found, -1)
 
     def group_sums(self, values: SameArray, groups: np.ndarray) -> SameArray:
         blank = values.new_zeros((len(values), int(groups[-1]) + 1))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from convfy._arrays import at_least, backend_of, cast, fill_rows, namespace
+from convfy._arrays import at_least, backend_of, cast, fill_rare_rows, namespace
 from convfy._arrays.backend import HessianProduct
 from convfy._arrays.scores import read_scores
 from convfy._arrays.types import Array, SameArray
@@ -73,7 +73,7 @@ class Kernel:
     ) -> SameArray:
         """Return the gradient of the sum of `upstream` times the loss. It may reuse `saved`."""
         if upstream.ndim and target.ignore_index is not None:
-            upstream = fill_rows(target.is_ignored(), 0.0, upstream)
+            upstream = fill_rare_rows(target.is_ignored(), 0.0, upstream)
         if upstream.ndim:
             upstream = upstream.reshape((scores.shape[0], 1, *scores.shape[2:]))
         if not may_overwrite:
@@ -134,7 +134,8 @@ class Kernel:
 
     def sample(self, scores: Array, draws: Array, costs: SameArray = None) -> Array:
         """Return a random decision of an optimal mixture; see `Solver.draw`."""
-        return self._read(Solved.draw, *self._inputs(scores, costs), draws)[0]
+        rows, table = self._inputs(scores, costs)
+        return self._read(Solved.draw, self.solver.scores_for_draw(rows, draws), table, draws)[0]
 
     def solution(self, scores: Array, costs: SameArray = None) -> tuple[Array, ...]:
         """Return the conjugate, the mean, the decision and the duality gap, from one search."""
@@ -216,7 +217,7 @@ def centre(solver: Solver, scores: SameArray) -> tuple[SameArray, SameArray]:
         # XLA would fuse a product that made the scores with this subtraction. The top score would
         # then not come out as exactly 0, which solvers rely on.
         scores = namespace(scores).where(scores == origin, origin, scores)
-    return fill_rows(invalid, 0.0, scores - origin), invalid
+    return fill_rare_rows(invalid, 0.0, scores - origin), invalid
 
 
 def _search(solver: Solver, scores: SameArray) -> tuple[SameArray, ...]:
@@ -227,7 +228,7 @@ def _search(solver: Solver, scores: SameArray) -> tuple[SameArray, ...]:
 def _link(solver: Solver, scores: Array) -> tuple[Array, ...]:
     scores, invalid = centre(solver, scores)
     decision = solver.link(scores)
-    return () if decision is None else (fill_rows(invalid, NO_DECISION, decision),)
+    return () if decision is None else (fill_rare_rows(invalid, NO_DECISION, decision),)
 
 
 class Solved(NamedTuple):
@@ -274,10 +275,12 @@ class Solved(NamedTuple):
 
     def _floats(self, *results: Array) -> tuple[Array, ...]:
         """Give results the scores' type, and NaN in the rows that have no solution."""
-        return tuple(fill_rows(self.invalid, np.nan, cast(it, self.scores.dtype)) for it in results)
+        return tuple(
+            fill_rare_rows(self.invalid, np.nan, cast(it, self.scores.dtype)) for it in results
+        )
 
     def _decisions(self, decisions: Array) -> tuple[Array, ...]:
-        return (fill_rows(self.invalid, NO_DECISION, decisions),)
+        return (fill_rare_rows(self.invalid, NO_DECISION, decisions),)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,19 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
-from convfy._arrays import backend_of, cast, dot, fill_rows, namespace, pick, positions, take
+from convfy._arrays import (
+    argmax,
+    argsort_descending,
+    backend_of,
+    cast,
+    dot,
+    fill_rows,
+    namespace,
+    pick,
+    positions,
+    row_max,
+    take,
+)
 from convfy._arrays.types import Array
 from convfy._problem import Problem
 from convfy._solvers.hessian import face_basis, face_hvp
@@ -73,11 +85,14 @@ class Solver(ABC):
         """How many uniform numbers `draw` needs for a row."""
         return 1
 
+    def scores_for_draw(self, scores: Array, draws: Array) -> Array:
+        """Return the scores whose solution `draw` reads."""
+        return scores
+
     def draw(self, scores: Array, found: Found, draws: Array) -> Array:
         """Return a random decision of an optimal mixture, from (rows, `draws_per_row`) numbers."""
-        xp, (decisions, weights) = namespace(scores), self.support(scores, found)
-        passed = xp.cumulative_sum(weights, axis=1) <= draws
-        return pick(decisions, xp.sum(passed[:, :-1], axis=1))
+        decisions, weights = self.support(scores, found)
+        return pick(decisions, _drawn_place(weights, draws))
 
     @abstractmethod
     def break_ties(self, scores: Array, found: Found, mean: Array) -> Array:
@@ -124,6 +139,32 @@ class Solver(ABC):
         """Return the solver for rows with these costs; see `Problem.for_rows`."""
         problem = self.problem.for_rows(table)
         return self if problem is self.problem else replace(self, problem=problem)
+
+
+class ListedSolver(Solver):
+    """For a task whose decisions are 0, 1, ..., and few enough for each to have a weight."""
+
+    def weights(self, scores: Array, found: Found) -> Array:
+        """Return the weight of every decision."""
+        weights: Array = found.weights
+        return weights
+
+    def support(self, scores: Array, found: Found) -> tuple[Array, Array]:
+        weights = self.weights(scores, found)
+        return listed_mixture(weights, argsort_descending(weights))
+
+    def heaviest_weight(self, scores: Array, found: Found) -> Array:
+        return row_max(self.weights(scores, found))[:, 0]
+
+    def draw(self, scores: Array, found: Found, draws: Array) -> Array:
+        return _drawn_place(self.weights(scores, found), draws)
+
+
+def _drawn_place(weights: Array, draws: Array) -> Array:
+    """Return a place by its weight. Rounding cannot lead to one without weight."""
+    totals = namespace(weights).cumulative_sum(weights, axis=1)
+    is_reached = (totals > draws * totals[:, -1:]) & (weights > 0)
+    return argmax(cast(is_reached, weights.dtype))
 
 
 def with_value(mean: Array, exact: Array) -> Array:

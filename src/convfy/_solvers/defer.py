@@ -9,7 +9,6 @@ score falls, over the strength.
 
 from convfy._arrays import (
     argmax,
-    argsort_descending,
     at_least,
     at_most,
     cast,
@@ -22,12 +21,12 @@ from convfy._arrays import (
 from convfy._arrays.roots import bisect, bisection_steps
 from convfy._arrays.types import Array
 from convfy._problem import Problem
-from convfy._solvers.base import Solver, Weights, listed_mixture
+from convfy._solvers.base import ListedSolver, Weights
 from convfy._solvers.ties import margin_share, nudge_for, tilt
 from convfy.tasks import Defer
 
 
-class DeferSolver(Solver):
+class DeferSolver(ListedSolver):
     problem: Problem[Defer]
 
     def fees(self, scores: Array) -> Array:
@@ -86,9 +85,6 @@ class DeferSolver(Solver):
         ceiling = best + fees - nudge / 2 * margin_share(heaviest, weights[:, split:])
         fallen = xp.minimum(experts, at_least(ceiling, 0.0))
         return xp.concat([classes, xp.where(is_chosen, risen, fallen)], axis=-1)
-
-    def support(self, scores: Array, found: Weights) -> tuple[Array, Array]:
-        return listed_mixture(found.weights, argsort_descending(found.weights))
 
     def mixture_risk(self, scores: Array, found: Weights, mean: Array) -> Array:
         return dot(found.weights, self.fees(scores) - mean)

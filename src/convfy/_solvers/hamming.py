@@ -8,10 +8,10 @@ from which that pays. The score moves towards the one that gives the threshold, 
 label's strength is the loss's times its relative cost.
 """
 
-from convfy._arrays import argsort_descending, as_integers, at_most, namespace, positions, take
+from convfy._arrays import argsort_descending, as_integers, at_most, namespace, take
 from convfy._arrays.types import Array
 from convfy._problem import Problem
-from convfy._solvers.base import Solver, Weights, heaviest_first, used_columns
+from convfy._solvers.base import Solver, Weights, listed_mixture, used_columns
 from convfy._solvers.ties import margin_share, nudge_for
 from convfy.tasks import Hamming
 
@@ -66,9 +66,9 @@ class HammingSolver(Solver):
         ones = xp.ones_like(flip_chances[:, :1])
         edges = xp.concat([ones, take(flip_chances, order), 0 * ones], axis=-1)
         weights = edges[:, :slots] - edges[:, 1 : slots + 1]
-        flips = xp.argsort(order, axis=-1)[:, None] < positions(slots, scores)[:, None]
-        decisions = as_integers((chances > 0.5)[:, None] != flips)
-        return heaviest_first(decisions, weights, argsort_descending(weights))
+        counts, weights = listed_mixture(weights, argsort_descending(weights))
+        flips = xp.argsort(order, axis=-1)[:, None] < counts[:, :, None]
+        return as_integers((chances > 0.5)[:, None] ^ flips), weights
 
     def mixture_risk(self, scores: Array, found: Weights, mean: Array) -> Array:
         return self.problem.task.risk(found.weights, mean)  # the risk is linear in the decision

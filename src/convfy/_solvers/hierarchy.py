@@ -27,7 +27,7 @@ from convfy._arrays.tree import Tree, TreeLevel
 from convfy._arrays.types import Array
 from convfy._problem import Problem
 from convfy._solvers.active_set.solver import GeneralSolver, ties_with_heaviest
-from convfy._solvers.base import Solver, Weights, listed_mixture, with_value
+from convfy._solvers.base import ListedSolver, Solver, Weights, listed_mixture, with_value
 from convfy._solvers.slots import tolerances_for
 from convfy._solvers.ties import margin_share, nudge_for
 from convfy._solvers.tree_interior_point import optimal_weights
@@ -43,7 +43,7 @@ def solver_for(problem: Problem[Hierarchy]) -> Solver:
     return BackOffSolver(problem) if problem.entropy == Shannon() else GeneralSolver(problem)
 
 
-class HierarchySolver(Solver):
+class HierarchySolver(ListedSolver):
     problem: Problem[Hierarchy]
 
     @property
@@ -62,17 +62,20 @@ class HierarchySolver(Solver):
         is_tied = ties_with_heaviest(self.problem, weights)
         return namespace(weights).where(is_tied, row_max(weights), weights)
 
+    def _decisions_at(self, leaves: Array, found: Weights) -> Array:
+        has_failed = namespace(leaves).isnan(found.weights[:, 0])
+        return fill_rows(has_failed, NO_DECISION, self.problem.task._decisions_at(leaves))
+
     def heaviest(self, scores: Array, found: Weights) -> Array:
-        decisions = self.problem.task._decisions_at(argmax(self._precedence(found.weights)))
-        return fill_rows(namespace(scores).isnan(found.weights[:, 0]), NO_DECISION, decisions)
+        return self._decisions_at(argmax(self._precedence(found.weights)), found)
 
     def support(self, scores: Array, found: Weights) -> tuple[Array, Array]:
-        leaves, weights = listed_mixture(
-            found.weights, argsort_descending(self._precedence(found.weights))
-        )
-        return fill_rows(
-            namespace(scores).isnan(weights), NO_DECISION, self.problem.task._decisions_at(leaves)
-        ), weights
+        order = argsort_descending(self._precedence(found.weights))
+        leaves, weights = listed_mixture(found.weights, order)
+        return self._decisions_at(leaves, found), weights
+
+    def draw(self, scores: Array, found: Weights, draws: Array) -> Array:
+        return self._decisions_at(super().draw(scores, found, draws), found)
 
     def mixture_risk(self, scores: Array, found: Weights, mean: Array) -> Array:
         return dot(self.tree.distances(found.weights)[:, : self.problem.size], mean)

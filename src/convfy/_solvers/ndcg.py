@@ -26,7 +26,7 @@ from convfy._arrays import (
 from convfy._arrays.types import Array
 from convfy._problem import Problem
 from convfy._solvers.base import Solver
-from convfy._solvers.permutations import decompose, first_weight, items_at, shuffled_ranking
+from convfy._solvers.permutations import decompose, first_weight, items_at
 from convfy._solvers.ties import nudge_for
 from convfy.tasks import NDCG
 
@@ -97,8 +97,16 @@ class NDCGSolver(Solver):
     def draws_per_row(self) -> int:
         return 1 + self.problem.size
 
+    def scores_for_draw(self, scores: Array, draws: Array) -> Array:
+        # As the strength grows from 0, blocks only merge, and each item falls at the rate of its
+        # block's average place. So an optimal mixture is: take the blocks at a uniform share of the
+        # strength, and shuffle each. Dividing the scores by that share gives the same blocks.
+        return scores / (1 - draws[:, :1])
+
     def draw(self, scores: Array, found: Blocks, draws: Array) -> Array:
-        return shuffled_ranking(lambda it: self.shift(it, self.search(it))[0], scores, draws)
+        xp = namespace(scores)
+        blocks = xp.cumulative_sum(widen(found.starts), axis=1)
+        return take(found.order, xp.argsort(blocks + draws[:, 1:] / 2, axis=-1, stable=False))
 
     def break_ties(self, scores: Array, found: Blocks, mean: Array) -> Array:
         xp = namespace(scores)

@@ -1,4 +1,4 @@
-"""Writing a point as a mixture of permutations of a profile, such as (1, 1, 0, 0) for top-2.
+"""Writing a point as a mixture of permutations of a profile, such as the discounts of NDCG.
 
     find weights in the simplex with  sum(weights * permutations of the profile) = point
 
@@ -8,7 +8,6 @@ the polytope, which Dinkelbach's method finds. The first permutation, the identi
 Each step moves to a smaller face, so the permutations are affinely independent.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +15,6 @@ from convfy._arrays import (
     argsort_descending,
     at_least,
     backend_of,
-    cast,
     fill_rows,
     namespace,
     one_hot,
@@ -39,7 +37,7 @@ class _Peeling(NamedTuple):
     mass: Array
     tolerance: Array
     orders: Array
-    """For each slot, the items from the first place down, as far as `keep` places."""
+    """For each slot, the items from the first place down."""
     weights: Array
     used: Array
 
@@ -53,13 +51,10 @@ class _Cut(NamedTuple):
     cuts_left: Array
 
 
-def decompose(
-    point: Array, profile: Array, finish: Callable[[Array], Array] = lambda orders: orders
-) -> tuple[Array, Array]:
+def decompose(point: Array, profile: Array) -> tuple[Array, Array]:
     """Return (orders, weights): for each slot, the items from the first place down, and its weight.
 
     Items that have nothing, in every row, keep their places and are left out of the orders.
-    `finish` can shorten each order before it is stored.
     """
     backend = backend_of(point)
     xp = backend.xp
@@ -67,13 +62,13 @@ def decompose(
     point, profile = widen(point[:, :width]), widen(profile[:width])
     tolerance = _tolerance(point, profile)
     used = xp.zeros_like(xp.argmax(point, axis=-1))
-    identity = finish(xp.broadcast_to(positions(width, point), point.shape))[:, None]
+    identity = xp.broadcast_to(positions(width, point), point.shape)[:, None]
     mass = xp.ones_like(tolerance)
     state = _Peeling(point, mass, tolerance, identity, xp.zeros_like(mass[:, None]), used)
     state = state._replace(
         orders=pad_slots(identity, width), weights=pad_slots(state.weights, width)
     )
-    step = partial(_peel, profile, finish)
+    step = partial(_peel, profile)
     state = backend.iterate(step, state, lambda it: it.mass > 0, max(1, 2**22 // width**2))
     later = xp.where(one_hot(used, width), -2.0, -state.weights)
     return heaviest_first(state.orders, state.weights, xp.argsort(later, axis=-1, stable=True))
@@ -111,7 +106,7 @@ def _largest_weight(
     return backend.xp.where(mass - weight <= tolerance, mass, weight)
 
 
-def _peel(profile: Array, finish: Callable[[Array], Array], state: _Peeling) -> _Peeling:
+def _peel(profile: Array, state: _Peeling) -> _Peeling:
     xp, width = namespace(state.rest), state.rest.shape[1]
     order = fill_rows(state.used == 0, positions(width, profile), argsort_descending(state.rest))
     vertex = profile[xp.argsort(order, axis=-1)]
@@ -122,7 +117,7 @@ def _peel(profile: Array, finish: Callable[[Array], Array], state: _Peeling) -> 
         state.rest - weight[:, None] * vertex,
         state.mass - weight,
         state.tolerance,
-        fill_rows(slot, finish(order)[:, None], state.orders),
+        fill_rows(slot, order[:, None], state.orders),
         xp.where(slot, weight[:, None], state.weights),
         state.used + 1,
     )
@@ -144,17 +139,3 @@ def _cut(profile: Array, cut: _Cut) -> _Cut:
         weight=xp.where(over, at_least(cut.weight - change, 0.0), cut.weight),
         cuts_left=xp.where(over, cut.cuts_left - 1, 0),
     )
-
-
-def shuffled_ranking(shifted: Callable[[Array], Array], scores: Array, draws: Array) -> Array:
-    """Return all items in a random order, from (rows, 1 + size) uniform `draws`.
-
-    `shifted(scores)` solves the rows, and gives the items of a pool exactly equal values. As the
-    strength grows from 0, pools of neighbouring scores only merge, and each item falls at the rate
-    of its pool's average place. So an optimal mixture is: take the pools at a uniform share of the
-    strength, and shuffle each.
-    """
-    # Dividing the scores by a share gives the pools that multiplying the strength by it would.
-    pools = shifted(scores / cast(1 - draws[:, :1], scores.dtype))
-    shuffled = namespace(draws).argsort(draws[:, 1:], axis=-1, stable=False)
-    return take(shuffled, argsort_descending(take(pools, shuffled)))

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from convfy._arrays import (
     argmax,
-    argsort_descending,
     at_least,
     at_most,
     backend_of,
@@ -25,7 +24,7 @@ from convfy._arrays import (
 from convfy._arrays.roots import projection_threshold
 from convfy._arrays.types import Array
 from convfy._problem import Problem
-from convfy._solvers.base import Solver, listed_mixture
+from convfy._solvers.base import ListedSolver
 from convfy._solvers.ties import margin_share, nudge_for
 from convfy._solvers.zero_one import Level, ZeroOneSolver
 from convfy.tasks import Reject
@@ -35,9 +34,7 @@ class CappedLevel(NamedTuple):
     level: Array
     """What the top scores are lowered to. Every field is (rows, 1)."""
     rejection: Array
-    """The weight of rejecting."""
-    is_capped: Array
-    """Whether the top probability, and not the strength, sets the level."""
+    """The weight of rejecting. If it is above 0, the top probability sets the level."""
 
 
 class _Capping(NamedTuple):
@@ -45,7 +42,7 @@ class _Capping(NamedTuple):
     fell: Array
 
 
-class RejectSolver(Solver):
+class RejectSolver(ListedSolver):
     problem: Problem[Reject]
     found_type = CappedLevel
 
@@ -59,7 +56,7 @@ class RejectSolver(Solver):
         level = projection_threshold(scores, self.problem.strength, floor=capped)
         rest = 1 - row_sum(self.classes.weights(scores, Level(level)))
         is_capped = (level == capped) & (rest > 0)
-        return CappedLevel(level, namespace(scores).where(is_capped, rest, 0.0), is_capped)
+        return CappedLevel(level, namespace(scores).where(is_capped, rest, 0.0))
 
     def _level_at_cap(self, scores: Array) -> Array:
         """Return the level at which the top probability is 1 - cost; -inf if there is none."""
@@ -107,13 +104,8 @@ class RejectSolver(Solver):
         return namespace(scores).where(answers, argmax(scores), self.problem.size)
 
     def weights(self, scores: Array, found: CappedLevel) -> Array:
-        """Return the weight of every decision."""
         classes = self.classes.weights(scores, Level(found.level))
         return namespace(scores).concat([classes, found.rejection], axis=-1)
-
-    def support(self, scores: Array, found: CappedLevel) -> tuple[Array, Array]:
-        weights = self.weights(scores, found)
-        return listed_mixture(weights, argsort_descending(weights))
 
     def break_ties(self, scores: Array, found: CappedLevel, mean: Array) -> Array:
         xp, margin = namespace(scores), self._lead_of_answering(found)
@@ -139,7 +131,8 @@ class RejectSolver(Solver):
         at_cap = mean >= 1 - self.problem.task.cost - 8 * float(
             namespace(mean).finfo(mean.dtype).eps
         )
-        return (scores > found.level) | (found.is_capped & at_cap), found.is_capped
+        is_capped = found.rejection > 0
+        return (scores > found.level) | (is_capped & at_cap), is_capped
 
     def face_hvp(self, face: tuple[Array, ...], mean: Array, vector: Array) -> Array:
         # While rejection carries weight, the lowered classes' probabilities are fixed.

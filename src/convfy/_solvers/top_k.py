@@ -21,23 +21,25 @@ from convfy._arrays import (
     backend_of,
     cast,
     dot,
-    fill_rows,
     multi_hot,
     namespace,
     pick,
     positions,
     row_max,
+    row_sum,
     scatter,
     sum_and_count,
     take,
     top_k_indices,
     top_k_values,
+    widen,
 )
 from convfy._arrays.roots import binary_search, projection_threshold, raise_until_fixed
 from convfy._arrays.types import Array
 from convfy._problem import Problem
-from convfy._solvers.base import Solver
-from convfy._solvers.permutations import decompose, items_at, shuffled_ranking
+from convfy._solvers.base import Solver, used_columns
+from convfy._solvers.permutations import items_at
+from convfy._solvers.subsets import draw_subset, subset_mixture
 from convfy._solvers.ties import nudge_for, tilt
 from convfy.tasks import PrecisionAtK, TopK
 
@@ -115,27 +117,27 @@ class TopKSharesSolver(Solver):
     def link(self, scores: Array) -> Array:
         return self.decision(top_k_indices(scores, self.k))
 
+    def _k_shares(self, scores: Array, found: AnchoredLevel) -> Array:
+        """Return shares that sum to k also where masked items must fill the decision up."""
+        xp = namespace(scores)
+        masked = cast(scores == -xp.inf, scores.dtype)
+        lacking = self.k - scores.shape[1] + row_sum(masked)
+        fillers = masked * cast(xp.cumulative_sum(masked, axis=1) <= lacking, scores.dtype)
+        return self.shares(scores, found) + fillers
+
     def support(self, scores: Array, found: AnchoredLevel) -> tuple[Array, Array]:
-        xp, order = namespace(scores), argsort_descending(scores)
-        profile = cast(positions(scores.shape[1], scores) < self.k, scores.dtype)
-        shares = fill_rows(
-            found.anchor[:, 0] == -xp.inf, profile, take(self.shares(scores, found), order)
-        )
-        places, weights = decompose(shares, profile, lambda it: xp.sort(it[:, : self.k], axis=-1))
+        shares = self._k_shares(scores, found)
+        order = top_k_indices(scores, max(self.k + 1, used_columns(shares > 0)))
+        places, weights = subset_mixture(widen(take(shares, order)), self.k)
         return self.decision(items_at(order, places)), weights
 
     def heaviest_weight(self, scores: Array, found: AnchoredLevel) -> Array:
-        xp, edge = namespace(scores), top_k_indices(scores, self.k + 1)[:, -2:]
-        last_in, first_out = xp.unstack(take(self.shares(scores, found), edge), axis=1)
+        xp, edge = namespace(scores), top_k_values(scores, self.k + 1)[:, -2:]
+        last_in, first_out = xp.unstack(self.shares(edge, found), axis=1)
         return xp.where(found.anchor[:, 0] == -xp.inf, 1.0, xp.minimum(last_in, 1 - first_out))
 
-    @property
-    def draws_per_row(self) -> int:
-        return 1 + self.problem.size
-
     def draw(self, scores: Array, found: AnchoredLevel, draws: Array) -> Array:
-        ranking = shuffled_ranking(lambda it: self.lowered(it, self.search(it)), scores, draws)
-        chosen = namespace(scores).sort(ranking[:, : self.k], axis=-1)
+        chosen = draw_subset(self._k_shares(scores, found), self.k, draws)
         return self.decision(take(chosen, argsort_descending(take(scores, chosen))))
 
     def face(self, scores: Array, found: AnchoredLevel, mean: Array) -> tuple[Array, ...]:

@@ -9,19 +9,10 @@ For every entropy the optimum lowers the top scores to a common level, the proje
 
 from typing import NamedTuple
 
-from convfy._arrays import (
-    argmax,
-    argsort_descending,
-    at_least,
-    at_most,
-    average,
-    cast,
-    dot,
-    namespace,
-)
+from convfy._arrays import argmax, at_least, at_most, average, cast, dot, namespace
 from convfy._arrays.roots import projection_threshold
 from convfy._arrays.types import Array
-from convfy._solvers.base import Solver, listed_mixture
+from convfy._solvers.base import ListedSolver
 from convfy._solvers.ties import nudge_for, tilt
 
 
@@ -30,7 +21,7 @@ class Level(NamedTuple):
     """What the top scores are lowered to, as (rows, 1)."""
 
 
-class ZeroOneSolver(Solver):
+class ZeroOneSolver(ListedSolver):
     found_type = Level
 
     def search(self, scores: Array) -> Level:
@@ -44,11 +35,7 @@ class ZeroOneSolver(Solver):
         return argmax(scores)
 
     def weights(self, scores: Array, found: Level) -> Array:
-        """Return the weight of every class."""
         return at_least(scores - found.level, 0.0) / self.problem.strength
-
-    def support(self, scores: Array, found: Level) -> tuple[Array, Array]:
-        return listed_mixture(self.weights(scores, found), argsort_descending(scores))
 
     def break_ties(self, scores: Array, found: Level, mean: Array) -> Array:
         priority = self.weights(scores, found) + cast(scores == 0, mean.dtype)

@@ -51,9 +51,9 @@ class CompiledTask:
             stages = stages_for(problem, effort := Effort(FLOAT64))
         return cls(solver, stages_for, dtype, effort, stages) if stages else None
 
-    def in_float64(self, more_room: int = 1) -> "CompiledTask":
+    def in_float64(self, more_room: int = 1, is_retry: bool = False) -> "CompiledTask":
         """Return the same task with float64 tiles, and this many times the slots."""
-        effort = Effort(FLOAT64, more_room * self.effort.room)
+        effort = Effort(FLOAT64, more_room * self.effort.room, is_retry or self.effort.is_retry)
         if effort == self.effort:
             return self
         if effort not in self._others:
@@ -113,7 +113,8 @@ class CompiledTask:
         if output == "decision":
             return [self._decisions(result)], status, 1.0
         if output == "mixture":
-            return self._mixture(result), status, 1.0
+            assert stages.read_mixture is not None
+            return stages.read_mixture(result, self.dtype), status, 1.0
         results = [result]
         if output == "mean":
             row_costs = None if costs is None else read_row_costs(costs)
@@ -125,14 +126,6 @@ class CompiledTask:
             return codes
         codes, decisions_for = codes.reshape(-1), self.stages.decisions_for
         return np.where(codes < 0, codes, decisions_for(codes[:, None])) if decisions_for else codes
-
-    def _mixture(self, result: np.ndarray) -> list[np.ndarray]:
-        """Return the decisions and the weights, without the slots that no row uses."""
-        slots, length = self.stages.slots, self.stages.code_length
-        assert self.stages.decisions_for is not None
-        used = int(np.flatnonzero(result[:, :slots].any(axis=0))[-1]) + 1
-        codes = result[:, slots:].reshape(len(result), slots, length)[:, :used]
-        return [self.stages.decisions_for(codes.astype(INT64)), result[:, :used]]
 
     def _compile(self, call: tuple[Any, ...]) -> Program | None:
         problem, tiles = self.solver.problem, self.effort.dtype

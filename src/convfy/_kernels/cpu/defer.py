@@ -34,6 +34,9 @@ def stages_for(problem: Problem[Defer], effort: Effort) -> TaskStages:
         labels_are_indices=True,
         wide_from=math.inf,
         nanoseconds_per_score=8,
+        report_mixture=report_weights,
+        mixture_width=problem.size,
+        read_mixture=lambda weights, dtype: [weights.astype(dtype)],
     )
 
 
@@ -116,6 +119,11 @@ def encode(tile: Tile) -> None:
 
 def decide(tile: Tile) -> None:
     set_result(tile, 0, row_argmax(tile.scratch, tile.size, False))
+
+
+def report_weights(tile: Tile) -> None:
+    for index in range(tile.size):
+        set_result(tile, index, tile.scratch[index])
 
 
 def break_ties(tile: Tile) -> None:

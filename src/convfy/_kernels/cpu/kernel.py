@@ -111,7 +111,7 @@ class CpuKernel(Kernel):
         scores = backend.detach(scores)
         if backend.is_differentiated(scores):
             return super().decide(scores, costs)
-        if not (self.problem.strength or stages.decides_by_scores or stages.report_mixture):
+        if not (self.problem.strength or stages.decides_by_scores or stages.slots):
             rows = self._rows(scores)
             conjugate, mean = self._mean(rows, None)
             decisions = self.problem.task._best_decision_by_scores(mean, rows)

@@ -24,7 +24,7 @@ from convfy._kernels.cpu.runtime.simd import (
     where,
 )
 from convfy._kernels.cpu.runtime.types import Vectors
-from convfy._kernels.cpu.tile import BAD_LABEL, Tile, row_max, uniform_mask
+from convfy._kernels.cpu.tile import BAD_LABEL, Tile, row_max, set_result, uniform_mask
 from convfy._problem import Problem
 from convfy._solvers.ties import nudge_for
 from convfy.tasks import NDCG
@@ -46,6 +46,9 @@ def stages_for(problem: Problem[NDCG], effort: Effort) -> TaskStages:
         decides_by_scores=True,
         wide_from=math.inf,
         nanoseconds_per_score=10,
+        report_mixture=report_blocks,
+        mixture_width=2 * size,
+        read_mixture=lambda found, dtype: [found[:, :size].astype(np.int64), found[:, size:] > 0],
     )
 
 
@@ -148,6 +151,16 @@ def encode(tile: Tile) -> None:
 def decide(tile: Tile) -> None:
     _rank(tile, tile.mean)
     tile.row.factor = full(tile.row, 1.0)
+
+
+def report_blocks(tile: Tile) -> None:
+    items, means = advance(tile.scratch, tile.size), advance(tile.scratch, 2 * tile.size)
+    before = full(means, math.inf)
+    for place in range(tile.size):
+        is_pooled = (means[place] == before) & (before > -math.inf)
+        set_result(tile, place, items[place])
+        set_result(tile, tile.size + place, where(is_pooled, 0.0, 1.0))
+        before = means[place]
 
 
 def break_ties(tile: Tile) -> None:

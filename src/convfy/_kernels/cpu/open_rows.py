@@ -2,7 +2,7 @@
 
 A row is open if the kernel cannot vouch for its result. Its status says what takes it next:
 
-    UNSOLVED    float64 tiles, and after those the array code
+    UNSOLVED    float64 tiles, with a surer method if there is one, and after those the array code
     OUT_OF_SLOTS     four times the slots, until every decision has one; or `LargeSupportSolver`
     TIED        the array code's way to break ties, from the kernel's mixture
     UNWRITTEN   the same kernel, with room of its own for the gradient
@@ -55,7 +55,7 @@ def results_of(task: CompiledTask, request: Request) -> list[np.ndarray]:
 
 
 def mixtures(task: CompiledTask, request: Request) -> list[np.ndarray]:
-    """Return the decisions and the weights for centred scores. Float32 could not tell a tie."""
+    """Return what `Solver.search` finds for centred scores. Float32 could not tell a tie."""
     return results_of(task.in_float64(), request._replace(output="mixture"))
 
 
@@ -75,8 +75,9 @@ def _next_stage(task: CompiledTask, status: int, request: Request) -> list[np.nd
         return by_array_code(LargeSupportSolver(problem, to_float32), request)
     if status == OUT_OF_SLOTS:
         return results_of(task.in_float64(more_room=4), request)
-    if task.effort.dtype is FLOAT32:
-        return results_of(task.in_float64(), request)
+    retry = task.in_float64(is_retry=True)
+    if task.effort.dtype is FLOAT32 or retry.stages.solve is not task.stages.solve:
+        return results_of(retry, request)
     return by_array_code(task.solver, request)
 
 

@@ -35,7 +35,7 @@ from convfy._kernels.cpu.runtime.simd import (
 )
 from convfy._kernels.cpu.runtime.types import Mask, Scalars, Vector, Vectors
 from convfy._kernels.cpu.ties import move_past_boundary
-from convfy._kernels.cpu.tile import Tile, entry, set_result, uniform_mask
+from convfy._kernels.cpu.tile import Tile, entry, report_level_and_share, set_result, uniform_mask
 from convfy._problem import Problem
 from convfy.entropies import Shannon
 from convfy.tasks import Ordinal
@@ -87,6 +87,9 @@ def stages_for(problem: Problem[Ordinal], effort: Effort) -> TaskStages:
         wide_from=math.inf,
         needs_float64=needs_float64,
         nanoseconds_per_score=2,
+        report_mixture=report_level_and_share,
+        mixture_width=2,
+        read_mixture=lambda found, dtype: [found[:, 0].astype(np.int64), found[:, 1].astype(dtype)],
     )
 
 

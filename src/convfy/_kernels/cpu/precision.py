@@ -2,28 +2,25 @@
 
 import math
 
+from convfy._kernels.cpu import top_k
 from convfy._kernels.cpu.label_step import count_ones
 from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.simd import fma, full, minimum, where
 from convfy._kernels.cpu.tile import Tile
-from convfy._kernels.cpu.top_k import set_shares, solve, start_taking, take_best
+from convfy._kernels.cpu.top_k import set_shares, start_taking, take_best
 from convfy._problem import Problem
 from convfy.tasks import PrecisionAtK
 
 
 def stages_for(problem: Problem[PrecisionAtK], effort: Effort) -> TaskStages:
-    return TaskStages(
-        solve,
-        decide,
-        break_ties,
+    return top_k.stages_for(problem, effort)._replace(
+        decide=decide,
+        break_ties=break_ties,
         settings=(problem.task.k, 0),
         encode=encode,
         label_width=problem.size,
         decision_shape=(problem.size,),
-        decides_by_scores=True,
-        nanoseconds_per_score=2,
-        slowest_nanoseconds=problem.size * problem.task.k,
     )
 
 

@@ -24,6 +24,8 @@ class Effort(NamedTuple):
     """The type of the tile's numbers."""
     room: int = 1
     """The active-set method's slots, as a multiple of the usual number."""
+    is_retry: bool = False
+    """Whether another kernel has left the rows open. A task may then bring a surer method."""
 
 
 class TaskStages(NamedTuple):
@@ -57,12 +59,15 @@ class TaskStages(NamedTuple):
     """A rough figure, which decides how many threads pay."""
     slowest_nanoseconds: float = 0.0
     """What the hardest rows take, if that is far more."""
+    report_mixture: Stage | None = None
+    """Sets `mixture_width` numbers as the result, which describe the solved mixture."""
+    mixture_width: int = 0
+    read_mixture: Callable[[np.ndarray, np.dtype], list[np.ndarray]] | None = None
+    """Turns those numbers into the fields of `Solver.found_type`, for scores of a float type."""
     # The rest is for the active-set method.
     oracle: Stage | None = None
     load_column: Stage | None = None
-    report_mixture: Stage | None = None
     slots: int = 0
-    code_length: int = 0
     decisions_for: Callable[[np.ndarray], np.ndarray] | None = None
     """Turns codes, as (..., code length), into decisions."""
     cost_width: int = 0
@@ -107,7 +112,7 @@ class Program:
         plan[["simplices", "width"]] = (1, size) if isinstance(domain, Simplex) else blocks
         self.width = {
             "decision": int(np.prod(stages.decision_shape)),
-            "mixture": stages.slots * (1 + stages.code_length),
+            "mixture": stages.mixture_width,
         }.get(call.output, size)
         # A tile is transposed in whole squares.
         room = size // lanes + 1 if wide else max(size, self.width) + lanes

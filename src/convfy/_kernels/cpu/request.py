@@ -15,7 +15,7 @@ BFLOAT16 = np.dtype("i2")
 
 Output: TypeAlias = Literal["loss", "mean", "probabilities", "logits", "decision", "mixture"]
 """What a request asks for. Its results are a list of arrays: for "loss" each row's loss and any
-gradient, for "mean" the conjugate and the mean, for "mixture" the decisions and their weights, and
+gradient, for "mean" the conjugate and the mean, for "mixture" what `Solver.search` finds, and
 otherwise the one array."""
 
 
@@ -69,7 +69,9 @@ def with_rows(result: np.ndarray, rows: np.ndarray, part: np.ndarray) -> np.ndar
 
 
 def with_mixture_rows(result: np.ndarray, rows: np.ndarray, part: np.ndarray) -> np.ndarray:
-    """Return a copy of a mixture's decisions or weights with these rows, and room for them."""
+    """Like `with_rows`, where the two may have different numbers of slots."""
+    if result.shape[1:] == part.shape[1:]:
+        return with_rows(result, rows, part)
     slots = max(result.shape[1], part.shape[1])
     widened = np.asarray(pad_slots(result, slots))
     widened[rows] = pad_slots(part, slots)

@@ -222,6 +222,12 @@ def set_result(tile: Tile, place: int, value: Vector) -> None:
     tile.row.factor = full(value, 1.0)
 
 
+def report_level_and_share(tile: Tile) -> None:
+    """A stage that describes the mixture of a closed form."""
+    set_result(tile, 0, tile.row.level)
+    set_result(tile, 1, tile.row.share)
+
+
 @inlined
 def uniform_mask(like: object, flag: bool) -> Mask:
     """Return a mask that is `flag` in every lane."""

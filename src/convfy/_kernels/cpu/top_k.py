@@ -6,10 +6,21 @@ Precision at k shares the solve. The settings are k, and a constant to add to th
 """
 
 import math
+from typing import Any
+
+import numpy as np
 
 from convfy._kernels.cpu.program import Effort, TaskStages
 from convfy._kernels.cpu.runtime.compiling import call, inlined
-from convfy._kernels.cpu.runtime.simd import any_lane, full, lanes, maximum, minimum, where
+from convfy._kernels.cpu.runtime.simd import (
+    any_lane,
+    full,
+    lanes,
+    max_of_lanes,
+    maximum,
+    minimum,
+    where,
+)
 from convfy._kernels.cpu.runtime.types import Mask, Vector, Vectors
 from convfy._kernels.cpu.thresholds import (
     PEAKS,
@@ -20,9 +31,8 @@ from convfy._kernels.cpu.thresholds import (
     split,
 )
 from convfy._kernels.cpu.ties import tilt
-from convfy._kernels.cpu.tile import Tile, add_to_entry, row_argmax, set_result
+from convfy._kernels.cpu.tile import Tile, add_to_entry, row_argmax, row_sum, set_result
 from convfy._problem import Problem
-from convfy.tasks import TopK
 
 # Masked scores must still rank above those that are taken. This is in the range of float32.
 _LOWEST = -3e38
@@ -91,16 +101,34 @@ def take_best(tile: Tile) -> Vector:
     return best
 
 
-def stages_for(problem: Problem[TopK], effort: Effort) -> TaskStages:
+def report_level(tile: Tile) -> None:
+    """Set the two parts of an `AnchoredLevel`, anchored at the lowest score that has a share."""
+    level, strength = tile.row.level, tile.plan.strength
+    anchor, count = full(level, math.inf), full(level, 0.0)
+    for index in range(tile.length):
+        score = tile.scores[index]
+        anchor = where(score > level, minimum(score, anchor), anchor)
+        count = where(score > -math.inf, count + 1.0, count)
+    anchor = -max_of_lanes(-anchor) if tile.wide else anchor
+    offset = where(level <= anchor - strength, -strength, level - anchor)
+    is_short = row_sum(count, tile.wide) < tile.settings[0]
+    set_result(tile, 0, where(is_short, -math.inf, anchor))
+    set_result(tile, 1, where(is_short, 0.0, offset))
+
+
+def stages_for(problem: Problem[Any], effort: Effort) -> TaskStages:
     return TaskStages(
         solve,
         decide,
         break_ties,
         settings=(problem.task.k, problem.strength),
-        decision_shape=problem.task.decision_shape,
+        decision_shape=(problem.task.k,),
         decides_by_scores=True,
         nanoseconds_per_score=2,
         slowest_nanoseconds=problem.size * problem.task.k,
+        report_mixture=report_level,
+        mixture_width=2,
+        read_mixture=lambda found, dtype: np.hsplit(found.astype(dtype), 2),
     )
 
 

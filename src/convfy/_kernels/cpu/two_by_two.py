@@ -35,6 +35,7 @@ def with_closed_form(stages: TaskStages, problem: Problem) -> TaskStages:
         break_ties=break_ties,
         report_mixture=report_mixture,
         settings=settings,
+        mixture_width=4,
         slots=2,
         oracle=None,
         load_column=None,

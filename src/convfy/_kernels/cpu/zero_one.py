@@ -10,12 +10,21 @@ from convfy._kernels.cpu.runtime.simd import fma, full, maximum, minimum, where
 from convfy._kernels.cpu.runtime.types import Mask, Vector
 from convfy._kernels.cpu.thresholds import top_level
 from convfy._kernels.cpu.ties import tilt
-from convfy._kernels.cpu.tile import Tile, row_argmax, set_result
+from convfy._kernels.cpu.tile import Tile, report_level_and_share, row_argmax, set_result
 from convfy._problem import Problem
 
 
 def stages_for(problem: Problem, effort: Effort) -> TaskStages:
-    return TaskStages(solve, decide, break_ties, write_logits=write_logits, decides_by_scores=True)
+    return TaskStages(
+        solve,
+        decide,
+        break_ties,
+        write_logits=write_logits,
+        decides_by_scores=True,
+        report_mixture=report_level_and_share,
+        mixture_width=2,
+        read_mixture=lambda found, dtype: [found[:, :1].astype(dtype)],
+    )
 
 
 def solve(tile: Tile) -> None:

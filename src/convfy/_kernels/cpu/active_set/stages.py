@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,10 +71,21 @@ def active_set_stages(
         nanoseconds_per_score=8 + products_per_call / size / 16,
         slowest_nanoseconds=slowest,
         report_mixture=report_mixture,
+        mixture_width=slots * (1 + code_length),
+        read_mixture=partial(_read_mixture, code_length, stages["decisions_for"]),
         slots=slots,
-        code_length=code_length,
         **stages,
     )
+
+
+def _read_mixture(
+    code_length: int, decisions_for: Any, result: np.ndarray, dtype: np.dtype
+) -> list[np.ndarray]:
+    """Return the decisions and the weights, without the slots that no row uses."""
+    slots = result.shape[1] // (1 + code_length)
+    used = int(np.flatnonzero(result[:, :slots].any(axis=0))[-1]) + 1
+    codes = result[:, slots:].reshape(len(result), slots, code_length)[:, :used]
+    return [decisions_for(codes.astype(np.int64)), result[:, :used]]
 
 
 def listed_stages(problem: Problem, effort: Effort, n_decisions: int, **stages: Any) -> TaskStages:
@@ -84,7 +96,8 @@ def listed_stages(problem: Problem, effort: Effort, n_decisions: int, **stages: 
         effort,
         n_decisions=n_decisions,
         candidates=candidates,
-        slots=max(24, 6 * candidates),
+        # Mixtures of random costs have up to about 10 sqrt(strength) decisions.
+        slots=max(24, 6 * candidates, min(round(12 * problem.strength**0.5), 128)),
         code_length=1,
         products_per_call=n_decisions * problem.size,
         **stages,

@@ -31,6 +31,8 @@ from convfy._solvers.limits import MIN_CURVATURE
 _FIRST_DAMPING, _MIN_DAMPING, _DAMPING_RISE, _DAMPING_FALL = 0.25, 1e-3, 4.0, 2.0
 # The floor for a row that has all its probability in one class.
 _MIN_RESPONSE = 1e-4
+# By then the interior-point method would be about done.
+_MAX_STEPS = 20
 
 
 def solve(tile: Tile) -> None:
@@ -41,7 +43,7 @@ def solve(tile: Tile) -> None:
     value = gap = full(tile.row, math.inf)
     damping, tolerance = full(gap, _FIRST_DAMPING), as_settings(tile.settings).gap
     is_on_trial = uniform_mask(gap, False)
-    for step in range(int(as_settings(tile.settings).max_steps)):
+    for step in range(_MAX_STEPS):
         new_gap = _eliminate(tile, damping)
         # Near the solution, rounding hides the fall of a long sum, but not that of the gap.
         is_better = (tile.row.conjugate <= value + 8 * tolerance) | (new_gap < 0.5 * gap)

@@ -18,7 +18,9 @@ class TreeSettings(NamedTuple):
     scale: float
     gap: float
     tie: float
-    max_steps: float
+    spread: float
+    least_amount: float
+    """Leaves with less than this move no risk by more than the gap, even all together."""
 
 
 class Node(NamedTuple):
@@ -64,6 +66,11 @@ class NodeState:
     shift: Vector = same_as("best")
     outside: Vector = same_as("worst")
     """With back-off: the odds of all classes that are not below it."""
+    # The interior-point method's own.
+    slack: Vector = same_as("old_amount")
+    inverse_curvature: Vector = same_as("curvature")
+    change: Vector = same_as("by_fall")
+    slack_change: Vector = same_as("true_mass")
 
 
 as_settings, _as_node, _as_leaf = view_as(TreeSettings), view_as(Node), view_as(Leaf)

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from convfy._kernels.cpu.hierarchy import interior_point, newton
 from convfy._kernels.cpu.hierarchy.back_off import solve_with_back_off
-from convfy._kernels.cpu.hierarchy.newton import solve
 from convfy._kernels.cpu.hierarchy.nodes import (
     ANCHORS,
     VECTORS,
@@ -28,7 +28,7 @@ from convfy._kernels.cpu.runtime.simd import (
 )
 from convfy._kernels.cpu.runtime.types import Vector
 from convfy._kernels.cpu.ties import margin_share
-from convfy._kernels.cpu.tile import Tile
+from convfy._kernels.cpu.tile import Tile, set_result
 from convfy._problem import Problem
 from convfy._solvers import limits
 from convfy.entropies import Shannon
@@ -38,6 +38,8 @@ from convfy.tasks import Hierarchy
 _MAX_STRENGTH_IN_FLOAT32, _MAX_STRENGTH = 16, 300
 # In edges. It must stay under the lead that breaking a tie gives.
 _GAP_IN_FLOAT32 = 4e-6
+# On a tree of uneven depth, damped Newton steps leave most rows open past this.
+_MAX_SCALE_FOR_NEWTON = 2
 
 
 def stages_for(problem: Problem[Hierarchy], effort: Effort) -> TaskStages | None:
@@ -48,10 +50,17 @@ def stages_for(problem: Problem[Hierarchy], effort: Effort) -> TaskStages | None
     tolerances = limits.tolerances(problem.strength, np.finfo(effort.dtype).eps)
     is_narrow = effort.dtype == np.float32
     gap = _GAP_IN_FLOAT32 if is_narrow else tolerances.gap
-    # The rows that need more steps go to float64, and then to the interior-point method.
-    max_steps = limits.PATIENCE * (1 if is_narrow else 4)
+    least_amount = gap / (2 * problem.spread**2 * tree.n_leaves)
+    zigzags = tree.detours.any() and problem.scale > _MAX_SCALE_FOR_NEWTON
+    solve = interior_point.solve if effort.is_retry or zigzags else newton.solve
     head = TreeSettings(
-        len(tree.lengths), tree.n_leaves, problem.scale, gap, tolerances.tie, max_steps
+        len(tree.lengths),
+        tree.n_leaves,
+        problem.scale,
+        gap,
+        tolerances.tie,
+        problem.spread,
+        least_amount,
     )
     by_node = np.column_stack(
         [
@@ -73,8 +82,12 @@ def stages_for(problem: Problem[Hierarchy], effort: Effort) -> TaskStages | None
         settings=np.concatenate([head, by_node.ravel(), by_leaf.ravel()]),
         scratch=VECTORS * len(tree.lengths),
         wide_from=math.inf,
-        needs_float64=problem.strength > _MAX_STRENGTH_IN_FLOAT32,
+        needs_float64=problem.strength > _MAX_STRENGTH_IN_FLOAT32
+        or (zigzags and not task.back_off),
         nanoseconds_per_score=4 if task.back_off else 12,
+        report_mixture=report_weights,
+        mixture_width=tree.n_leaves,
+        read_mixture=lambda weights, dtype: [weights],
     )
 
 
@@ -97,6 +110,13 @@ def decide(tile: Tile) -> None:
     for row in range(lanes(tile.row)):
         as_scalars(tile.mean)[row] = leaf_at(tile, int(lane(leaf, row))).decision
     tile.row.factor = full(leaf, 1.0)
+
+
+def report_weights(tile: Tile) -> None:
+    settings = as_settings(tile.settings)
+    for index in range(int(settings.n_leaves)):
+        amount = state_of(tile, int(leaf_at(tile, index).node)).amount
+        set_result(tile, index, amount / (2 * settings.scale))
 
 
 def break_ties(tile: Tile) -> None:
