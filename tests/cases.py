@@ -291,5 +291,5 @@ class Runner:
         return call
 
 
-BACKENDS = ["numpy-kernel", "numpy", "torch-kernel", "torch", "jax"]
+BACKENDS = ["numpy-kernel", "numpy", "torch-kernel", "torch", "jax-kernel", "jax"]
 FRONT_ENDS = ["torch-autograd-kernel", "torch-autograd", "jax-autodiff"]

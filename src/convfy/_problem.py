@@ -62,6 +62,12 @@ class Problem(Generic[TaskType]):
     def spread(self) -> float:
         return float(self.task.spread(self.size))
 
+    @cached_property
+    def decision_shape(self) -> tuple[int, ...]:
+        if isinstance(self.task, RowTables):
+            return ()
+        return tuple(self.task.best_decision(np.zeros((1, self.size))).shape[1:])
+
     @property
     def scale(self) -> float:
         """The paper's lambda: what one unit of cost is worth in scores."""

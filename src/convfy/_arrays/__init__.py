@@ -77,10 +77,7 @@ take = _dispatched(Backend.take)
 argsort_descending = _dispatched(Backend.argsort_descending)
 top_k_indices = _dispatched(Backend.top_k_indices)
 top_k_values = _dispatched(Backend.top_k_values)
-argmax = _dispatched(Backend.argmax)
-row_sum = _dispatched(Backend.row_sum)
 row_max = _dispatched(Backend.row_max)
-sum_and_count = _dispatched(Backend.sum_and_count)
 scatter = _dispatched(Backend.scatter)
 matmul = _dispatched(Backend.matmul)
 solve_positive = _dispatched(Backend.solve_positive)
@@ -112,9 +109,24 @@ def as_integers(values: Array) -> Array:
     return cast(values, positions(0, values).dtype)
 
 
+def argmax(values: Array) -> Array:
+    """Return the first index of `argsort_descending`."""
+    return namespace(values).argmax(values, axis=-1)
+
+
+def row_sum(values: Array) -> Array:
+    """Add up the last axis, and keep it with length 1."""
+    return namespace(values).sum(values, axis=-1, keepdims=True)
+
+
 def dot(left: Array, right: Array) -> Array:
     """Return the inner product along the last axis."""
     return row_sum(left * right)[..., 0]
+
+
+def sum_and_count(values: Array, among: Array) -> tuple[Array, Array]:
+    """Like `row_sum`, over a mask: return their sum, and their count as a float."""
+    return row_sum(namespace(values).where(among, values, 0.0)), row_sum(cast(among, values.dtype))
 
 
 def average(values: Array, among: Array) -> Array:

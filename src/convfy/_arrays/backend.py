@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, Literal, TypeAlias, TypeVar, cast
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -15,10 +15,29 @@ State = TypeVar("State", bound=tuple[Any, ...])
 HessianProduct: TypeAlias = Callable[[Array, Array, Array, Array], Array]
 """(table, scores, mean, vector) -> the Hessian of the conjugate times the vector."""
 
+PASSES_IN_A_SORT = 16
+"""On a CPU, a sort of a row takes longer than finding this many of its top values one by one."""
 
-Device: TypeAlias = Literal["array", "cpu", "cuda", "triton", "other"]
+Device: TypeAlias = Literal["array", "cpu", "cuda", "triton", "xla", "other"]
 """Where scores lie, which decides the kernel. With "array" the user has asked for the array code,
-and with "triton" for a Triton kernel; that of "cuda" must first pass a probe."""
+and with "triton" for a Triton kernel; that of "cuda" must first pass a probe. With "xla" the device
+is known only when the program is compiled."""
+
+
+class RowFunction(Protocol):
+    """Hashable work on a scalar and on arrays of rows, the first of which are the scores."""
+
+    def __call__(self, scalar: Array, /, *arrays: Array) -> tuple[Array, ...]:
+        """Run the array code."""
+
+    def result_rows(self, dtype: Any) -> list[tuple[tuple[int, ...], Any]]:
+        """Return the shape and the type of one row of each result, for scores of this type."""
+
+    def prepare(self, dtype: Any) -> bool:
+        """Compile `on_host`, and tell whether it serves."""
+
+    def on_host(self, given: list[np.ndarray], results: list[np.ndarray]) -> None:
+        """Fill in the results from NumPy's views of the arguments."""
 
 
 class Backend:
@@ -106,6 +125,10 @@ class Backend:
         """Like `without_autodiff`, for NumPy code: the array goes to the host, and results back."""
         return function(array)
 
+    def call_by_rows(self, function: RowFunction, scalar: Array, *arrays: Array) -> Any:
+        """Like `without_autodiff`, through whichever version of `function` suits the device."""
+        return function(scalar, *arrays)
+
     def undifferentiated(self, array: Array, name: str) -> Array:
         """Return `array`, and raise if anything differentiates it: there is no rule for that."""
         return array
@@ -143,26 +166,13 @@ class Backend:
         np.put_along_axis(result, np.asarray(indices), values, axis=-1)
         return result
 
-    def row_sum(self, values: Array) -> Array:
-        """Add up the last axis, and keep it with length 1."""
-        return self.xp.sum(values, axis=-1, keepdims=True)
-
     def row_max(self, values: Array) -> Array:
-        """Like `row_sum`, for the largest value. A row with NaN gives NaN."""
+        """Return the largest value on a last axis of length 1. A row with NaN gives NaN."""
         return self.xp.max(values, axis=-1, keepdims=True)
-
-    def sum_and_count(self, values: Array, among: Array) -> tuple[Array, ...]:
-        """Like `row_sum`, over a mask: return their sum, and their count as a float."""
-        total = self.row_sum(self.xp.where(among, values, 0.0))
-        return total, self.row_sum(self.xp.astype(among, values.dtype))
 
     def top_k_values(self, values: Array, count: int) -> Array:
         """Return the `count` largest values along the last axis, in falling order."""
         return -self.xp.sort(-values, axis=-1, stable=False)[..., :count]
-
-    def argmax(self, values: Array) -> Array:
-        """Return the first index of `argsort_descending`."""
-        return self.xp.argmax(values, axis=-1)
 
     def top_k_indices(self, values: Array, count: int) -> Array:
         """Return the first `count` indices of `argsort_descending`."""
@@ -171,10 +181,6 @@ class Backend:
     def argsort_descending(self, values: Array) -> Array:
         """Return the indices that sort the last axis downwards; a tie goes to the lower index."""
         return self.xp.argsort(-values, axis=-1, stable=True)
-
-    def running_sum(self, values: Array) -> Array:
-        """Return the sum so far along axis 1."""
-        return self.xp.cumulative_sum(values, axis=1)
 
     def running_max(self, values: Array) -> Array:
         """Return the largest value so far along axis 1."""

@@ -10,9 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from convfy._arrays import jax_rows as rows
+from convfy._arrays import jax_host
 from convfy._arrays import jax_sharding as sharding
-from convfy._arrays.backend import Backend, Device, HessianProduct, State
+from convfy._arrays.backend import (
+    PASSES_IN_A_SORT,
+    Backend,
+    Device,
+    HessianProduct,
+    RowFunction,
+    State,
+)
 from convfy._arrays.elimination import eliminate
 from convfy._arrays.types import Namespace, SameArray
 
@@ -22,14 +29,6 @@ class JaxBackend(Backend):
     static_shapes = True
     compiles_slowly = True
     sorts_slowly = True
-    scatter = staticmethod(rows.scatter)
-    row_sum = staticmethod(rows.row_sum)
-    row_max = staticmethod(rows.row_max)
-    sum_and_count = staticmethod(rows.sum_and_count)
-    top_k_values = staticmethod(rows.top_k_values)
-    argmax = staticmethod(rows.argmax)
-    top_k_indices = staticmethod(rows.top_k_indices)
-    running_sum = staticmethod(rows.running_sum)
 
     def asarray(self, values: object, like: SameArray | None = None) -> SameArray:
         return jnp.asarray(values)
@@ -55,8 +54,7 @@ class JaxBackend(Backend):
         return any(isinstance(array, jax.core.Tracer) for array in arrays)
 
     def kernel_device(self, array: SameArray) -> Device:
-        # XLA compiles the array code, and gives the same numbers with and without `jit`.
-        return "other"
+        return "xla"
 
     def uniform(self, rng: Any, shape: tuple[int, ...], like: SameArray) -> SameArray:
         if isinstance(rng, jax.Array):
@@ -101,6 +99,9 @@ class JaxBackend(Backend):
             return tuple(buffer_callback(fill, declared, vmap_method="expand_dims")(array))
         return tuple(jax.pure_callback(compute, declared, array, vmap_method="expand_dims"))
 
+    def call_by_rows(self, function: RowFunction, scalar: SameArray, *arrays: SameArray) -> Any:
+        return jax_host.call_by_rows(function, *map(self.detach, (scalar, *arrays)))
+
     def undifferentiated(self, array: SameArray, name: str) -> SameArray:
         return _undifferentiated(name, array)
 
@@ -126,6 +127,29 @@ class JaxBackend(Backend):
     def take(self, values: SameArray, indices: SameArray) -> SameArray:
         # With the rows as a batch axis, and not as an index, sharded rows stay where they are.
         return jax.vmap(lambda row, places: row[places])(values, indices)
+
+    def scatter(self, indices: SameArray, values: SameArray, size: int) -> SameArray:
+        def in_a_row(places: SameArray, own: SameArray) -> SameArray:
+            return jnp.zeros(size, own.dtype).at[places].set(own)
+
+        values = jnp.broadcast_to(values, indices.shape)
+        return jnp.vectorize(in_a_row, signature="(k),(k)->(n)")(indices, values)
+
+    def top_k_values(self, values: SameArray, count: int) -> SameArray:
+        return self.take(values, self.top_k_indices(values, count))
+
+    def top_k_indices(self, values: SameArray, count: int) -> SameArray:
+        # `lax.top_k` would gather a sharded batch on every device.
+        if count > PASSES_IN_A_SORT:
+            return super().top_k_indices(values, count)
+        rest, found = jnp.fmax(values, jnp.finfo(values.dtype).min), []
+        places = jnp.arange(values.shape[-1])
+        for _ in range(min(count, len(places))):
+            # These two reductions are several times faster than XLA's argmax.
+            is_top = rest == jnp.max(rest, axis=-1, keepdims=True)
+            found.append(jnp.min(jnp.where(is_top, places, len(places)), axis=-1, keepdims=True))
+            rest = jnp.where(found[-1] == places, -jnp.inf, rest)
+        return jnp.concat(found, axis=-1)
 
     def running_max(self, values: SameArray) -> SameArray:
         return jax.lax.cummax(values, axis=1)
@@ -195,7 +219,7 @@ _broadcasting = partial(jax.numpy_rank_promotion, "allow")
 @partial(jax.jit, static_argnums=0)
 def _compiled(function: Callable[..., tuple[SameArray, ...]], *arrays: SameArray) -> Any:
     # A user's task may have products too, which accelerators round to 10 bits by default.
-    with jax.default_matmul_precision("highest"), _broadcasting(), rows.solving():
+    with jax.default_matmul_precision("highest"), _broadcasting():
         return tuple(function(*arrays))
 
 

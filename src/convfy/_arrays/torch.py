@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from convfy._arrays.backend import Backend, Device, HessianProduct
+from convfy._arrays.backend import PASSES_IN_A_SORT, Backend, Device, HessianProduct
 from convfy._arrays.threads import Threads
 from convfy._arrays.torch_private import is_transformed, is_vmapped, openmp_team
 from convfy._arrays.torch_rules import Conjugate, Mean, Opaque, Undifferentiated, without_autocast
@@ -198,8 +198,8 @@ class TorchBackend(Backend):
         return torch.topk(values, count).values
 
     def top_k_indices(self, values: SameArray, count: int) -> SameArray:
-        # `torch.topk` would break ties by chance, and on a CPU a sort takes as long as 20 passes.
-        if count > 16 or not values.is_cpu or not values.is_floating_point():
+        # `torch.topk` would break ties by chance.
+        if count > PASSES_IN_A_SORT or not values.is_cpu or not values.is_floating_point():
             return super().top_k_indices(values, count)
         rest, found = values.nan_to_num(torch.finfo(values.dtype).min), []
         for _ in range(min(count, values.shape[-1])):

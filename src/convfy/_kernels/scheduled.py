@@ -9,7 +9,8 @@ from typing import Any
 
 from convfy._arrays import backend_of, namespace, pad_slots
 from convfy._arrays.types import Array, SameArray
-from convfy._kernels.base import Kernel, Reader, Step
+from convfy._kernels.base import Kernel, Reader
+from convfy._kernels.xla import CpuKernelFor, XlaKernel
 from convfy._problem import Problem, ScoreScale, min_strength, scale_at
 from convfy._solvers.base import NoStrengthSolver, Solver
 
@@ -19,6 +20,7 @@ class ScheduledKernel(Kernel):
     """`solver` says what to solve, and `strength` replaces its strength; see `scheduled`."""
 
     strength: Array
+    cpu_kernel_for: CpuKernelFor | None = None
 
     @property
     def problem(self) -> Problem:
@@ -29,11 +31,9 @@ class ScheduledKernel(Kernel):
         return Kernel(NoStrengthSolver(replace(self.solver.problem, strength=0.0)))
 
     @property
-    def _solved(self) -> "_PositiveKernel":
-        is_positive = self.strength > 0
-        return _PositiveKernel(
-            self.solver, namespace(is_positive).where(is_positive, self.strength, 1.0)
-        )
+    def _solved(self) -> Kernel:
+        positive = namespace(self.strength).where(self.strength > 0, self.strength, 1.0)
+        return XlaKernel(self.solver, self.cpu_kernel_for, positive)
 
     def _rows(self, scores: Array) -> Array:
         # A bad strength is NaN, and this leaves every row without a solution.
@@ -75,34 +75,9 @@ def scheduled(
     is_valid = (strength >= 0) & (strength < xp.inf)
     strength = xp.where(strength > min_strength(scores.dtype), strength, 0.0)
     strength = xp.where(is_valid, strength, xp.nan)
-    return ScheduledKernel(kernel.solver, strength, score_scale=scale_at(strength, score_scale))
-
-
-@dataclass(frozen=True)
-class _PositiveKernel(Kernel):
-    """Runs the solver's steps at a strength above 0."""
-
-    strength: Array
-
-    def _run(self, step: Step, table: Array, *arrays: Array) -> tuple[Array, ...]:
-        return super()._run(_AtStrength(step), table, self.strength, *arrays)
-
-    def _solver_for(self, table: Array) -> Solver:
-        return _with_strength(super()._solver_for(table), self.strength)
-
-
-def _with_strength(solver: Solver, strength: Array) -> Solver:
-    return replace(solver, problem=replace(solver.problem, strength=strength))
-
-
-@dataclass(frozen=True)
-class _AtStrength:
-    """A step whose first array is the strength."""
-
-    step: Step
-
-    def __call__(self, solver: Solver, strength: Array, *arrays: Array) -> tuple[Array, ...]:
-        return self.step(_with_strength(solver, strength), *arrays)
+    on_cpu = kernel.cpu_kernel_for if isinstance(kernel, XlaKernel) else None
+    scale = scale_at(strength, score_scale)
+    return ScheduledKernel(kernel.solver, strength, on_cpu, score_scale=scale)
 
 
 @dataclass(frozen=True)

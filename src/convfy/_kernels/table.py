@@ -11,6 +11,7 @@ from convfy import tasks
 from convfy._arrays.backend import Device
 from convfy._kernels.base import Kernel
 from convfy._kernels.compile_errors import unless_it_fails
+from convfy._kernels.xla import XlaKernel
 from convfy._problem import Problem
 from convfy._solvers import hierarchy
 from convfy._solvers.active_set.solver import GeneralSolver
@@ -80,6 +81,8 @@ def kernel_for(problem: Problem, device: Device, dtype: str) -> Kernel:
     elif device == "cpu" and row.cpu:
         build = partial(_cpu_kernel, solver, row.cpu, dtype)
         kernel = unless_it_fails((device, row, problem.size), build)
+    elif device == "xla" and row.cpu:
+        kernel = XlaKernel(solver, _kernel_on_cpu)
     elif row == Implementation() and _calls_back(problem, device):
         kernel = unless_it_fails("oracle", partial(_oracle_kernel, solver))
     return kernel or Kernel(solver)
@@ -92,6 +95,10 @@ def check_triton(task: tasks.Task, entropy: Entropy) -> None:
             "kernel='triton' serves 0-1 loss, rejection, top-k, ordinal and Hamming loss and "
             f"costs, with Shannon's entropy, got {task} with {entropy}"
         )
+
+
+def _kernel_on_cpu(problem: Problem, dtype: str) -> Kernel:
+    return kernel_for(problem, "cpu", dtype)
 
 
 def _calls_back(problem: Problem, device: Device) -> bool:

@@ -68,7 +68,7 @@ class HammingSolver(Solver):
         weights = edges[:, :slots] - edges[:, 1 : slots + 1]
         counts, weights = listed_mixture(weights, argsort_descending(weights))
         flips = xp.argsort(order, axis=-1)[:, None] < counts[:, :, None]
-        return as_integers((chances > 0.5)[:, None] ^ flips), weights
+        return as_integers((chances > 0.5)[:, None] != flips), weights
 
     def mixture_risk(self, scores: Array, found: Weights, mean: Array) -> Array:
         return self.problem.task.risk(found.weights, mean)  # the risk is linear in the decision

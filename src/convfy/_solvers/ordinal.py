@@ -16,6 +16,7 @@ from convfy._arrays import (
     backend_of,
     cast,
     dot,
+    fill_rows,
     namespace,
     one_hot,
     pick,
@@ -27,7 +28,7 @@ from convfy._arrays.roots import binary_search, bisect, bisection_steps, newton
 from convfy._arrays.types import Array
 from convfy._problem import Problem
 from convfy._solvers.base import Solver, heaviest_first
-from convfy._solvers.slots import encode
+from convfy._solvers.slots import encode, tolerances_for
 from convfy._solvers.ties import margin_share, move_past_boundary, nudge_for
 from convfy.tasks import Ordinal
 
@@ -103,6 +104,15 @@ class OrdinalSolver(Solver):
         edge = encode(problem, rival, mean)[0] - encode(problem, chosen, mean)[0]
         share = margin_share(xp.maximum(weight, 1 - weight), xp.minimum(weight, 1 - weight))
         return move_past_boundary(problem.domain, mean, edge, dot(edge, mean), share, nudge)
+
+    def face(self, scores: Array, found: Neighbours, mean: Array) -> tuple[Array, ...]:
+        # More levels tie only across classes without probability, and then add no direction.
+        xp, problem, mean = namespace(mean), self.problem, self._snap_to_bounds(widen(mean))
+        edge = encode(problem, found.lower + 1, mean)[0] - encode(problem, found.lower, mean)[0]
+        is_tied = xp.abs(dot(edge, mean)) <= tolerances_for(problem, scores).noise
+        is_held = is_tied | ((found.weight > 0) & (found.weight < 1))
+        is_held &= dot(edge, problem.base_hvp(mean, edge)) > float(xp.finfo(mean.dtype).eps) ** 2
+        return fill_rows(~is_held, 0.0, edge)[:, None], mean
 
     def support(self, scores: Array, found: Neighbours) -> tuple[Array, Array]:
         xp, (lower, weight) = namespace(scores), found

@@ -77,7 +77,7 @@ class TopKSharesSolver(Solver):
         anchor = leaders[:, -1:]
         # Entry j is what the last j + 1 of the k leaders lack to full shares, at the anchor.
         lacking = xp.flip(at_most(leaders - anchor - strength, 0.0), axis=1)
-        lacking = backend_of(scores).running_sum(lacking)
+        lacking = xp.cumulative_sum(lacking, axis=1)
         sharing = cast(positions(k, scores) + 1, scores.dtype)
 
         # Each possible count of shares that are 1 gives a level. The true count gives the lowest.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from convfy._arrays import argsort_descending, as_integers, dot, multi_hot, namespace, widen
+from convfy._arrays import as_integers, dot, multi_hot, namespace, top_k_indices, widen
 from convfy._arrays.types import Array, SameArray
 from convfy._checks import raise_if_any, whole_number
 from convfy._serialization import register
@@ -42,7 +42,7 @@ class PrecisionAtK(LabelSetTask):
         return 1 - dot(decisions, labels) / self.k
 
     def best_decision(self, mean: Array) -> Array:
-        return as_integers(multi_hot(argsort_descending(mean)[..., : self.k], mean.shape[-1]))
+        return as_integers(multi_hot(top_k_indices(mean, self.k), mean.shape[-1]))
 
     def _best_decision_by_scores(self, mean: Array, scores: Array) -> Array:
         return self.best_decision(scores)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from convfy._arrays import argsort_descending, multi_hot, namespace
+from convfy._arrays import multi_hot, namespace, top_k_indices
 from convfy._arrays.types import Array
 from convfy._checks import whole_number
 from convfy._serialization import register
@@ -42,7 +42,7 @@ class TopK(SingleLabelTask):
         return ~namespace(decisions).any(decisions == classes[..., None], axis=-1)
 
     def best_decision(self, mean: Array) -> Array:
-        return argsort_descending(mean)[..., : self.k]
+        return top_k_indices(mean, self.k)
 
     def _best_decision_by_scores(self, mean: Array, scores: Array) -> Array:
         return self.best_decision(scores)

@@ -29,7 +29,7 @@ def stages_for(problem: Problem[Reject]) -> Stages:
     def solution(
         scores: SameArray, level: SameArray, unspent: SameArray, _: SameArray
     ) -> CappedLevel:
-        return CappedLevel(level, unspent / problem.strength, unspent > 0)
+        return CappedLevel(level, unspent / problem.strength)
 
     return Stages(search, shifted, solution, decide, _table(problem.task), has_level=True)
 

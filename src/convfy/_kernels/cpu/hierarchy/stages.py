@@ -51,7 +51,7 @@ def stages_for(problem: Problem[Hierarchy], effort: Effort) -> TaskStages | None
     is_narrow = effort.dtype == np.float32
     gap = _GAP_IN_FLOAT32 if is_narrow else tolerances.gap
     least_amount = gap / (2 * problem.spread**2 * tree.n_leaves)
-    zigzags = tree.detours.any() and problem.scale > _MAX_SCALE_FOR_NEWTON
+    zigzags = problem.scale > _MAX_SCALE_FOR_NEWTON and bool(tree.detours.any())
     solve = interior_point.solve if effort.is_retry or zigzags else newton.solve
     head = TreeSettings(
         len(tree.lengths),
