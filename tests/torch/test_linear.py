@@ -34,8 +34,9 @@ def fused(input, weight, bias, /, *arguments, **options):
     return linear_conv_fy_loss(input, weight, *arguments, linear_bias=bias, **options)
 
 
-def unfused(input, weight, bias, /, *arguments, **options):
+def unfused(input, weight, bias, /, *arguments, softcap=None, **options):
     scores = F.linear(input, weight.flatten(0, -2), bias.flatten()).unflatten(-1, bias.shape)
+    scores = (scores / softcap).tanh() * softcap if softcap else scores
     return conv_fy_loss(scores, *arguments, dim=input.ndim - 1, **options)
 
 
@@ -233,3 +234,24 @@ BAD_CALLS = {
 def test_bad_input_is_named(message):
     with pytest.raises((ValueError, TypeError), match=re.escape(message)):
         BAD_CALLS[message]()
+
+
+@each_reduction
+@pytest.mark.parametrize("outputs", [(6,), (6, 9)])
+def test_a_soft_cap(reduction, outputs):
+    layer, labels = draw(outputs=outputs)
+    assert_same(layer, labels, softcap=2, reduction=reduction, score_scale=3)
+
+
+def test_a_soft_cap_compiled_differentiated_twice_and_in_predictions():
+    layer, labels = draw()
+    compiled = torch.compile(fused, backend="aot_eager", fullgraph=True)
+    for softcap in (2.0, None, 3.0):
+        assert_close(*(results(it, layer, labels, softcap=softcap) for it in (compiled, unfused)))
+    assert torch.autograd.gradgradcheck(lambda *it: fused(*it, labels, softcap=2.0), layer)
+    head = LinearConvFYLoss(5, 6, softcap=0.5, strength=0, dtype=torch.float64)
+    scores = 0.5 * torch.tanh(2 * head.linear(layer[0]))
+    assert_close(head.predict_proba(layer[0]), scores.softmax(1))
+    assert_close(head(layer[0], labels), F.cross_entropy(scores, labels))
+    with pytest.raises(ValueError, match="softcap must be"):
+        fused(*layer, labels, softcap=0)

@@ -16,7 +16,7 @@ from convfy.tasks import SingleLabelTask, Task
 from convfy.torch._functional import check_options, conv_fy_loss, read_target
 from convfy.torch._modules import ConvFYLoss
 from convfy.torch._ops.layout import Layout, is_sharded
-from convfy.torch._ops.linear import LinearInputs, linear_loss_of, rows_in_a_chunk
+from convfy.torch._ops.linear import Chunking, LinearInputs, capped, linear_loss_of, rows_in_a_chunk
 from convfy.torch._ops.settings import Settings
 
 _TORCH_SETTINGS = "weight", "reduction", "ignore_index", "label_smoothing"
@@ -37,6 +37,7 @@ def linear_conv_fy_loss(
     reduction: str = "mean",
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
+    softcap: float | None = None,
     options: Any = None,
     kernel: str = "auto",
     costs: Tensor | None = None,
@@ -46,12 +47,13 @@ def linear_conv_fy_loss(
     It replaces `torch.nn.functional.linear_cross_entropy`, and never holds all the scores. `input`
     may have any batch axes, such as (batch, tokens, features). `options` may be torch's
     `LinearCrossEntropyOptions`, whose `batch_chunk_size` replaces the sixteenth of the rows that a
-    chunk takes by default.
+    chunk takes by default. With `softcap` the scores are `softcap * tanh(scores / softcap)`.
 
     >>> linear_conv_fy_loss(torch.ones(2, 4), torch.zeros(3, 4), torch.tensor([0, -100]))
     tensor(1.7653)
     """
     check_options(reduction, label_smoothing)
+    _check_softcap(softcap)
     _check_task(task)
     if not input.is_meta and torch.is_autocast_enabled(input.device.type):
         input, linear_weight, linear_bias = _autocast(input, linear_weight, linear_bias)
@@ -63,7 +65,8 @@ def linear_conv_fy_loss(
         shared |= {"reduction": reduction, "ignore_index": ignored, "kernel": kernel}
         shared |= {"label_smoothing": label_smoothing, "costs": costs, "dim": len(batch)}
         shared |= {"score_scale": score_scale}
-        return conv_fy_loss(F.linear(input, linear_weight, linear_bias), target, task, **shared)
+        scores = capped(F.linear(input, linear_weight, linear_bias), softcap)
+        return conv_fy_loss(scores, target, task, **shared)
 
     layout = Layout(len(batch), (*batch, *outputs[1:]), len(outputs) > 1)
     like_scores = input.new_empty(()).expand((*batch, *outputs))
@@ -77,8 +80,8 @@ def linear_conv_fy_loss(
         None if linear_bias is None else linear_bias.reshape(shape),
     )
     settings = Settings(task, strength, entropy, kernel, score_scale)
-    chunk_rows = None if options is None else options.batch_chunk_size
-    loss = linear_loss_of(settings, linear, checked[1], cast(Reduction, reduction), chunk_rows)
+    chunking = Chunking(None if options is None else options.batch_chunk_size, softcap)
+    loss = linear_loss_of(settings, linear, checked[1], cast(Reduction, reduction), chunking)
     return layout.from_kernel(loss) if reduction == "none" else loss
 
 
@@ -95,6 +98,8 @@ class LinearConvFYLoss(torch.nn.Module):
     >>> head.predict(features).shape
     torch.Size([8])
     """
+
+    softcap: float | None = None
 
     def __init__(
         self,
@@ -113,12 +118,14 @@ class LinearConvFYLoss(torch.nn.Module):
         reduction: str = "mean",
         ignore_index: int | None = None,
         label_smoothing: float = 0.0,
+        softcap: float | None = None,
         options: Any = None,
         kernel: str = "auto",
     ) -> None:
         super().__init__()
         _check_task(task)
-        self.outputs, self.options = (num_classes, *out_features), options
+        _check_softcap(softcap)
+        self.outputs, self.options, self.softcap = (num_classes, *out_features), options, softcap
         self.linear = torch.nn.Linear(in_features, math.prod(self.outputs), bias, device, dtype)
         self.criterion = ConvFYLoss(
             task,
@@ -150,6 +157,7 @@ class LinearConvFYLoss(torch.nn.Module):
             reduction=criterion.reduction,
             ignore_index=criterion.ignore_index,
             label_smoothing=criterion.label_smoothing,
+            softcap=self.softcap,
             options=self.options,
             kernel=criterion.kernel,
             costs=costs,
@@ -189,7 +197,9 @@ class LinearConvFYLoss(torch.nn.Module):
         self, predict: Callable[..., Tensor], input: Tensor, costs: Tensor | None
     ) -> Tensor:
         def whole(input: Tensor, costs: Tensor | None) -> Tensor:
-            return predict(self.linear(input).unflatten(-1, self.outputs), costs)
+            return predict(
+                capped(self.linear(input), self.softcap).unflatten(-1, self.outputs), costs
+            )
 
         # A traced program cannot loop over its batch, and a derivative needs all the scores anyway.
         is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
@@ -220,6 +230,11 @@ class LinearConvFYLoss(torch.nn.Module):
 def _check_task(task: Task | None) -> None:
     if isinstance(task, Task) and not isinstance(task, SingleLabelTask):
         raise ValueError(f"the linear loss needs a task with one class in each row, got {task}")
+
+
+def _check_softcap(softcap: float | None) -> None:
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be None or a number above 0, got {softcap}")
 
 
 def _autocast(*tensors: Any) -> list[Any]:

@@ -65,6 +65,19 @@ class LinearInputs(NamedTuple):
         return flat.unflatten(1, self.weight.shape[:-1])
 
 
+class Chunking(NamedTuple):
+    """How the scores are made."""
+
+    rows: int | None
+    """How many rows to take at once, or None for `rows_in_a_chunk`."""
+    softcap: float | None
+
+
+def capped(scores: Tensor, softcap: float | None) -> Tensor:
+    """Squash the scores to within `softcap` of 0, as Gemma does."""
+    return scores if softcap is None else softcap * torch.tanh(scores / softcap)
+
+
 def rows_in_a_chunk(rows: int, width: int, is_cuda: bool) -> int:
     """Return how many of these rows to take at once, if each has `width` scores."""
     least = _MIN_ROWS_ON_CUDA if is_cuda else _MIN_ROWS
@@ -84,13 +97,13 @@ def losses_by_chunks(
     settings: Settings,
     linear: LinearInputs,
     target: Target,
-    chunk_rows: int | None,
+    chunking: Chunking,
     needs: Sequence[bool],
     upstream: Tensor | None,
 ) -> list[Tensor]:
     """Return each row's loss, and then `new_gradients` of their sum, weighted by any `upstream`."""
     rows, width = len(linear.input), math.prod(linear.weight.shape[:-1])
-    chunk_rows = chunk_rows or rows_in_a_chunk(rows, width, linear.input.is_cuda)
+    chunk_rows = chunking.rows or rows_in_a_chunk(rows, width, linear.input.is_cuda)
     inner = width // len(linear.weight)
     _check_labels(target, len(linear.weight))
     values = linear.input.new_empty(rows * inner, dtype=working_dtype(linear.input))
@@ -102,6 +115,9 @@ def losses_by_chunks(
             flat = slice(these.start * inner, these.stop * inner)
             chunk = linear._replace(input=linear.input[these])
             scores = chunk.scores(buffer[: len(chunk.input)])
+            if chunking.softcap is not None:
+                squashed = scores.div_(chunking.softcap).tanh_()
+                scores = chunking.softcap * squashed
             part = target._replace(
                 labels=target.labels[flat if target.labels.ndim == 1 else these],
                 costs=None if target.costs is None else target.costs[flat],
@@ -114,6 +130,8 @@ def losses_by_chunks(
             values[flat], by_scores = kernel.losses_and_gradients(scores, part, True)
             if upstream is not None:
                 by_scores = kernel.backward(scores, part, by_scores, upstream[flat], True)
+            if chunking.softcap is not None:
+                by_scores.mul_(squashed.square_().neg_().add_(1))
             _add_gradients(
                 chunk,
                 by_scores.to(scores.dtype).flatten(1),
@@ -164,21 +182,22 @@ def linear_loss_of(
     linear: LinearInputs,
     target: Target,
     reduction: Reduction,
-    chunk_rows: int | None,
+    chunking: Chunking,
 ) -> Tensor:
     """Do what `loss_of` does for the scores of `linear`."""
     if is_learned(target) or is_transformed():
-        return loss_of(settings, linear.scores(), target, reduction)
+        return loss_of(settings, capped(linear.scores(), chunking.softcap), target, reduction)
     if torch.compiler.is_compiling():
         if not has_key(settings):
-            return _uncompiled(settings, linear, target, reduction, chunk_rows)
+            return _uncompiled(settings, linear, target, reduction, chunking)
         labels, costs, ignore_index, smoothing, weight, _ = target
         arguments = labels, costs, weight, settings.strength, ignore_index, smoothing, reduction
-        return _traced(*linear, chunk_rows, *arguments, key_for(settings))
+        return _traced(*linear, *chunking, *arguments, key_for(settings))
     if isinstance(settings.strength, Tensor):
         settings = settings._replace(strength=settings.strength.clone())
-    run = partial(losses_by_chunks, settings, target=target, chunk_rows=chunk_rows)
-    return _LinearLoss.apply(*linear, (run, settings, target, reduction), _needs(linear), True)
+    run = partial(losses_by_chunks, settings, target=target, chunking=chunking)
+    call = run, chunking.softcap, settings, target, reduction
+    return _LinearLoss.apply(*linear, call, _needs(linear), True)
 
 
 _uncompiled = torch.compiler.disable(linear_loss_of)
@@ -195,11 +214,11 @@ class _LinearLoss(torch.autograd.Function):
         input: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        call: tuple[Callable[..., list[Tensor]], Settings, Target, Reduction],
+        call: tuple[Callable[..., list[Tensor]], float | None, Settings, Target, Reduction],
         needs: list[bool],
         scales_in_place: bool,
     ) -> Tensor:
-        run, _, target, reduction = ctx.call = call
+        run, _, _, target, reduction = ctx.call = call
         now = [False] * 3 if reduction == "none" else needs
         values, *grads = run(linear=LinearInputs(input, weight, bias), needs=now, upstream=None)
         ctx.save_for_backward(input, weight, bias, target.labels, target.costs, target.class_weight)
@@ -213,10 +232,11 @@ class _LinearLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        (run, settings, target, reduction), linear = ctx.call, LinearInputs(*ctx.saved_tensors[:3])
+        run, softcap, settings, target, reduction = ctx.call
+        linear = LinearInputs(*ctx.saved_tensors[:3])
         if backward_is_differentiated(upstream):
             with torch.enable_grad():
-                loss = loss_of(settings, linear.scores(), target, reduction)
+                loss = loss_of(settings, capped(linear.scores(), softcap), target, reduction)
             wanted = [it for it, is_needed in zip(linear, ctx.needs, strict=True) if is_needed]
             found = list(torch.autograd.grad(loss, wanted, upstream, create_graph=True))  # type: ignore[arg-type]
             return *(found.pop(0) if is_needed else None for is_needed in ctx.needs), *[None] * 3
@@ -235,16 +255,22 @@ class _LinearLoss(torch.autograd.Function):
 
 @torch.compiler.allow_in_graph
 def _traced(
-    input: Tensor, weight: Tensor, bias: Tensor | None, chunk_rows: int | None, *arguments: Any
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    chunk_rows: int | None,
+    softcap: float | None,
+    *arguments: Any,
 ) -> Tensor:
     strength = arguments[3] if isinstance(arguments[3], Tensor) else as_tensor(arguments[3], "cpu")
     arguments = *arguments[:3], strength, *arguments[4:]
 
     def run(linear: LinearInputs, needs: list[bool], upstream: Tensor | None) -> list[Tensor]:
-        return _operator(*linear, upstream, chunk_rows, needs, *arguments)
+        return _operator(*linear, upstream, chunk_rows, needs, *arguments, softcap)
 
     linear = LinearInputs(input, weight, bias)
-    return _LinearLoss.apply(*linear, (run, *read_arguments(*arguments)), _needs(linear), False)
+    call = run, softcap, *read_arguments(*arguments)
+    return _LinearLoss.apply(*linear, call, _needs(linear), False)
 
 
 @torch.library.custom_op(
@@ -252,13 +278,15 @@ def _traced(
     mutates_args=(),
     tags=MAY_WAIT,
     schema="(Tensor input, Tensor linear_weight, Tensor? bias, Tensor? upstream, int? chunk_rows, "
-    f"bool[] needs, {ARGUMENTS}) -> Tensor[]",
+    f"bool[] needs, {ARGUMENTS}, float? softcap=None) -> Tensor[]",
 )
 def _operator(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Tensor]:
-    (upstream, chunk_rows, needs), (settings, target, _) = rest[:3], read_arguments(*rest[3:])
-    return losses_by_chunks(
-        settings, LinearInputs(input, weight, bias), target, chunk_rows, needs, upstream
-    )
+    # torch leaves out a last argument that has its default.
+    upstream, chunk_rows, needs, *arguments = rest
+    softcap = None if isinstance(arguments[-1], str) else arguments.pop()
+    settings, target, _ = read_arguments(*arguments)
+    linear, chunking = LinearInputs(input, weight, bias), Chunking(chunk_rows, softcap)
+    return losses_by_chunks(settings, linear, target, chunking, needs, upstream)
 
 
 @_operator.register_fake
