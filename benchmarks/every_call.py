@@ -218,14 +218,14 @@ def groups(draws):
     yield "NumPy", None, through_numpy, [one(name) for name in ("0-1", *OTHER_TASKS)]
     yield (
         "JAX, 0-1, rejection, top-k",
-        5,
+        2.5,
         through_jax,
         [one(name) for name in 2 * ("0-1", "reject", "top-k")],
     )
-    yield "JAX, ordinal", 10, through_jax, [one(name) for name in 2 * CLOSED_FORMS[2:]]
+    yield "JAX, ordinal", 2, through_jax, [one(name) for name in 2 * CLOSED_FORMS[2:]]
     yield (
         "JAX, a 10-class matrix",
-        40,
+        6,
         through_jax,
         [one("matrix", size=(10, 10), scale=it) for it in SCALES],
     )
@@ -235,18 +235,18 @@ def groups(draws):
         through_jax,
         [one(name, (512, 2048), (5, 50)) for name in (*LABEL_ROWS, "defer", "F-beta")],
     )
-    yield (
-        "JAX, 12 and 80 costs",
-        15,
-        through_jax,
-        [one("matrix", (512, 4096), (size, size), it) for size in (12, 80) for it in SCALES],
-    )
+    for size, goal in ((12, 6), (80, 15)):
+        cases = [one("matrix", (512, 4096), (size, size), it) for it in SCALES]
+        yield f"JAX, {size} costs", goal, through_jax, cases
     yield from strong_losses(draws)
     for method in ("solve", "sample", "regret", "hvp"):
         cases = [one(name, (512, 4096), (5, 500)) for name in ("0-1", *OTHER_TASKS, "uneven tree")]
         yield f"{method}, over training", 10, partial(method_of_the_loss, method), cases
-    cases = [one(name, (256, 1024), (10, 100)) for name in 2 * ("top-k", *LABEL_ROWS)]
-    yield "mixture, over writing its result", 2, mixture, cases
+    for name in ("top-k", *LABEL_ROWS):
+        cases = [one(name, (256, 1024), (10, 100)) for _ in range(2)]
+        yield f"mixture, {name}, over writing its result", 2, mixture, cases
+    for name, goal in (("0-1", 1.5), ("top-k", 2.5)):
+        yield f"JAX, {name} alone", goal, through_jax, [one(name) for _ in range(6)]
 
 
 def strong_losses(draws):

@@ -31,8 +31,8 @@ def conv_fy_loss(
 ) -> jax.Array:
     """Return the loss of each row, in place of either of optax's softmax cross-entropies.
 
-    It is pure JAX, and can be differentiated to any order. Get decisions and probabilities from
-    a `convfy.ConvFY` with the same settings, whose methods take JAX arrays too.
+    It can be differentiated to any order. Get decisions and probabilities from a
+    `convfy.ConvFY` with the same settings, whose methods take JAX arrays too.
 
     Args:
         scores: the model's outputs, with the classes on `axis`.

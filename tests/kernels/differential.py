@@ -89,6 +89,8 @@ class Call:
         with np.errstate(all="ignore"):
             self._check_training(kernel, is_repeatable)
             self._check_predictions(kernel)
+            if device == "cpu" and self.target.costs is None and self.scores.shape[1] <= 120:
+                self._check_mixture(kernel)
         assert_close(self.scores, before, rtol=0, atol=0, equal_nan=True)
 
     def _check_training(self, kernel, is_repeatable):
@@ -149,6 +151,29 @@ class Call:
             implied = logits.sigmoid() if isinstance(task, tasks.Hamming) else logits.exp()
             _assert_near("logits' probabilities", implied, mean, self.tolerance)
             self._check_low_logits(logits)
+
+    def _check_mixture(self, kernel):
+        """The mixture must shift the scores to the mean, and a draw must be a Bayes decision."""
+        problem, is_valid = kernel.problem, ~self.exact[2].isnan().any(1)
+        task, mean, scores = problem.task, self.exact[2][is_valid], to_rows(self.scores)[is_valid]
+        if not len(scores):
+            return
+        decisions, weights = kernel.mixture(scores)
+        assert (weights >= 0).all()
+        _assert_near("sum of weights", weights.sum(1), torch.ones(len(scores)), self.tolerance)
+        heaviest = kernel.weighted_decision(scores)[1]
+        rows = kernel._rows(scores).double()
+        scale = torch.as_tensor(problem.row_scale(rows), dtype=torch.float64).reshape(-1, 1)
+        rounding = self.tolerance * (1 + rows.nan_to_num(0, 0, 0).abs().clamp(max=400).amax(1) / 30)
+        _assert_near("heaviest weight", heaviest, weights[:, 0], rounding * (1 + 1 / scale[:, 0]))
+        encodings = task.loss_encoding(decisions, problem.size).double()
+        shifted = rows + scale * torch.einsum("rs,rsc->rc", weights.double(), encodings)
+        implied = problem.conjugate(shifted - problem.domain.origin(shifted))[1]
+        _assert_near("the mixture's mean", implied, mean, rounding[:, None])
+        draws = torch.rand(len(scores), kernel.solver.draws_per_row).to(weights)
+        best, drawn = task.best_decision(mean), kernel.sample(scores, draws)
+        allowed = self.tolerance * problem.spread
+        _assert_near("a draw's risk", task.risk(drawn, mean), task.risk(best, mean), allowed)
 
     def _check_low_logits(self, logits):
         """A probability that is too small to compare must still have its logarithm."""
