@@ -194,3 +194,9 @@ def test_more_elements_than_an_int32_counts():
 def test_a_bad_label_under_jit_gives_nan():
     values = jax.jit(ConvFY().__call__)(jnp.zeros((3, 2)), jnp.array([0, 2, -1]))
     assert_array_equal(np.isnan(values), [False, True, True])
+
+
+def test_no_draw_takes_low_scores_for_masks():
+    """A ranking is drawn at the scores divided by a uniform number, which can be tiny."""
+    scores = np.tile([0.6, -1.6, -1.4, -0.4, 1.4], (100_000, 1))
+    assert (ConvFY(tasks.NDCG()).sample(scores, 0) == [4, 0, 3, 2, 1]).all()

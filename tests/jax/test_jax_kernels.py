@@ -85,6 +85,11 @@ def test_a_bad_row_is_nan_and_leaves_the_others():
     assert_allclose(found[~is_bad], ConvFY(MATRIX, 2).grad(scores[~is_bad], labels[~is_bad]))
     losses = jax.jit(conv_fy_loss)(SCORES, LABELS, costs=costs)
     assert_allclose(losses, np.where(LABELS == 2, np.nan, ConvFY()(SCORES, LABELS)))
+    for loss in (ConvFY(), ConvFY(strength=0)):
+        decisions = jax.jit(loss.predict)(SCORES, costs=costs)
+        assert_array_equal(decisions, np.where(LABELS == 2, tasks.NO_DECISION, SCORES.argmax(1)))
+        probabilities = jax.jit(loss.predict_proba)(SCORES, costs=costs)
+        assert_array_equal(np.isnan(probabilities).all(axis=1), LABELS == 2)
 
 
 def test_an_error_on_the_host_is_raised_by_name():
@@ -123,3 +128,13 @@ def test_the_compilation_cache_serves_and_a_program_ends_with_steps_in_flight(tm
         command = [sys.executable, "-c", PROGRAM, cores]
         run = subprocess.run(command, env=environment, timeout=120, check=True, capture_output=True)
     assert b"cache hit for 'jit_train_step'" in run.stderr
+
+
+def test_the_array_code_serves_if_the_custom_call_cannot_be_registered():
+    with (
+        mock.patch("convfy._arrays.xla_ffi.registered_target", side_effect=OSError("too old")),
+        mock.patch("convfy._kernels.compile_errors._failed_kernels", set()),
+        pytest.warns(RuntimeWarning, match="too old"),
+    ):
+        found = conv_fy_loss(SCORES, LABELS, strength=2.71)
+    assert_allclose(found, ConvFY(strength=2.71)(SCORES, LABELS))

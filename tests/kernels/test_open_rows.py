@@ -193,3 +193,14 @@ def test_a_row_of_nan_labels_leaves_the_linear_loss_of_the_others():
         conv_fy_loss(F.linear(features, weight), shares),
     )
     assert_close(*(torch.autograd.grad(it, features) for it in losses), equal_nan=True)
+
+
+@pytest.mark.parametrize("strength", [16, 64, 256])
+def test_an_uneven_tree_stays_on_its_kernel_at_high_strengths(strength):
+    rng = np.random.default_rng(strength)
+    task, scores = tasks.Hierarchy(uneven_paths(90, rng, 5)), 2 * rng.normal(size=(64, 90))
+    with counted_routes() as routes:
+        found = ConvFY(task, strength).solve(scores)
+    assert not routes["array code"]
+    exact = ConvFY(task, strength, kernels=False).solve(scores)
+    np.testing.assert_allclose(found.mean, exact.mean, atol=1e-8)

@@ -255,3 +255,9 @@ def test_a_soft_cap_compiled_differentiated_twice_and_in_predictions():
     assert_close(head(layer[0], labels), F.cross_entropy(scores, labels))
     with pytest.raises(ValueError, match="softcap must be"):
         fused(*layer, labels, softcap=0)
+
+
+def test_a_checkpoint_restores_the_soft_cap():
+    head = LinearConvFYLoss(5, 6)
+    head.load_state_dict(LinearConvFYLoss(5, 6, softcap=3).state_dict())
+    assert head.softcap == 3

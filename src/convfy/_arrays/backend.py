@@ -33,8 +33,8 @@ class RowFunction(Protocol):
     def result_rows(self, dtype: Any) -> list[tuple[tuple[int, ...], Any]]:
         """Return the shape and the type of one row of each result, for scores of this type."""
 
-    def prepare(self, dtype: Any) -> bool:
-        """Compile `on_host`, and tell whether it serves."""
+    def runs_on_host(self, dtype: Any) -> bool:
+        """Tell whether `on_host` can be called, and is the faster version for this type."""
 
     def on_host(self, given: list[np.ndarray], results: list[np.ndarray]) -> None:
         """Fill in the results from NumPy's views of the arguments."""

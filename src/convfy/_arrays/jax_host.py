@@ -78,7 +78,7 @@ def _lower_for_cpu(context: Any, *operands: Any, function: RowFunction) -> Any:
     module = context.module_context
     is_local = getattr(module.axis_context, "num_devices", None) == 1
     is_exported = module.lowering_parameters.for_export
-    if is_exported or not is_local or not function.prepare(context.avals_in[1].dtype):
+    if is_exported or not is_local or not function.runs_on_host(context.avals_in[1].dtype):
         return _lower_array_code(context, *operands, function=function)
     from convfy._arrays.xla_ffi import registered_target
 

@@ -100,7 +100,8 @@ class Kernel:
 
     def mean(self, scores: SameArray, costs: SameArray = None) -> tuple[SameArray, SameArray]:
         """Return the conjugate of (rows, size) scores less their origin, and the exact mean."""
-        return self._mean(self._rows(scores), costs)
+        rows, table = self._inputs(scores, costs)
+        return self._with_derivatives(rows, table, *self._exact_mean(rows, table))
 
     def probabilities(self, scores: SameArray, costs: SameArray = None) -> SameArray:
         """Return the mean with its ties broken; see `_solvers.ties`."""
@@ -154,13 +155,14 @@ class Kernel:
     def _inputs(self, scores: Array, costs: SameArray) -> tuple[Array, Array]:
         """Return rows of scores, and their table; see `Problem.table`."""
         rows = self._rows(scores)
-        return rows, self._table(rows, costs)
-
-    def _table(self, rows: Array, costs: SameArray) -> Array:
-        return self.problem.table(rows) if costs is None else read_row_costs(costs).table
+        if costs is None:
+            return rows, self.problem.table(rows)
+        # Where bad costs could not raise, their spread is NaN.
+        table, spread = read_row_costs(costs)
+        return fill_rare_rows(namespace(rows).isnan(spread), np.nan, rows), table
 
     def _mean(self, rows: Array, costs: SameArray) -> tuple[Array, Array]:
-        table = self._table(rows, costs)
+        table = self.problem.table(rows) if costs is None else read_row_costs(costs).table
         return self._with_derivatives(rows, table, *self._exact_mean(rows, table))
 
     def _exact_mean(self, scores: SameArray, table: SameArray) -> tuple[SameArray, ...]:

@@ -9,6 +9,7 @@ import numpy as np
 from convfy._arrays import as_integers, backend_of
 from convfy._arrays.types import Array, SameArray
 from convfy._kernels.base import Kernel, Reader, Solved, Step
+from convfy._kernels.compile_errors import unless_it_fails
 from convfy._kernels.target import Reduction, Target
 from convfy._problem import Problem
 from convfy._solvers.base import Solver
@@ -113,8 +114,11 @@ class _Job:
         by_class = [((problem.size,), dtype)] * (2 if self.output == "probabilities" else 1)
         return [((), dtype), *by_class]
 
-    def prepare(self, dtype: Any) -> bool:
-        return type(self.cpu_kernel_for(self.solver.problem, dtype.name)) is not Kernel
+    def runs_on_host(self, dtype: Any) -> bool:
+        from convfy._arrays.xla_ffi import registered_target
+
+        has_kernel = type(self.cpu_kernel_for(self.solver.problem, dtype.name)) is not Kernel
+        return has_kernel and unless_it_fails("custom call", registered_target) is not None
 
     @np.errstate(all="ignore")
     def on_host(self, given: list[np.ndarray], results: list[np.ndarray]) -> None:

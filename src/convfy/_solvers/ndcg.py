@@ -20,9 +20,11 @@ from convfy._arrays import (
     dot,
     namespace,
     positions,
+    row_max,
     take,
     widen,
 )
+from convfy._arrays.scores import MASKED_BELOW
 from convfy._arrays.types import Array
 from convfy._problem import Problem
 from convfy._solvers.base import Solver
@@ -101,7 +103,10 @@ class NDCGSolver(Solver):
         # As the strength grows from 0, blocks only merge, and each item falls at the rate of its
         # block's average place. So an optimal mixture is: take the blocks at a uniform share of the
         # strength, and shuffle each. Dividing the scores by that share gives the same blocks.
-        return scores / (1 - draws[:, :1])
+        xp, scaled = namespace(scores), scores / (1 - draws[:, :1])
+        # Nor does adding a constant change them, which keeps low scores from becoming masks.
+        depth = row_max(xp.where(scaled == -xp.inf, -xp.inf, MASKED_BELOW / 2 - scaled))
+        return scaled + at_least(depth, 0.0)
 
     def draw(self, scores: Array, found: Blocks, draws: Array) -> Array:
         xp = namespace(scores)

@@ -221,7 +221,14 @@ class LinearConvFYLoss(torch.nn.Module):
         assert result is not None
         return result.unflatten(0, batch)
 
+    def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        if self.softcap is not None:
+            state[prefix + "softcap"] = torch.tensor(self.softcap, dtype=torch.float64)
+
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        if prefix + "softcap" in state:
+            self.softcap = float(state.pop(prefix + "softcap"))
         if prefix + "weight" in state:  # where torch's module keeps the class weights
             state[prefix + "criterion.weight"] = state.pop(prefix + "weight")
         super()._load_from_state_dict(state, prefix, *rest)

@@ -38,7 +38,7 @@ def stages_for(problem: Problem[NDCG], effort: Effort) -> TaskStages:
         decide,
         break_ties,
         settings=np.append(problem.task._discounts(np.arange(size)), step),
-        scratch=2 * size,
+        scratch=3 * size,
         prepare=prepare,
         encode=encode,
         label_width=size,
@@ -101,7 +101,11 @@ def _rank(tile: Tile, items: Vectors) -> None:
 
 def solve(tile: Tile) -> None:
     size, height, ranked = tile.size, lanes(tile.row), tile.scratch
-    items, means, starts = advance(ranked, size), advance(ranked, 2 * size), tile.mean
+    items, means, starts = (
+        advance(ranked, size),
+        advance(ranked, 2 * size),
+        advance(ranked, 3 * size),
+    )
     _rank(tile, items)
     for place in range(size):
         means[place] = ranked[place] = fma(tile.row.share, -tile.settings[place], ranked[place])
@@ -154,13 +158,10 @@ def decide(tile: Tile) -> None:
 
 
 def report_blocks(tile: Tile) -> None:
-    items, means = advance(tile.scratch, tile.size), advance(tile.scratch, 2 * tile.size)
-    before = full(means, math.inf)
+    items, starts = advance(tile.scratch, tile.size), advance(tile.scratch, 3 * tile.size)
     for place in range(tile.size):
-        is_pooled = (means[place] == before) & (before > -math.inf)
         set_result(tile, place, items[place])
-        set_result(tile, tile.size + place, where(is_pooled, 0.0, 1.0))
-        before = means[place]
+        set_result(tile, tile.size + place, starts[place])
 
 
 def break_ties(tile: Tile) -> None:

@@ -71,7 +71,8 @@ def with_rows(result: np.ndarray, rows: np.ndarray, part: np.ndarray) -> np.ndar
 def with_mixture_rows(result: np.ndarray, rows: np.ndarray, part: np.ndarray) -> np.ndarray:
     """Like `with_rows`, where the two may have different numbers of slots."""
     if result.shape[1:] == part.shape[1:]:
-        return with_rows(result, rows, part)
+        result[rows] = part
+        return result
     slots = max(result.shape[1], part.shape[1])
     widened = np.asarray(pad_slots(result, slots))
     widened[rows] = pad_slots(part, slots)

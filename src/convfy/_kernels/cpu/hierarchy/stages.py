@@ -51,7 +51,8 @@ def stages_for(problem: Problem[Hierarchy], effort: Effort) -> TaskStages | None
     is_narrow = effort.dtype == np.float32
     gap = _GAP_IN_FLOAT32 if is_narrow else tolerances.gap
     least_amount = gap / (2 * problem.spread**2 * tree.n_leaves)
-    zigzags = problem.scale > _MAX_SCALE_FOR_NEWTON and bool(tree.detours.any())
+    is_uneven = not task.back_off and bool(tree.detours.any())
+    zigzags = is_uneven and problem.scale > _MAX_SCALE_FOR_NEWTON
     solve = interior_point.solve if effort.is_retry or zigzags else newton.solve
     head = TreeSettings(
         len(tree.lengths),
@@ -82,8 +83,7 @@ def stages_for(problem: Problem[Hierarchy], effort: Effort) -> TaskStages | None
         settings=np.concatenate([head, by_node.ravel(), by_leaf.ravel()]),
         scratch=VECTORS * len(tree.lengths),
         wide_from=math.inf,
-        needs_float64=problem.strength > _MAX_STRENGTH_IN_FLOAT32
-        or (zigzags and not task.back_off),
+        needs_float64=problem.strength > _MAX_STRENGTH_IN_FLOAT32 or zigzags,
         nanoseconds_per_score=4 if task.back_off else 12,
         report_mixture=report_weights,
         mixture_width=tree.n_leaves,
