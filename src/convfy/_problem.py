@@ -39,6 +39,13 @@ def min_strength(dtype: Any) -> float:
     return math.pow(np.finfo(dtype).tiny, 0.75)
 
 
+def decision_shape(task: Task, size: int) -> tuple[int, ...]:
+    """Return the shape of one row's decision. A symbolic `size` is read only if it matters."""
+    if isinstance(task, SingleLabelTask):
+        return task.decision_shape
+    return tuple(task.best_decision(np.zeros((1, int(size)))).shape[1:])
+
+
 @dataclass(frozen=True)
 class Problem(Generic[TaskType]):
     """A loss, together with the number of scores in a row."""
@@ -61,12 +68,6 @@ class Problem(Generic[TaskType]):
     @cached_property
     def spread(self) -> float:
         return float(self.task.spread(self.size))
-
-    @cached_property
-    def decision_shape(self) -> tuple[int, ...]:
-        if isinstance(self.task, RowTables):
-            return ()
-        return tuple(self.task.best_decision(np.zeros((1, self.size))).shape[1:])
 
     @property
     def scale(self) -> float:

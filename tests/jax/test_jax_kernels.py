@@ -34,7 +34,7 @@ EXPECTED = ConvFY(MATRIX, 2.0, kernels=False).grad(SCORES, LABELS)
 def test_an_exported_program_has_array_code_with_the_same_results(name):
     case, rng = CASES[name], rng_for(name)
     scores, labels = draw_scores(rng, case.size, ties=False), rng.choice(case.labels, ROWS)
-    loss = ConvFY(case.task, 2.5)
+    loss = ConvFY(case.task, 2.5, score_scale=1.5)
 
     @jax.jit
     def results(scores):
@@ -74,6 +74,15 @@ def test_transforms_reach_the_kernel():
     with jax.disable_jit():
         assert_allclose(gradient(SCORES), EXPECTED, atol=1e-9)
     assert gradient(SCORES[:0], LABELS[:0]).shape == (0, 7)
+
+
+def test_second_derivatives_with_a_score_scale():
+    def total(scores):
+        return conv_fy_loss(scores, LABELS, MATRIX, score_scale=3).sum()
+
+    product = jax.jvp(jax.grad(total), (SCORES,), (SCORES[::-1],))[1]
+    exact = ConvFY(MATRIX, score_scale=3, kernels=False).hvp(SCORES, SCORES[::-1])
+    assert_allclose(product, exact, atol=1e-8)
 
 
 def test_a_bad_row_is_nan_and_leaves_the_others():

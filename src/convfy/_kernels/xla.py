@@ -11,7 +11,7 @@ from convfy._arrays.types import Array, SameArray
 from convfy._kernels.base import Kernel, Reader, Solved, Step
 from convfy._kernels.compile_errors import unless_it_fails
 from convfy._kernels.target import Reduction, Target
-from convfy._problem import Problem
+from convfy._problem import Problem, decision_shape
 from convfy._solvers.base import Solver
 from convfy.tasks import SingleLabelTask
 from convfy.tasks._row_costs import RowCosts
@@ -45,15 +45,15 @@ class XlaKernel(Kernel):
         is_served = self.cpu_kernel_for and isinstance(task, SingleLabelTask) and labels.ndim == 1
         if not (is_served and is_plain and reduction == "none" and scores.ndim == 2):
             return super().forward(scores, target, reduction, with_grad)
-        backend, (rows, table) = backend_of(scores), self._inputs(scores, None)
+        backend, table = backend_of(scores), self.problem.table(scores)
         classes, is_bad = read_indices("labels", labels, self.problem.size)
-        found = self._call("loss", rows, table, as_integers(classes))
-        losses, gradients = backend.with_derivatives(self._gradient_hvp, table, rows, *found)
+        found = self._call("loss", scores, table, as_integers(classes))
+        losses, gradients = backend.with_derivatives(self._gradient_hvp, table, scores, *found)
         weights = backend.xp.where(is_bad, np.nan, backend.xp.ones_like(losses))
-        return weights * losses, self.scaled(weights[:, None] * gradients) if with_grad else None
+        return weights * losses, weights[:, None] * gradients if with_grad else None
 
     def _gradient_hvp(self, table: Array, scores: Array, gradients: Array, vector: Array) -> Array:
-        return self._hvp(table, scores, self._mean(scores, None)[1], vector)
+        return self.scaled(self.hvp(scores, vector))
 
     def _read(self, reader: Reader, scores: Array, table: Array, *more: Array) -> tuple[Array, ...]:
         if self.cpu_kernel_for and reader in _OUTPUTS:
@@ -63,7 +63,8 @@ class XlaKernel(Kernel):
     def _call(self, output: _Output, scores: Array, *arrays: Array) -> tuple[Array, ...]:
         assert self.cpu_kernel_for is not None
         backend, is_scheduled = backend_of(scores), self.strength is not None
-        job = _Job(output, self.solver, is_scheduled, self.cpu_kernel_for)
+        score_scale = self.score_scale if output == "loss" else 1.0
+        job = _Job(output, self.solver, is_scheduled, score_scale, self.cpu_kernel_for)
         strength: SameArray = self.strength if is_scheduled else np.float32(0)
         return tuple(backend.call_by_rows(job, strength, scores, *arrays))
 
@@ -98,6 +99,7 @@ class _Job:
     output: _Output
     solver: Solver
     is_scheduled: bool
+    score_scale: float
     cpu_kernel_for: CpuKernelFor = field(repr=False)
 
     def __call__(self, strength: Array, *arrays: Array) -> tuple[Array, ...]:
@@ -105,12 +107,13 @@ class _Job:
         if self.output != "loss":
             return kernel._read(_READERS[self.output], *arrays)
         scores, _, classes = arrays
+        kernel = replace(kernel, score_scale=self.score_scale)
         return kernel.forward(scores, Target(classes), "none", True)
 
     def result_rows(self, dtype: Any) -> list[tuple[tuple[int, ...], Any]]:
         problem = self.solver.problem
         if self.output == "decision":
-            return [(problem.decision_shape, np.int64)]
+            return [(decision_shape(problem.task, problem.size), np.int64)]
         by_class = [((problem.size,), dtype)] * (2 if self.output == "probabilities" else 1)
         return [((), dtype), *by_class]
 
@@ -130,6 +133,7 @@ class _Job:
         costs = RowCosts(table, np.ones(len(table), table.dtype)) if table.size else None
         found: Sequence[np.ndarray]
         if self.output == "loss":
+            kernel = replace(kernel, score_scale=self.score_scale)
             results[1][...] = scores  # the gradient can then be made in XLA's own memory
             found = kernel.losses_and_gradients(results[1], Target(classes[0]), True)
         elif self.output == "decision":

@@ -8,15 +8,13 @@ Python code again whenever it lowers the program. For ONNX that gives an operato
 import sys
 from typing import Any, Literal, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from convfy._arrays.torch import working_dtype
 from convfy._arrays.torch_private import add_onnx_translation, is_transformed
 from convfy._kernels.target import laid_out_like, to_rows
-from convfy._problem import scale_at
-from convfy.loss import ConvFY
+from convfy._problem import decision_shape, scale_at
 from convfy.tasks import SingleLabelTask
 from convfy.torch._ops.layout import Layout, RowShards, is_sharded
 from convfy.torch._ops.loss import MAY_WAIT, as_tensor, backward_is_differentiated
@@ -68,10 +66,7 @@ def _result_like(output: Output, key: str, strength: Any, scores: Tensor, costs:
     if output != "decide":
         return scores.new_empty(scores.shape, dtype=working_dtype(scores))
     task = settings_for(key, 1.0).loss().task
-    if isinstance(task, SingleLabelTask):
-        shape = task.decision_shape
-    else:
-        shape = ConvFY(task, 0, kernels=False).predict(np.zeros(int(scores.shape[1]))).shape
+    shape = decision_shape(task, scores.shape[1])
     if scores.ndim == 3 and len(shape) == 1:
         return scores.new_empty((scores.shape[0], *shape, scores.shape[2]), dtype=torch.int64)
     return scores.new_empty((scores.numel() // scores.shape[1], *shape), dtype=torch.int64)

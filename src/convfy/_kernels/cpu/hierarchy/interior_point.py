@@ -139,10 +139,15 @@ def _substitute(tile: Tile, barrier: Vector) -> tuple[Vector, Vector]:
     for node in range(count_nodes(tile)):
         (first, end), at = children_of(tile, node), state_of(tile, node)
         if first == end:
-            rate = at.change / at.amount
-            at.slack_change = barrier / at.amount - fma(at.slack, rate, at.slack)
-            steepest = maximum(-rate, steepest)
-            steepest_slack = maximum(-at.slack_change / at.slack, steepest_slack)
+            # The two relative changes add up to that of the product, which aims at the barrier.
+            inverse = 1.0 / (at.amount * at.slack)
+            rate = at.change * at.slack * inverse
+            slack_rate = fma(barrier, inverse, -1.0) - rate
+            at.slack_change = slack_rate * at.slack
+            steepest, steepest_slack = (
+                maximum(-rate, steepest),
+                maximum(-slack_rate, steepest_slack),
+            )
             continue
         total, excess = zero, -at.change
         for child in range(first, end):
