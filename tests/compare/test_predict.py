@@ -208,5 +208,14 @@ def test_a_stored_model_opens_and_does_not_guess_a_thousands_mark(tmp_path):
         model.predict_file(new, tmp_path / "scored.xlsx")
 
 
+def test_a_category_is_known_in_another_letter_case(predict, model, capsys):
+    rows = WRITTEN[WRITTEN.shop == "Köln"]
+    assert predict(rows.assign(shop=["KÖLN.", "Rome", *["köln"] * (len(rows) - 2)])) == 0
+    expected = model.predict(CLEAN.loc[rows.index].astype({"is_owner": float}))
+    is_same = np.isclose(pd.read_csv("scored.csv").probability_high, expected.probability_high)
+    assert np.flatnonzero(~is_same).tolist() == [1]
+    assert "1 row(s) have a new category in 'shop', such as 'Rome'" in capsys.readouterr().err
+
+
 def test_the_columns_of_whole_numbers_are_recorded(model):
     assert set(model.reading.whole) - {"y"} == {"is_owner"}

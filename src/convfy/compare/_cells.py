@@ -37,6 +37,11 @@ def text_of(cell: Any) -> str:
     return unicodedata.normalize("NFC", str(int(cell) if is_whole else cell).strip())
 
 
+def folded(texts: Iterable[str]) -> pd.Index:
+    """Return texts without what people vary at will: letter case and width, and a final stop."""
+    return pd.Index(list(texts), dtype=str).str.normalize("NFKC").str.casefold().str.rstrip(".")
+
+
 def read_cell(cell: Any) -> tuple[float, float, str]:
     """Return its number with a decimal point and with a decimal comma, or NaN; and its unit."""
     if isinstance(cell, Number | np.bool_):

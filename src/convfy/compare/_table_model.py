@@ -15,7 +15,7 @@ import pandas as pd
 
 from convfy._estimators.boosting.model_file import replace_file
 from convfy._labels.cost_columns import CostColumns
-from convfy.compare._cells import read_cell, text_of
+from convfy.compare._cells import folded, read_cell, text_of
 from convfy.compare._files import FilePath, TableFile
 from convfy.compare._reading import Reading, select
 
@@ -44,7 +44,7 @@ class TableModel:
         decisions, probabilities = np.empty((0, *estimator._coding.decision_shape)), None
         if len(table):
             options = {"costs": self.costs(table, estimator.classes_)} if self.costs else {}
-            features = self.pipeline[0].transform(table)
+            features = self.pipeline[0].transform(self._respelled(table))
             decisions = estimator.predict(features, **options)
             probabilities = estimator.predict_proba(features, **options)
         result = pd.DataFrame(decisions, table.index)
@@ -73,9 +73,9 @@ class TableModel:
         empty = dict.fromkeys(self.reading.units)
 
         def scored_blocks() -> Iterator[bytes]:
-            for number, (cells, table) in enumerate(
-                self.reading.blocks(file, decimal, self._block)
-            ):
+            blocks = self.reading.blocks(file, decimal, self._block)
+            for number, (cells, as_read) in enumerate(blocks):
+                table = self._respelled(as_read)
                 for name, known in self._categories().items():
                     if len(new := table[name][table[name].notna() & ~table[name].isin(known)]):
                         unseen[name] += len(new)
@@ -107,6 +107,16 @@ class TableModel:
     def _categories(self) -> dict[Any, np.ndarray]:
         _, encoder, names = self.pipeline[0].transformers_[1]
         return dict(zip(names, encoder.categories_, strict=True)) if len(names) else {}
+
+    def _respelled(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Spell "Single" as training's "single", if just one category is so like it."""
+        for name, categories in self._categories().items():
+            if new := list(set(table[name].dropna()) - set(categories)):
+                known = categories[pd.notna(categories)]
+                by_form = pd.Series(known, folded(known))[~folded(known).duplicated(keep=False)]
+                matches = by_form.reindex(folded(new)).set_axis(new).dropna()
+                table = table.replace({name: matches.to_dict()})
+        return table
 
     def save(self, path: FilePath) -> None:
         """Write a skops file. If that fails, an earlier file of that name stays whole."""

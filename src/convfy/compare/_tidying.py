@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from convfy.compare._cells import NO_VALUE, Cells, decimal_marks, shown_marks, text_of
+from convfy.compare._cells import NO_VALUE, Cells, decimal_marks, folded, shown_marks, text_of
 from convfy.compare._files import FilePath, TableFile
 from convfy.compare._models import MAX_CATEGORIES
 from convfy.compare._reading import Reading
@@ -112,8 +112,8 @@ def tidy(
     ]
     if texts := [name for name, unit in reading.units.items() if unit is None]:
         notes.append(f"read as categories: {texts}")
-    names = pd.Series(columns[label].texts).str.normalize("NFKC").str.casefold().str.rstrip(".")
-    if twins := sorted(columns[label].texts[names.duplicated(keep=False)]):
+    labels = columns[label].texts
+    if twins := sorted(labels[folded(labels).duplicated(keep=False)]):
         notes.append(f"the labels {twins} look alike, but were taken as separate classes")
     table = pd.DataFrame(result).reset_index(drop=True)
     whole = [name for name, it in table.select_dtypes(float).items() if not (it % 1 > 0).any()]
