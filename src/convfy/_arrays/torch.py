@@ -185,7 +185,7 @@ class TorchBackend(Backend):
     def take(self, values: SameArray, indices: SameArray) -> SameArray:
         if values.ndim > 2:
             return super().take(values, indices)
-        return values.gather(1, indices.long().expand(len(values), -1))
+        return values.gather(1, indices.long().expand(values.shape[0], -1))
 
     def scatter(self, indices: SameArray, values: SameArray, size: int) -> SameArray:
         blank = torch.zeros((*indices.shape[:-1], size), dtype=values.dtype, device=indices.device)

@@ -73,7 +73,7 @@ class RowState:
     level: Vector
     """The level that the top scores are lowered to, or for an ordinal task the lower one."""
     share: Vector
-    """The weight of the second of two decisions, or whatever else a task says."""
+    """The weight of rejecting or of the second of two decisions, or whatever else a task says."""
     # What the active-set method keeps.
     n_candidates: Vector
     n_used: Vector
