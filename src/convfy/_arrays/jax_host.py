@@ -4,8 +4,6 @@ The choice is made when a program is lowered. One that runs on a single CPU devi
 version. One that is exported, sharded or for an accelerator gets the array code.
 """
 
-import threading
-import zlib
 from functools import partial
 from typing import Any
 
@@ -20,8 +18,6 @@ from convfy._arrays.types import SameArray
 
 _row_call = Primitive("convfy_rows")
 _row_call.multiple_results = True
-_keys: dict[RowFunction, int] = {}
-_lock = threading.Lock()
 
 
 def call_by_rows(function: RowFunction, scalar: SameArray, *arrays: SameArray) -> Any:
@@ -80,24 +76,11 @@ def _lower_for_cpu(context: Any, *operands: Any, function: RowFunction) -> Any:
     is_exported = module.lowering_parameters.for_export
     if is_exported or not is_local or not function.runs_on_host(context.avals_in[1].dtype):
         return _lower_array_code(context, *operands, function=function)
-    from convfy._arrays.xla_ffi import registered_target
+    from convfy._arrays.xla_ffi import key_of, registered_target
 
     results = [jax.ShapeDtypeStruct(it.shape, it.dtype) for it in context.avals_out]
     call = jax.ffi.ffi_call(registered_target()[0], results)
-    return mlir.lower_fun(partial(call, np.int32(_key_of(function))))(context, *operands)
-
-
-def _key_of(function: RowFunction) -> int:
-    """Register a function. Other processes give it the same key, and so find the cached program."""
-    from convfy._arrays.xla_ffi import FUNCTIONS
-
-    with _lock:
-        if function not in _keys:
-            key = zlib.crc32(repr(function).encode()) >> 2
-            while key in FUNCTIONS:
-                key += 1
-            _keys[function], FUNCTIONS[key] = key, function.on_host
-        return _keys[function]
+    return mlir.lower_fun(partial(call, np.int32(key_of(function))))(context, *operands)
 
 
 batching.primitive_batchers[_row_call] = _batched

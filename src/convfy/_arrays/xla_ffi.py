@@ -7,20 +7,21 @@ is only a name and a number in the program. The structures are those of `xla/ffi
 import atexit
 import ctypes
 import math
-from collections.abc import Callable
+import threading
+import zlib
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numba
 import numpy as np
 
-HostFunction: TypeAlias = Callable[[list[np.ndarray], list[np.ndarray]], None]
-"""Reads the first list of arrays, and fills the second."""
+from convfy._arrays.backend import RowFunction
 
-FUNCTIONS: dict[int, HostFunction] = {}
-"""A call's first operand is the key of its function."""
+# A call's first operand is the key of its function.
+_functions: dict[int, RowFunction] = {}
+_lock = threading.Lock()
 
 _API_VERSION = 0, 3
 _INTERNAL_ERROR = 13
@@ -54,9 +55,8 @@ def _arrays(listed: Any) -> list[np.ndarray]:
     for place in range(listed.count):
         buffer = listed.buffers[place][0]
         shape, dtype = buffer.shape[: buffer.rank], np.dtype(_DTYPES[buffer.dtype])
-        memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(
-            buffer.data or 1
-        )
+        address = buffer.data or 1  # an empty buffer may have none, and ctypes needs one
+        memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
         arrays.append(np.ndarray(shape, dtype, memoryview(memory)))
     return arrays
 
@@ -72,7 +72,7 @@ def _answer(address: int, reply: int) -> None:
             version.major, version.minor = _API_VERSION
         else:
             key, *given = _arrays(frame.given)
-            FUNCTIONS[int(key)](given, _arrays(frame.results))
+            _functions[int(key)].on_host(given, _arrays(frame.results))
     except KeyboardInterrupt:
         return
     except BaseException as cause:  # XLA raises it in the caller's thread
@@ -95,6 +95,15 @@ def _handle(frame: int) -> int:
     if calls > 1:
         _interrupt()
     return int(reply[0])
+
+
+def key_of(function: RowFunction) -> int:
+    """Register a function. Other processes give it the same key, and so find the cached program."""
+    key = zlib.crc32(repr(function).encode()) >> 2  # well within an int32
+    with _lock:
+        while _functions.setdefault(key, function) != function:
+            key += 1
+    return key
 
 
 @cache

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from convfy._arrays import at_least, backend_of, cast, fill_rare_rows, namespace
+from convfy._arrays import at_least, backend_of, cast, fill_rare_rows, fill_rows, namespace
 from convfy._arrays.backend import HessianProduct
 from convfy._arrays.scores import read_scores
 from convfy._arrays.types import Array, SameArray
@@ -73,7 +73,7 @@ class Kernel:
     ) -> SameArray:
         """Return the gradient of the sum of `upstream` times the loss. It may reuse `saved`."""
         if upstream.ndim and target.ignore_index is not None:
-            upstream = fill_rare_rows(target.is_ignored(), 0.0, upstream)
+            upstream = fill_rows(target.is_ignored(), 0.0, upstream)
         if upstream.ndim:
             upstream = upstream.reshape((scores.shape[0], 1, *scores.shape[2:]))
         if not may_overwrite:

@@ -60,6 +60,7 @@ def subset_mixture(chances: Array, k: int) -> tuple[Array, Array]:
     is_set = (weights > noise) & xp.all(sets[:, :, 1:] > sets[:, :, :-1], axis=-1)
     weights = xp.where(is_set, weights, 0.0)
     best = xp.broadcast_to(positions(k, chances), sets[:, :1].shape)
-    order = argsort_descending(xp.concat([zeros + 2, weights], axis=1))[:, :width]
+    # The best set comes first even at a tie, and takes the slivers' weight.
+    slots = argsort_descending(xp.concat([zeros + xp.inf, weights], axis=1))[:, :width]
     weights = xp.concat([1 - row_sum(weights), weights], axis=1)
-    return heaviest_first(xp.concat([best, sets], axis=1), weights, order)
+    return heaviest_first(xp.concat([best, sets], axis=1), weights, slots)

@@ -117,7 +117,7 @@ class TopKSharesSolver(Solver):
     def link(self, scores: Array) -> Array:
         return self.decision(top_k_indices(scores, self.k))
 
-    def _k_shares(self, scores: Array, found: AnchoredLevel) -> Array:
+    def _filled_shares(self, scores: Array, found: AnchoredLevel) -> Array:
         """Return shares that sum to k also where masked items must fill the decision up."""
         xp = namespace(scores)
         masked = cast(scores == -xp.inf, scores.dtype)
@@ -126,7 +126,7 @@ class TopKSharesSolver(Solver):
         return self.shares(scores, found) + fillers
 
     def support(self, scores: Array, found: AnchoredLevel) -> tuple[Array, Array]:
-        shares = self._k_shares(scores, found)
+        shares = self._filled_shares(scores, found)
         order = top_k_indices(scores, max(self.k + 1, used_columns(shares > 0)))
         places, weights = subset_mixture(widen(take(shares, order)), self.k)
         return self.decision(items_at(order, places)), weights
@@ -137,7 +137,7 @@ class TopKSharesSolver(Solver):
         return xp.where(found.anchor[:, 0] == -xp.inf, 1.0, xp.minimum(last_in, 1 - first_out))
 
     def draw(self, scores: Array, found: AnchoredLevel, draws: Array) -> Array:
-        chosen = draw_subset(self._k_shares(scores, found), self.k, draws)
+        chosen = draw_subset(self._filled_shares(scores, found), self.k, draws)
         return self.decision(take(chosen, argsort_descending(take(scores, chosen))))
 
     def face(self, scores: Array, found: AnchoredLevel, mean: Array) -> tuple[Array, ...]:

@@ -40,11 +40,14 @@ class TableModel:
 
         The further guesses of top-k are "decision_2" and so on.
         """
+        return self._scored(self._respelled(table))
+
+    def _scored(self, table: pd.DataFrame) -> pd.DataFrame:
         estimator = self.pipeline[-1]
         decisions, probabilities = np.empty((0, *estimator._coding.decision_shape)), None
         if len(table):
             options = {"costs": self.costs(table, estimator.classes_)} if self.costs else {}
-            features = self.pipeline[0].transform(self._respelled(table))
+            features = self.pipeline[0].transform(table)
             decisions = estimator.predict(features, **options)
             probabilities = estimator.predict_proba(features, **options)
         result = pd.DataFrame(decisions, table.index)
@@ -82,7 +85,7 @@ class TableModel:
                         examples.setdefault(name, new.iloc[0])
                 for name in table.columns[table.notna().any()]:
                     empty.pop(name, None)
-                result = self.predict(table)
+                result = self._scored(table)
                 for name in result.columns[result.columns.str.startswith("decision")]:
                     result[name] = result[name].map({it: _as_text(it) for it in set(result[name])})
                 copied = select(cells, copy).map(_without_formula).rename(columns=_without_formula)

@@ -55,7 +55,7 @@ def category_indices(column: Symbolic, categories: list[str]) -> Symbolic:
         return record(
             "LabelEncoder",
             [column],
-            np.zeros((0, column.shape[1]), np.float32),
+            np.zeros((0, 1), np.float32),
             domain="ai.onnx.ml",
             keys_strings=categories,
             values_floats=[float(place) for place in range(len(categories))],

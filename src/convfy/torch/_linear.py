@@ -16,7 +16,13 @@ from convfy.tasks import SingleLabelTask, Task
 from convfy.torch._functional import check_options, conv_fy_loss, read_target
 from convfy.torch._modules import ConvFYLoss
 from convfy.torch._ops.layout import Layout, is_sharded
-from convfy.torch._ops.linear import Chunking, LinearInputs, capped, linear_loss_of, rows_in_a_chunk
+from convfy.torch._ops.linear import (
+    LinearInputs,
+    ScoreOptions,
+    capped,
+    linear_loss_of,
+    rows_in_a_chunk,
+)
 from convfy.torch._ops.settings import Settings
 
 _TORCH_SETTINGS = "weight", "reduction", "ignore_index", "label_smoothing"
@@ -80,8 +86,8 @@ def linear_conv_fy_loss(
         None if linear_bias is None else linear_bias.reshape(shape),
     )
     settings = Settings(task, strength, entropy, kernel, score_scale)
-    chunking = Chunking(None if options is None else options.batch_chunk_size, softcap)
-    loss = linear_loss_of(settings, linear, checked[1], cast(Reduction, reduction), chunking)
+    scoring = ScoreOptions(None if options is None else options.batch_chunk_size, softcap)
+    loss = linear_loss_of(settings, linear, checked[1], cast(Reduction, reduction), scoring)
     return layout.from_kernel(loss) if reduction == "none" else loss
 
 
@@ -240,6 +246,7 @@ def _check_task(task: Task | None) -> None:
 
 
 def _check_softcap(softcap: float | None) -> None:
+    # `positive_number` cannot be traced once torch.compile has made the cap symbolic.
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be None or a number above 0, got {softcap}")
 

@@ -39,6 +39,7 @@ _as_settings = view_as(_Settings)
 def stages_for(problem: Problem[Reject], effort: Effort) -> TaskStages:
     cap = 1 - problem.task.cost
     if problem.size * cap < 1:  # even equal scores stay above the cap, so nothing is rejected
+        # The mixture of 0-1 loss has no weight for rejecting, so the array code finds that.
         return zero_one.stages_for(problem, effort)._replace(report_mixture=None)
     max_held = math.ceil(1 / cap)
     if cap * max_held >= 1:

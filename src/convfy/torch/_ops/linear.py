@@ -65,10 +65,10 @@ class LinearInputs(NamedTuple):
         return flat.unflatten(1, self.weight.shape[:-1])
 
 
-class Chunking(NamedTuple):
-    """How the scores are made."""
+class ScoreOptions(NamedTuple):
+    """How the linear layer's scores are computed."""
 
-    rows: int | None
+    chunk_rows: int | None
     """How many rows to take at once, or None for `rows_in_a_chunk`."""
     softcap: float | None
 
@@ -97,13 +97,13 @@ def losses_by_chunks(
     settings: Settings,
     linear: LinearInputs,
     target: Target,
-    chunking: Chunking,
+    scoring: ScoreOptions,
     needs: Sequence[bool],
     upstream: Tensor | None,
 ) -> list[Tensor]:
     """Return each row's loss, and then `new_gradients` of their sum, weighted by any `upstream`."""
     rows, width = len(linear.input), math.prod(linear.weight.shape[:-1])
-    chunk_rows = chunking.rows or rows_in_a_chunk(rows, width, linear.input.is_cuda)
+    chunk_rows = scoring.chunk_rows or rows_in_a_chunk(rows, width, linear.input.is_cuda)
     inner = width // len(linear.weight)
     _check_labels(target, len(linear.weight))
     values = linear.input.new_empty(rows * inner, dtype=working_dtype(linear.input))
@@ -115,9 +115,9 @@ def losses_by_chunks(
             flat = slice(these.start * inner, these.stop * inner)
             chunk = linear._replace(input=linear.input[these])
             scores = chunk.scores(buffer[: len(chunk.input)])
-            if chunking.softcap is not None:
-                squashed = scores.div_(chunking.softcap).tanh_()
-                scores = chunking.softcap * squashed
+            if scoring.softcap is not None:
+                squashed = scores.div_(scoring.softcap).tanh_()
+                scores = scoring.softcap * squashed
             part = target._replace(
                 labels=target.labels[flat if target.labels.ndim == 1 else these],
                 costs=None if target.costs is None else target.costs[flat],
@@ -130,7 +130,7 @@ def losses_by_chunks(
             values[flat], by_scores = kernel.losses_and_gradients(scores, part, True)
             if upstream is not None:
                 by_scores = kernel.backward(scores, part, by_scores, upstream[flat], True)
-            if chunking.softcap is not None:
+            if scoring.softcap is not None:
                 by_scores.mul_(squashed.square_().neg_().add_(1))
             _add_gradients(
                 chunk,
@@ -182,21 +182,21 @@ def linear_loss_of(
     linear: LinearInputs,
     target: Target,
     reduction: Reduction,
-    chunking: Chunking,
+    scoring: ScoreOptions,
 ) -> Tensor:
     """Do what `loss_of` does for the scores of `linear`."""
     if is_learned(target) or is_transformed():
-        return loss_of(settings, capped(linear.scores(), chunking.softcap), target, reduction)
+        return loss_of(settings, capped(linear.scores(), scoring.softcap), target, reduction)
     if torch.compiler.is_compiling():
         if not has_key(settings):
-            return _uncompiled(settings, linear, target, reduction, chunking)
+            return _uncompiled(settings, linear, target, reduction, scoring)
         labels, costs, ignore_index, smoothing, weight, _ = target
         arguments = labels, costs, weight, settings.strength, ignore_index, smoothing, reduction
-        return _traced(*linear, *chunking, *arguments, key_for(settings))
+        return _traced(*linear, *scoring, *arguments, key_for(settings))
     if isinstance(settings.strength, Tensor):
         settings = settings._replace(strength=settings.strength.clone())
-    run = partial(losses_by_chunks, settings, target=target, chunking=chunking)
-    call = run, chunking.softcap, settings, target, reduction
+    run = partial(losses_by_chunks, settings, target=target, scoring=scoring)
+    call = run, scoring.softcap, settings, target, reduction
     return _LinearLoss.apply(*linear, call, _needs(linear), True)
 
 
@@ -285,8 +285,8 @@ def _operator(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) ->
     upstream, chunk_rows, needs, *arguments = rest
     softcap = None if isinstance(arguments[-1], str) else arguments.pop()
     settings, target, _ = read_arguments(*arguments)
-    linear, chunking = LinearInputs(input, weight, bias), Chunking(chunk_rows, softcap)
-    return losses_by_chunks(settings, linear, target, chunking, needs, upstream)
+    linear, scoring = LinearInputs(input, weight, bias), ScoreOptions(chunk_rows, softcap)
+    return losses_by_chunks(settings, linear, target, scoring, needs, upstream)
 
 
 @_operator.register_fake

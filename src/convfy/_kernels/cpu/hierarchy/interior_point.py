@@ -23,7 +23,7 @@ from convfy._kernels.cpu.runtime.compiling import inlined
 from convfy._kernels.cpu.runtime.elementary import exp
 from convfy._kernels.cpu.runtime.simd import absolute, any_lane, fma, full, maximum, minimum, where
 from convfy._kernels.cpu.runtime.types import Mask, Vector
-from convfy._kernels.cpu.tile import SOLVED, UNSOLVED, Tile
+from convfy._kernels.cpu.tile import SOLVED, UNSOLVED, Tile, uniform_mask
 
 # A step goes this share of the way to the boundary. The barrier falls by at most the second factor.
 _TO_BOUNDARY, _CENTRING = 0.999, 0.001
@@ -34,7 +34,8 @@ def solve(tile: Tile) -> None:
     """A row that is solved takes steps of length 0, so no row depends on its neighbours."""
     settings, zero = as_settings(tile.settings), full(tile.row, 0.0)
     offset = _start(tile)
-    is_open, length, slack_length, gap = zero == 0.0, zero, zero, zero + math.inf
+    is_open, gap = uniform_mask(zero, True), zero + math.inf
+    length = slack_length = zero
     for _ in range(_MAX_STEPS):
         product = _move(tile, is_open, length, slack_length, offset)
         # After a short step the iterate is near the boundary, and needs a barrier to leave it.
