@@ -54,6 +54,7 @@ def test_a_node_is_its_whole_path():
     )
     assert task.loss([0, 0, 0, 7], [1, 2, 3, 3]).tolist() == [2, 3, 5, 1]
     assert Hierarchy(["income > >50K", "income > low"]).class_names == (">50K", "low")
+    assert Hierarchy(["A -> B > fast", "A -> B > slow"]).class_names == ("fast", "slow")
     for arrow in (" -> ", "->", " >> "):
         assert Hierarchy([it.replace(" > ", arrow) for it in TEXTS], back_off=True) == task
 

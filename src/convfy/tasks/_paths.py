@@ -38,7 +38,8 @@ def read_paths(paths: Any) -> tuple[Names, ...]:
             )
         # Where the separators have spaces, a name may hold the sign, as in "income > >50K".
         spaced = [f" {it.strip()} " for it in separators if it[0] == it[-1] == " "]
-        separator = spaced[0] if spaced else separators[0].strip()
+        # The shortest wins, so that a name may hold an arrow, as in "moves > A -> B".
+        separator = min(spaced or map(str.strip, separators), key=len)
         rows = [[name.strip() for name in row.split(separator)] for row in rows]
     listed = tuple(_read_path(f"paths[{place}]", row) for place, row in enumerate(rows))
     if len(listed) < 2:
