@@ -31,7 +31,8 @@ lint: $(VENV)/ready
 	$(VENV)/bin/lint-imports
 
 site: $(VENV)/ready
-	$(VENV)/bin/mkdocs build
+	$(VENV)/bin/python -m tools.site
+	$(VENV)/bin/zensical build --clean --strict
 
 gpu: gpu-checks gpu-timings
 

@@ -1,22 +1,20 @@
 """What a task of your own costs, beside a built-in one or the time spent in its own routine.
 
-Usage: python benchmarks/own_task.py
+Usage: python -m benchmarks.own_task
 """
 
-import runpy
 import time
 import timeit
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import jax
 import numpy as np
 
 from convfy import ConvFY, tasks
 from convfy.jax import conv_fy_loss
+from tools.pages import class_in
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "label_ranking.py"
 RNG, INSIDE = np.random.default_rng(0), []
 
 
@@ -33,7 +31,7 @@ class Loaves(tasks.SingleLabelTask):
         return np.maximum(made - sold, 3 * (sold - made))
 
 
-class Timed(runpy.run_path(EXAMPLE)["LabelRanking"]):
+class Timed(class_in("tutorials/own-task.md", "LabelRanking")):
     def best_decision(self, mean):
         start = time.perf_counter()
         decisions = super().best_decision(mean)

@@ -2,11 +2,9 @@
 
 import itertools
 import operator
-import runpy
 import zlib
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from unittest import mock
 
 import jax
@@ -18,6 +16,7 @@ from convfy import ConvFY, tasks
 from convfy._problem import Problem
 from convfy.jax import conv_fy_loss as jax_loss
 from convfy.torch import ConvFYLoss
+from tools.pages import class_in
 
 ROWS = 48
 ENTROPIES = ["shannon", "squared"]
@@ -138,9 +137,7 @@ def hierarchy(paths, inner=()):
     )
 
 
-LabelRanking = runpy.run_path(Path(__file__).parents[1] / "examples/label_ranking.py")[
-    "LabelRanking"
-]
+LabelRanking = class_in("tutorials/own-task.md", "LabelRanking")
 _rankings = list(itertools.permutations(range(3)))
 _rng = np.random.default_rng(0)
 CASES = {

@@ -30,11 +30,18 @@ def run_command(site, *words):
     return subprocess.check_output(command, cwd=site.parent, env=environment, text=True)
 
 
-def assert_the_demo_learned(printed):
-    for task in ("accuracy", "cost matrix", "reject"):
-        line = next(line for line in printed.splitlines() if line.startswith(task))
-        _, bayes, ours = map(float, re.findall(r"0\.\d{4}", line)[:3])
-        assert 0 < ours < 1.25 * bayes
+def assert_the_demo_gains(printed):
+    plain, declining, wrong = (
+        line for line in printed.splitlines() if re.search(r"0\.\d{3}", line)
+    )
+    assert plain.endswith("no gain")
+    usual, decided, trained = map(float, re.findall(r"0\.\d{3}", declining)[:3])
+    assert "the decision" in declining
+    assert 0 < decided < 0.7 * usual
+    assert trained < 1.25 * decided
+    usual, decided, trained = map(float, re.findall(r"0\.\d{3}", wrong)[:3])
+    assert "the loss" in wrong
+    assert 0 < trained < 0.75 * decided
 
 
 def test_the_wheel_holds_every_module_and_the_command(site):
@@ -45,13 +52,13 @@ def test_the_wheel_holds_every_module_and_the_command(site):
     assert "demo" in run_command(site, "--help")
 
 
-def test_the_demo_learns(capsys):
+def test_the_demo_shows_both_gains(capsys):
     main(["demo"])
-    assert_the_demo_learned(capsys.readouterr().out)
+    assert_the_demo_gains(capsys.readouterr().out)
 
 
 @pytest.mark.full
 def test_the_demo_runs_from_a_wheel_on_the_kernels(site):
-    assert_the_demo_learned(run_command(site, "demo"))
+    assert_the_demo_gains(run_command(site, "demo"))
     compiled = " ".join(file.name for file in site.rglob("*.nbi"))
-    assert all(name in compiled for name in ("zero_one", "reject", "cost_matrix"))
+    assert all(name in compiled for name in ("zero_one", "reject"))

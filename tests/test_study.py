@@ -1,8 +1,6 @@
 """The study's statistics and its command, and the page that reports it."""
 
 import json
-import re
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,7 +13,7 @@ from sklearn.metrics import log_loss
 from benchmarks.study import __main__ as command
 from benchmarks.study import encoders, habits, network, report, scale
 from benchmarks.study import metrics as metric_study
-from benchmarks.study.cells import BLEND_AT_0, CELLS, CONVFY, MODELS, Cell
+from benchmarks.study.cells import ARGMAX, BAYES, BLEND_AT_0, CELLS, CONVFY, MODELS, Cell
 from benchmarks.study.data import load
 from benchmarks.study.heads import cells as head_cells
 from benchmarks.study.heads import data as head_data
@@ -24,9 +22,10 @@ from benchmarks.study.heads import rivals
 from benchmarks.study.heads.linear import RivalLoss
 from benchmarks.study.measure import probability_figures
 from benchmarks.study.records import read_records
+from tools.pages import ROOT, tables_in
 from tools.simulation import mean_regrets, table_world
 
-ROOT = Path(__file__).parents[1]
+README = (ROOT / "README.md").read_text("utf-8")
 
 
 @pytest.fixture
@@ -75,21 +74,16 @@ def test_probability_figures():
     assert figures["calibration"] == pytest.approx(4 / 5 * (0.9 - 0.75))
 
 
-def tables_in(page):
-    text = (ROOT / "docs" / page).read_text()
-    return dict(re.findall(r"<!-- (\w+) -->\n(.*?)\n(?:\n|\Z)", text, re.DOTALL))
-
-
 def test_the_other_pages_show_their_stored_results():
     records = read_records(head_cells.PUBLISHED_RESULTS)
     assert sorted(records) == sorted(head_cells.CELLS)
     assert tables_in("noisy-labels.md") == head_report.tables(records)
     assert tables_in("fine-tuning.md") == head_report.fine_tuning_tables(records) | scale.tables()
-    noisy = head_report.ratio(head_report.groups(records)["noisy"])
-    assert f"{noisy:.2f}" in (ROOT / "README.md").read_text()
+    gain = 1 - head_report.ratio(head_report.groups(records)["noise: by class"])
+    assert f"[{gain:.0%} less]" in README
     results = json.loads(metric_study.PUBLISHED.read_text())
     costs = json.loads(habits.PUBLISHED.read_text())
-    assert tables_in("metrics.md") == metric_study.tables(results) | habits.tables(costs)
+    assert tables_in("decisions.md") == metric_study.tables(results) | habits.tables(costs)
 
 
 @pytest.mark.parametrize("name", [rivals.SMOOTHING, rivals.GENERALISED])
@@ -121,7 +115,11 @@ def test_the_page_shows_every_cell_of_the_stored_results():
     assert tables_in("results.md") == report.tables(records)
     ratios = [methods[CONVFY]["loss"] / methods[BLEND_AT_0]["loss"] for methods in records.values()]
     gain = 1 - np.prod(ratios) ** (1 / len(ratios))
-    assert f"adds about {gain:.0%}" in (ROOT / "README.md").read_text()
+    assert f"adds about {gain:.0%}" in README
+    for task in ("published costs", "reject"):
+        cells = {cell: it for cell, it in records.items() if cell.task == task}
+        saving = 1 - report.geometric_mean(cells, BAYES, ARGMAX)[0]
+        assert f"{saving:.0%}" in README
 
 
 def test_simulated_regrets_fall_with_the_rows():

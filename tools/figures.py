@@ -1,4 +1,4 @@
-"""Draw the figures of the docs: python -m tools.figures DATA."""
+"""Draw the figures of the docs, except the tutorials': python -m tools.figures DATA."""
 
 import argparse
 from pathlib import Path
@@ -7,6 +7,8 @@ from benchmarks.study.cells import Cell
 from benchmarks.study.data import load
 from convfy import ConvFY, plots, tasks
 from convfy.lightgbm import BoostedClassifier
+from tools.charts import CHARTS
+from tools.overview import overview
 from tools.simulation import simulation
 
 FOLDER = Path(__file__).parents[1] / "docs" / "figures"
@@ -16,6 +18,9 @@ REJECT_COSTS = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5)
 
 def figures(data):
     """Yield the name of each figure, and the figure."""
+    yield "overview", overview()
+    for chart in CHARTS:
+        yield chart.__name__, chart()
     yield "entropies", plots.entropies()
     yield "binary_loss", plots.binary_loss()
     yield "decision_regions", plots.decision_regions(ConvFY(tasks.Reject(0.4)))

@@ -40,6 +40,46 @@ jobs:
           touch .venv/ready
       - run: make ${{ github.event_name == 'schedule' && 'test-full' || 'test' }}
 
+  other-systems:
+    name: quick tests on ${{ matrix.os }}
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, windows-latest]
+    env:
+      PYTHONUTF8: "1"
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - if: runner.os == 'macOS'
+        run: brew install libomp # LightGBM and XGBoost need it
+      - run: |
+          python -m pip install "pip>=25.1"
+          python -m pip install --editable ".[torch,jax,lightgbm,xgboost,plots]" --group test
+      - run: >-
+          python -m pytest -q --numprocesses=auto --dist=worksteal
+          tests/test_laws.py tests/test_numbers.py tests/tasks tests/solvers tests/sklearn tests/metrics
+
+  wheel:
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v4
+      - uses: astral-sh/setup-uv@v6
+      - run: uv build
+      - run: uvx --from dist/*.whl convfy demo
+      - uses: actions/upload-artifact@v4
+        with:
+          name: dist
+          path: dist
+
   checks:
     name: lint and manual
     runs-on: ubuntu-latest
@@ -50,7 +90,23 @@ jobs:
         with:
           python-version: "3.11"
       - run: make lint site
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-pages-artifact@v3
         with:
-          name: site
           path: site
+
+  publish:
+    name: publish the manual
+    if: github.event_name == 'push'
+    needs: [tests, checks]
+    runs-on: ubuntu-latest
+    timeout-minutes: 10
+    concurrency: pages
+    permissions:
+      pages: write
+      id-token: write
+    environment:
+      name: github-pages
+      url: ${{ steps.deployment.outputs.page_url }}
+    steps:
+      - id: deployment
+        uses: actions/deploy-pages@v4

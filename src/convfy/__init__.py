@@ -7,7 +7,7 @@ from convfy._moved import MovedModules
 from convfy.errors import ConvergenceError
 from convfy.loss import ConvFY, Regret, Solution
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 __all__ = ["ConvFY", "ConvergenceError", "Regret", "Solution", "domains", "entropies", "tasks"]
 
 sys.meta_path.insert(0, MovedModules())

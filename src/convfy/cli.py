@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"convfy {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("demo", help="train on handwritten digits, beside logistic regression")
+    commands.add_parser("demo", help="show what convfy gains on handwritten digits")
     summary = "find out whether this loss helps on your table"
     add = commands.add_parser("compare", help=summary, description=summary).add_argument
     add("file", help="a CSV, TSV, gzip, .xlsx or Parquet file with a header")
