@@ -113,9 +113,8 @@ def test_the_page_shows_every_cell_of_the_stored_results():
     records = read_records()
     assert sorted(records) == sorted(CELLS)
     assert tables_in("results.md") == report.tables(records)
-    ratios = [methods[CONVFY]["loss"] / methods[BLEND_AT_0]["loss"] for methods in records.values()]
-    gain = 1 - np.prod(ratios) ** (1 / len(ratios))
-    assert f"adds about {gain:.0%}" in README
+    ratio, error = report.geometric_mean(records, CONVFY, BLEND_AT_0)
+    assert abs(ratio - 1) < 2 * error  # the README calls it a tie
     for task in ("published costs", "reject"):
         cells = {cell: it for cell, it in records.items() if cell.task == task}
         saving = 1 - report.geometric_mean(cells, BAYES, ARGMAX)[0]

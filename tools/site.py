@@ -33,7 +33,8 @@ def notebook(text):
     def replace(block):
         return {"text": "", "math": f"$$\n{block[2]}$$"}.get(block[1], block[0])
 
-    made = jupytext.reads(LINK.sub(r"\1", IMAGE.sub("", BLOCK.sub(replace, text))), "md")
+    text = BLOCK.sub(replace, text.partition("\n## Next")[0])
+    made = jupytext.reads(LINK.sub(r"\1", IMAGE.sub("", text)), "md")
     made.cells = [cell for cell in made.cells if cell.source.strip()]
     made.metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     return made

@@ -108,7 +108,7 @@ def _specialists(records):
                     f"{methods[name]['seconds']:.1f}",
                 ]
             )
-    head = "specialist", "Bayes", "convfy", "its loss", "less Bayes", "its seconds"
+    head = "specialist", "Bayes", "convfy", "its loss", "minus Bayes", "its seconds"
     return markdown_table(["task", "data", "model", *head], rows)
 
 
@@ -140,5 +140,5 @@ def _cells(records, model):
         for cell, it in records.items()
         if cell.model == model
     ]
-    head = "argmax", "Bayes", "blend at 0", "convfy", "less Bayes", "ratio"
+    head = "argmax", "Bayes", "blend at 0", "convfy", "minus Bayes", "ratio"
     return markdown_table(["task", "data", *head, "log loss", "calibration error", "seconds"], rows)

@@ -30,7 +30,7 @@ def by_losses(losses: np.ndarray, units: np.ndarray) -> Judgement:
 def by_metric(
     metric: Metric, labels: np.ndarray, decisions: np.ndarray, size: int, units: np.ndarray
 ) -> Judgement:
-    """Judge (methods, rows) decisions by 1 less the metric, or by the metric if lower is better.
+    """Judge (methods, rows) decisions by 1 minus the metric, or by the metric if lower is better.
 
     A metric is no mean over rows, so its error comes from resampling the units.
     """

@@ -26,7 +26,7 @@ class Method:
 
     name: str
     loss: float
-    """The task's mean loss; or 1 less the metric, unless a lower one is better."""
+    """The task's mean loss; or 1 minus the metric, unless a lower one is better."""
     difference: float
     """That loss less the Bayes decision's."""
     standard_error: float
@@ -127,10 +127,10 @@ class Comparison:
         if isinstance(self.task, Metric):
             loss = _BUDGET_LOSSES.get(
                 type(self.task),
-                "1 less the metric" if self.task.greater_is_better else "the metric",
+                "1 minus the metric" if self.task.greater_is_better else "the metric",
             )
             lines.append(f"Note: the loss is {loss}")
-        lines += ["", row("method", "loss", "less Bayes +- its error", "log loss", "fit time")]
+        lines += ["", row("method", "loss", "minus Bayes +- its error", "log loss", "fit time")]
         for m in self.methods:
             change = "" if m.name == BAYES else f"{m.difference:+.4g} +- {m.standard_error:.2g}"
             lines.append(
