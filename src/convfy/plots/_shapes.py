@@ -58,7 +58,7 @@ def binary_loss(loss: ConvFY | None = None) -> Figure:
     is_mixed = loss.mixture(scores)[1][:, 0] < 1
     band = {"color": "0.92", "zorder": 0, "label": "linear stretch"}
     axes.fill_between(lead, 0, 1, where=is_mixed, transform=axes.get_xaxis_transform(), **band)
-    axes.set(xlabel="score of class 1 less that of class 0", ylabel="loss for class 1")
+    axes.set(xlabel="score of class 1 minus that of class 0", ylabel="loss for class 1")
     axes.legend(frameon=False)
     return figure
 
