@@ -1,6 +1,8 @@
 """Frozen sentence embeddings of the text sets, computed once and kept in the user's cache."""
 
 import hashlib
+import os
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +18,18 @@ def embedded(texts):
     digest = hashlib.sha256("\0".join([ENCODER, *texts]).encode()).hexdigest()[:16]
     path = CACHE / f"{digest}.npy"
     if not path.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        np.save(path, _encode(texts))
+        with writing(path) as unfinished:
+            np.save(unfinished, _encode(texts))
     return np.load(path)
+
+
+@contextmanager
+def writing(path):
+    """Give a file that then becomes `path`, so that other workers never read half of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_stem(f"{path.stem}-{os.getpid()}")
+    yield unfinished
+    unfinished.replace(path)
 
 
 @torch.no_grad()
