@@ -77,6 +77,8 @@ def tables():
         "reject": "may reject",
         "F1": "F1 of label sets",
         "ordinal": "ordinal error",
+        "top-3": "top-3",
+        "Hamming": "Hamming loss",
         "0-1": "accuracy",
         "0-1, noisy": "accuracy, random wrong labels",
     }
