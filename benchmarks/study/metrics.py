@@ -1,4 +1,4 @@
-"""`DecisionClassifier` beside the usual ways to serve a metric. See docs/metrics.md.
+"""`DecisionClassifier` beside the usual ways to serve a metric. See docs/decisions.md.
 
 Usage: python -m benchmarks.study.metrics DATA RESULTS.json
 """
