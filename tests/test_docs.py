@@ -55,7 +55,7 @@ def test_another_output_is_noticed():
 )
 def test_code_blocks_run_and_print_what_the_page_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    runner = PageRunner()
+    runner = PageRunner(page)
     for language, block in blocks_in(page):
         assert language in ("python", "text", "sh", "math")
         if language == "python":

@@ -4,12 +4,12 @@ import re
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
+from convfy.plots._canvas import panels
 from tools.pages import tables_in
 
-CONVFY, RIVAL, OTHERS = "C0", "C1", ("0.45", "0.65", "0.82")
+BLUE, ORANGE, GREYS = "C0", "C1", ("0.45", "0.65", "0.82")
 
 
 def read_table(page, name):
@@ -29,9 +29,9 @@ def select(table, rows, columns, place=0):
 
 def bars(table, label, colours):
     """Draw ratios as bars that start at 1, with a group for each row."""
-    height = 1.4 + 0.2 * table.size + 0.12 * len(table)
-    figure = Figure(figsize=(7.5, height), layout="constrained")
-    axes, width = figure.subplots(), 0.8 / table.shape[1]
+    figure, axes = panels()
+    figure.set_size_inches(7.5, 1.4 + 0.2 * table.size + 0.12 * len(table))
+    width = 0.8 / table.shape[1]
     for place, (name, colour) in enumerate(zip(table, colours, strict=True)):
         positions = np.arange(len(table)) - 0.4 + (place + 0.5) * width
         drawn = axes.barh(positions, table[name] - 1, width, left=1, color=colour, label=name)
@@ -42,7 +42,6 @@ def bars(table, label, colours):
     axes.use_sticky_edges = False
     axes.margins(x=0.1, y=0.02)
     axes.set_xlabel(label)
-    axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
     return figure
 
@@ -67,7 +66,7 @@ def decisions():
     methods = "the model's own probabilities", "DecisionClassifier"
     ratios = {name: select(table, row, habits, place).iloc[0] for place, name in enumerate(methods)}
     label = "cost on bank marketing, over the plain model's (lower is better)"
-    return bars(pd.DataFrame(ratios), label, [RIVAL, CONVFY])
+    return bars(pd.DataFrame(ratios), label, [ORANGE, BLUE])
 
 
 def tables():
@@ -85,7 +84,7 @@ def tables():
     columns = {"argmax": "decided", "convfy over the blend at 0": "training with the loss"}
     ratios = select(read_table("results.md", "summary"), rows, columns)
     ratios.insert(0, "deciding better", 1 / ratios.pop("decided"))
-    return bars(ratios, "test loss after the step, over that before it", [RIVAL, CONVFY])
+    return bars(ratios, "test loss after the step, over that before it", [ORANGE, BLUE])
 
 
 def wrong_labels():
@@ -102,7 +101,7 @@ def wrong_labels():
         "smoothing": "label smoothing",
     }
     ratios = select(read_table("noisy-labels.md", "summary"), rows, columns)
-    return bars(ratios, "test loss, over cross-entropy's (lower is better)", [CONVFY, *OTHERS])
+    return bars(ratios, "test loss, over cross-entropy's (lower is better)", [BLUE, *GREYS])
 
 
 def fine_tuning():
@@ -124,7 +123,7 @@ def fine_tuning():
         for run in ("short", "long")
     ]
     label = "test loss, over the plain model's (lower is better)"
-    return bars(pd.concat(parts), label, [CONVFY, *OTHERS])
+    return bars(pd.concat(parts), label, [BLUE, *GREYS])
 
 
 def speed():
@@ -139,7 +138,7 @@ def speed():
         "F-beta": "F-beta",
     }
     columns = {"AVX-512": "AVX-512", "AVX2": "AVX2"}
-    return time_bars(select(read_table("speed.md", "calls"), rows, columns), [CONVFY, OTHERS[1]])
+    return time_bars(select(read_table("speed.md", "calls"), rows, columns), [BLUE, GREYS[1]])
 
 
 def gpu_speed():
@@ -155,7 +154,7 @@ def gpu_speed():
         select(read_table("gpu-speed.md", name), rows, columns)
         for name, rows in (("wide", wide), ("others", others))
     ]
-    return time_bars(pd.concat(parts), [OTHERS[1], CONVFY])
+    return time_bars(pd.concat(parts), [GREYS[1], BLUE])
 
 
 CHARTS = decisions, tables, wrong_labels, fine_tuning, speed, gpu_speed

@@ -9,9 +9,10 @@ from convfy import ConvFY, plots, tasks
 from convfy.lightgbm import BoostedClassifier
 from tools.charts import CHARTS
 from tools.overview import overview
+from tools.pages import DOCS
 from tools.simulation import simulation
 
-FOLDER = Path(__file__).parents[1] / "docs" / "figures"
+FOLDER = DOCS / "figures"
 STRENGTHS = {"convfy, strength 1": 1, "cross-entropy": 0, "convfy, strength 4": 4}
 REJECT_COSTS = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5)
 

@@ -19,8 +19,9 @@ from tools.pages import BLOCK, IMAGE, PAGES, TUTORIALS
 class PageRunner:
     """Runs the blocks of one page, which share their names."""
 
-    def __init__(self):
-        self.names, self.figures, self.printed = {"__name__": "docs"}, [], ""
+    def __init__(self, page):
+        self.page, self.names = page, {"__name__": "docs"}
+        self.figures, self.printed = [], ""
         plt.switch_backend("agg")
 
     def run(self, code):
@@ -28,7 +29,7 @@ class PageRunner:
             contextlib.redirect_stdout(io.StringIO()) as output,
             mock.patch.object(plt, "show", self._keep_figure),
         ):
-            exec(code, self.names)
+            exec(compile(code, self.page.name, "exec"), self.names)
         self.printed = "".join(f"{line.rstrip()}\n" for line in output.getvalue().splitlines())
 
     def _keep_figure(self):
@@ -37,7 +38,7 @@ class PageRunner:
 
 
 def refresh(page):
-    runner = PageRunner()
+    runner = PageRunner(page)
 
     def refreshed(block):
         language, code = block.groups()

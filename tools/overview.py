@@ -1,10 +1,10 @@
 """The README's picture: each of the two routes, on a case in which it pays."""
 
 import numpy as np
-from matplotlib.figure import Figure
 from sklearn.linear_model import LogisticRegression
 
 from convfy._demo import held_out_costs
+from convfy.plots._canvas import panels
 from convfy.sklearn import DecisionClassifier
 from convfy.tasks import CostMatrix, ZeroOne
 
@@ -12,12 +12,10 @@ WRONG_SHARES, SEEDS = (0, 0.1, 0.2, 0.3, 0.4), range(5)
 
 
 def overview():
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    left, right = figure.subplots(1, 2)
+    figure, (left, right) = panels(2)
+    figure.set_size_inches(9, 3.2)
     _boundaries(left)
     _wrong_labels(right)
-    for axes in (left, right):
-        axes.spines[["top", "right"]].set_visible(False)
     return figure
 
 

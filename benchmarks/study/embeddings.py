@@ -1,12 +1,13 @@
 """Frozen sentence embeddings of the text sets, computed once and kept in the user's cache."""
 
 import hashlib
-import os
-from contextlib import contextmanager
+import io
 from pathlib import Path
 
 import numpy as np
 import torch
+
+from convfy._estimators.boosting.model_file import replace_file
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 CACHE = Path.home() / ".cache" / "convfy-study"
@@ -18,18 +19,16 @@ def embedded(texts):
     digest = hashlib.sha256("\0".join([ENCODER, *texts]).encode()).hexdigest()[:16]
     path = CACHE / f"{digest}.npy"
     if not path.exists():
-        with writing(path) as unfinished:
-            np.save(unfinished, _encode(texts))
+        store(path, lambda file: np.save(file, _encode(texts)))
     return np.load(path)
 
 
-@contextmanager
-def writing(path):
-    """Give a file that then becomes `path`, so that other workers never read half of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_stem(f"{path.stem}-{os.getpid()}")
-    yield unfinished
-    unfinished.replace(path)
+def store(path, save):
+    """Keep what `save(file)` writes, in such a way that other workers never read half of it."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    content = io.BytesIO()
+    save(content)
+    replace_file(path, [content.getvalue()])
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch.nn import functional as F
 
-from benchmarks.study.embeddings import CACHE, writing
+from benchmarks.study.embeddings import CACHE, store
 
 TRAINING_BATCH, _BATCH, _MAX_TOKENS = 32, 64, 64
 
@@ -42,8 +42,7 @@ def token_states(encoder, n_trained, texts):
         for rows in lengths.argsort().split(_BATCH):  # less padding
             tokens = tokenizer.pad({"input_ids": [pieces[it] for it in rows]}, return_tensors="pt")
             states[rows, : lengths[rows].max()] = model(**tokens).last_hidden_state.half()
-        with writing(path) as unfinished:
-            torch.save((states, lengths), unfinished)
+        store(path, partial(torch.save, (states, lengths)))
     return TokenStates(*torch.load(path, mmap=True))
 
 
