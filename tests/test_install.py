@@ -34,7 +34,9 @@ def assert_the_demo_gains(printed):
     plain, declining, wrong = (
         line for line in printed.splitlines() if re.search(r"0\.\d{3}", line)
     )
+    _, decided, trained = map(float, re.findall(r"0\.\d{3}", plain))
     assert plain.endswith("no gain")
+    assert 0 < trained < 1.25 * decided
     usual, decided, trained = map(float, re.findall(r"0\.\d{3}", declining)[:3])
     assert "the decision" in declining
     assert 0 < decided < 0.7 * usual
@@ -60,5 +62,10 @@ def test_the_demo_shows_both_gains(capsys):
 @pytest.mark.full
 def test_the_demo_runs_from_a_wheel_on_the_kernels(site):
     assert_the_demo_gains(run_command(site, "demo"))
+    # The demo has no cost matrix.
+    rows = "".join(f"{row % 7},{'abc'[row % 3]}\n" for row in range(60))
+    (site.parent / "table.csv").write_text(f"x,y\n{rows}")
+    (site.parent / "costs.csv").write_text(",a,b,c\na,0,1,4\nb,9,0,1\nc,2,6,0\n")
+    run_command(site, "compare", "table.csv", "--label", "y", "--costs", "costs.csv")
     compiled = " ".join(file.name for file in site.rglob("*.nbi"))
-    assert all(name in compiled for name in ("zero_one", "reject"))
+    assert all(name in compiled for name in ("zero_one", "reject", "cost_matrix"))
